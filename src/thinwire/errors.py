@@ -1,0 +1,20 @@
+"""The errors that users see. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A setting, a file or an argument is wrong. The message names the cause and the remedy."""
+
+
+class RunError(RuntimeError):
+    """A run with good settings could not go on: a peer was lost, say, or the disk is full."""
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
+    """The error for a name that is not among the valid ones, with the nearest suggested."""
+    names = list(valid)
+    nearest = get_close_matches(name.lower(), names, n=1)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return InputError(f"unknown {kind} {name!r}. {hint}Choose from: {', '.join(names)}")

@@ -1,0 +1,30 @@
+"""Refusing work that cannot fit, before anything is allocated."""
+
+from pathlib import Path
+
+import psutil
+
+from thinwire.errors import InputError
+
+
+def memory_limit() -> int:
+    """The bytes that this machine, or this container, can hold."""
+    total = psutil.virtual_memory().total
+    try:
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # no control group, or one without a limit
+        return total
+
+
+def require_memory(size: float, what: str, remedy: str) -> None:
+    limit = memory_limit()
+    if size > limit:
+        raise InputError(f"{what} needs about {format_bytes(size)} of memory, of {format_bytes(limit)} here. {remedy}")
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.0f} PB"

@@ -1,0 +1,39 @@
+"""Loading a user's own function or class, named as `FILE.py:NAME`."""
+
+import hashlib
+import importlib.util
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from thinwire.errors import InputError, unknown
+
+
+def is_plugin(name: str) -> bool:
+    return ".py:" in name
+
+
+def load_plugin(name: str, folder: Path = Path()) -> Any:
+    """The object that `FILE.py:NAME` names. A relative file is looked for in `folder`."""
+    file, _, attribute = name.rpartition(":")
+    module = _import_file((folder / file).resolve())
+    if not hasattr(module, attribute):
+        raise unknown(f"name in {file}:", attribute, (key for key in vars(module) if not key.startswith("_")))
+    return getattr(module, attribute)
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    name = "thinwire_plugin_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"{path} does not exist. Paths are relative to the experiment file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # so that the file can import its neighbours, as a script can
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"{path} could not be imported: {type(error).__name__}: {error}") from error
+    return module
