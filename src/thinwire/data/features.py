@@ -1,0 +1,133 @@
+"""Agreeing on the inputs (columns, categories, width, index base), and encoding each file to match."""
+
+from typing import Any
+
+import numpy as np
+
+from thinwire.data.rows import Gather, Schema, gather_lists
+from thinwire.data.samples import Samples, factorize, first_places, require_one_spelling
+from thinwire.data.settings import DataSettings
+from thinwire.errors import InputError
+from thinwire.memory import require_memory
+
+Summary = dict[str, Any]
+
+
+def column_key(name: str) -> str:
+    """Column names match whatever their letter case and spacing."""
+    return " ".join(name.split()).casefold()
+
+
+def agree_on_features(files: list[Samples], settings: DataSettings, gather: Gather) -> Schema:
+    """The inputs that suit every site's files. The first agent's training file sets the order of columns."""
+    summaries = gather_lists(gather, [_summarise(samples) for samples in files])
+    first = summaries[0]
+    for other in summaries:
+        if other["form"] != first["form"]:
+            raise InputError(
+                f"{other['origin']} holds {other['form']}, but {first['origin']} holds {first['form']}. "
+                "Save all training and test files in one form"
+            )
+    if "largest" in first:
+        return _agree_on_indices(summaries, settings)
+    if settings.features is not None or settings.index_base is not None:
+        raise InputError(f"data.features and data.index_base are for LIBSVM files. Remove them for {first['origin']}")
+    if "columns" in first:
+        return _agree_on_columns(summaries, files)
+    return Schema(files[0].inputs.shape[1:], pixel_scale=files[0].pixel_scale, label=files[0].label)
+
+
+def encode_inputs(samples: Samples, schema: Schema) -> Any:
+    if schema.index_base is not None:
+        return _shift_indices(samples, schema.index_base, schema.input_shape[0])
+    if schema.columns is not None:
+        return _one_hot(samples, schema.columns, schema.categories, schema.input_shape[0])
+    return samples.inputs
+
+
+def _summarise(samples: Samples) -> Summary:
+    """All that leaves a site about one file's inputs."""
+    inputs, summary = samples.inputs, {"origin": samples.origin}
+    if isinstance(inputs, np.ndarray):
+        kind = "bytes" if inputs.dtype == np.uint8 else "numbers"
+        return {**summary, "form": f"arrays of {kind} with shape {inputs.shape[1:]}"}
+    if isinstance(inputs, dict):
+        columns = [[name, sorted(set(cells)) if cells.dtype == object else None] for name, cells in inputs.items()]
+        return {**summary, "form": "a table", "label": samples.label, "columns": columns}
+    indices = inputs.indices
+    return {**summary, "form": "LIBSVM rows", "largest": int(indices.max(initial=0)), "zero": bool(0 in indices)}
+
+
+def _agree_on_indices(summaries: list[Summary], settings: DataSettings) -> Schema:
+    base = settings.index_base
+    if base is None:
+        base = 0 if any(summary["zero"] for summary in summaries) else 1
+    width = settings.features or max(summary["largest"] for summary in summaries) + 1 - base
+    if not width:
+        raise InputError(f"{summaries[0]['origin']} has labels but no features. Add INDEX:VALUE pairs to its lines")
+    return Schema((width,), index_base=base)
+
+
+def _shift_indices(samples: Samples, base: int, width: int) -> Any:
+    from scipy.sparse import csr_array
+
+    inputs = samples.inputs
+    indices = inputs.indices - base
+    if len(outside := np.flatnonzero((indices < 0) | (indices >= width))):
+        row = int(np.searchsorted(inputs.indptr, outside[0], side="right")) - 1
+        remedy = "Set data.index_base = 0" if indices[outside[0]] < 0 else "Raise data.features, or remove it"
+        raise InputError(
+            f"{samples.where(row)}: index {inputs.indices[outside[0]]} is outside {base} to {width - 1 + base}. {remedy}"
+        )
+    return csr_array((inputs.data, indices, inputs.indptr), shape=(len(samples), width))
+
+
+def _agree_on_columns(summaries: list[Summary], files: list[Samples]) -> Schema:
+    first = summaries[0]
+    names = {column_key(name): name for name, _ in first["columns"]}
+    origins: dict[str, dict[str, str]] = {column_key(name): {} for name, texts in first["columns"] if texts}
+    for summary in summaries:
+        columns = {column_key(name): texts for name, texts in summary["columns"]}
+        if odd := sorted(columns.keys() ^ names.keys()):
+            has, lacks = (first, summary) if odd[0] in names else (summary, first)
+            raise InputError(
+                f"{lacks['origin']} lacks the column {odd[0]!r} that {has['origin']} has. "
+                "Add it, or list it in data.ignore"
+            )
+        for key, texts in columns.items():
+            if (texts is not None) != (key in origins):
+                text, numbers = (first, summary) if texts is None else (summary, first)
+                raise InputError(
+                    f"{text['origin']}, column {names[key]!r}: this is text, but {numbers['origin']} has numbers "
+                    "there. Correct it, or list the column in data.text_columns"
+                )
+            for category in texts or ():
+                origins[key].setdefault(category, f"{summary['origin']}, column {names[key]!r}")
+    for samples in files:  # for its own files a site can name the line
+        for name, cells in samples.inputs.items():
+            if cells.dtype == object:
+                origins[column_key(name)] |= first_places(samples, cells, name)
+    for places in origins.values():
+        require_one_spelling(places)
+    categories = {names[key]: tuple(sorted(sorted(places), key=str.casefold)) for key, places in origins.items()}
+    width = len(names) - len(categories) + sum(map(len, categories.values()))
+    return Schema((width,), label=first["label"], columns=tuple(names.values()), categories=categories)
+
+
+def _one_hot(
+    samples: Samples, columns: tuple[str, ...], categories: dict[str, tuple[str, ...]], width: int
+) -> np.ndarray:
+    what = f"{samples.origin}, as {len(samples):,} rows of {width:,} inputs,"
+    require_memory(16 * len(samples) * width, what, "List text columns with many values in data.ignore")
+    cells = {column_key(name): values for name, values in samples.inputs.items()}
+    inputs, start = np.zeros((len(samples), width)), 0
+    for name in columns:
+        if name in categories:
+            position = {category: start + offset for offset, category in enumerate(categories[name])}
+            texts, codes = factorize(cells[column_key(name)])
+            inputs[np.arange(len(samples)), np.array([position[text] for text in texts])[codes]] = 1
+            start += len(position)
+        else:
+            inputs[:, start] = cells[column_key(name)]
+            start += 1
+    return inputs

@@ -1,0 +1,134 @@
+"""From the `[data]` table to this process's rows: read, agree, share out, scale."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from thinwire.data.features import agree_on_features, encode_inputs
+from thinwire.data.labels import agree_on_classes, encode_labels
+from thinwire.data.partitions import count_agents, hold_out, partition_rows, partition_users
+from thinwire.data.rows import Data, Gather, Rows, Schema, alone
+from thinwire.data.samples import Samples, factorize
+from thinwire.data.scaling import agree_on_scaling, apply_scaling
+from thinwire.data.settings import DataSettings
+from thinwire.data.sources import read_source
+from thinwire.errors import InputError
+from thinwire.plugins import is_plugin
+
+AGENT = "{agent}"
+
+
+def load_data(
+    settings: DataSettings, folder: Path, seed: int, local: Callable[[int], range] = range, gather: Gather = alone
+) -> Data:
+    """The data of this process's agents, the same to the last bit however many processes there are.
+
+    Paths are relative to `folder`. `local` maps the number of agents to this process's block of them.
+    Every process makes the same calls to `gather`, which carries summaries and never rows.
+    """
+    seed = (seed if settings.seed is None else settings.seed) % 2**64
+    own_files = AGENT in settings.source
+    if (own_files or is_plugin(settings.source)) and settings.agents is None:
+        raise InputError(f"data.agents is missing. Say how many agents {settings.source} serves, as in agents = 10")
+    if is_plugin(settings.source):
+        from thinwire.data.functions import load_datasets
+
+        return load_datasets(settings, folder, seed, local(settings.agents or 0), gather)
+
+    files = _read_files(settings, folder, local)
+    # Processes that all read the same files have nothing to tell each other.
+    peers = gather if own_files or files.own_tests else alone
+    schema = agree_on_features(files.train + files.test, settings, peers)
+    if settings.task == "classification":
+        schema = replace(schema, classes=agree_on_classes(files.train, peers))
+    train = _encode(files.train, schema)
+    test = _encode(files.test, schema) if files.test else None
+
+    # `shards` holds the row numbers in `train` of each agent that this process has read, and `mine` picks its own.
+    block = local(files.agents)
+    agents_read, mine = (block, slice(None)) if own_files else (range(files.agents), slice(block.start, block.stop))
+    test_shards = None
+    if own_files:
+        shards = np.split(np.arange(len(train.targets)), np.cumsum(train.sizes)[:-1])
+    elif settings.partition == "by-user":
+        schema, shards, test_shards = _by_user(files, schema)
+    else:
+        shards = partition_rows(settings.partition, train.targets, files.agents, np.random.default_rng([seed, 0]))
+    if settings.test_share:
+        pairs = [hold_out(rows, settings.test_share, seed, a) for a, rows in zip(agents_read, shards, strict=True)]
+        test, shards, test_shards = train, [kept for kept, _ in pairs], [held for _, held in pairs]
+        if not any(peers(any(map(len, test_shards)))):
+            raise InputError(f"data.test_share = {settings.test_share} holds out no row of any agent. Raise it")
+    if settings.standardize:
+        groups = shards if own_files else [np.sort(np.concatenate(shards))]
+        schema = agree_on_scaling([train.inputs[rows] for rows in groups], schema, gather if own_files else alone)
+
+    if test is not None:
+        test = apply_scaling(_select(test, test_shards[mine] if test_shards else None), schema)
+    shared_test = not (test_shards or files.own_tests)
+    return Data(files.agents, apply_scaling(_select(train, shards[mine]), schema), test, shared_test, schema)
+
+
+@dataclass(frozen=True)
+class _Files:
+    agents: int
+    train: list[Samples]  # one for all, or one per local agent
+    test: list[Samples]  # likewise, or none
+    own_tests: bool  # whether `test` is one per local agent
+
+
+def _read_files(settings: DataSettings, folder: Path, local: Callable[[int], range]) -> _Files:
+    own_test = not (settings.test or settings.test_share)
+    own_files = AGENT in settings.source
+    if own_files:
+        agents = settings.agents or 0
+        splits = [read_source(settings.source.replace(AGENT, str(a)), settings, folder) for a in local(agents)]
+    else:
+        splits = [read_source(settings.source, settings, folder, own_test)]
+        agents = count_agents(splits[0][0], settings.partition, settings.agents)
+    train = [samples for samples, _ in splits]
+    if settings.test:
+        own_tests = AGENT in settings.test
+        names = [settings.test.replace(AGENT, str(a)) for a in local(agents)] if own_tests else [settings.test]
+        parts = [read_source(name, settings, folder) for name in names]
+        return _Files(agents, train, [test or whole for whole, test in parts], own_tests)
+    if own_files or not own_test:  # a site's file cannot bring test rows: another site's might bring none
+        return _Files(agents, train, [], own_tests=False)
+    return _Files(agents, train, [test for _, test in splits if test], own_tests=False)
+
+
+def _by_user(files: _Files, schema: Schema) -> tuple[Schema, list[np.ndarray], list[np.ndarray] | None]:
+    """Training shards, and test shards too if every test row belongs to a known user."""
+    users = files.train[0].users
+    assert users is not None
+    sites = factorize(users)[0]
+    test_users = files.test[0].users if files.test and not files.own_tests else None
+    test_shards = None if test_users is None else partition_users(test_users, sites, files.agents)
+    return replace(schema, sites=tuple(sites)), partition_users(users, sites, files.agents) or [], test_shards
+
+
+def _encode(files: list[Samples], schema: Schema) -> Rows:
+    targets = np.concatenate([encode_labels(samples, schema.classes) for samples in files])
+    inputs = _stack([encode_inputs(samples, schema) for samples in files])
+    return Rows(inputs, targets, np.array([len(samples) for samples in files], np.int64))
+
+
+def _stack(blocks: list[Any]) -> Any:
+    if len(blocks) == 1:
+        return blocks[0]
+    if isinstance(blocks[0], np.ndarray):
+        return np.concatenate(blocks)
+    from scipy.sparse import vstack
+
+    return vstack(blocks, format="csr")
+
+
+def _select(rows: Rows, shards: list[np.ndarray] | None) -> Rows:
+    """A writable copy of the given shards, or of all rows."""
+    if shards is None:
+        return replace(rows, inputs=rows.inputs.copy())
+    order = np.concatenate(shards)
+    return Rows(rows.inputs[order], rows.targets[order], np.array([len(shard) for shard in shards], np.int64))

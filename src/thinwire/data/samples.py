@@ -1,0 +1,67 @@
+"""What a reader returns: one file's rows, before the sites have agreed how to encode them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from thinwire.errors import InputError
+
+
+@dataclass(frozen=True)
+class Samples:
+    origin: str  # the file or the name, for messages
+    inputs: Any  # an array; a sparse array with a LIBSVM file's own indices; or a table's columns by name
+    labels: np.ndarray  # numbers or text
+    users: np.ndarray | None = None  # the user or site of each row
+    lines: np.ndarray | None = None  # each row's line, in a text file
+    label: str | None = None  # the name of the label column
+    classes: int = 0  # if known in advance: labels count from 0 to below this, though some may not occur
+    pixel_scale: tuple[float, float] | None = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def where(self, row: int, column: str | None = None) -> str:
+        return place(self.origin, self.lines, row, column)
+
+    def take(self, rows: np.ndarray) -> "Samples":
+        """Some of the rows of an array."""
+        users = None if self.users is None else self.users[rows]
+        return replace(self, inputs=self.inputs[rows], labels=self.labels[rows], users=users, lines=None)
+
+
+Split = tuple[Samples, Samples | None]
+"""Training rows, and the test rows that come with them."""
+
+
+def place(origin: str, lines: np.ndarray | None, row: int, column: str | None = None) -> str:
+    """Where a row or a cell is, in the terms of its file."""
+    position = f"row {row + 1}" if lines is None else f"line {lines[row]}"
+    return f"{origin}, {position}" + ("" if column is None else f", column {column!r}")
+
+
+def factorize(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    """The distinct values in order of appearance, and each value's position among them."""
+    positions: dict[Any, int] = {}
+    codes = np.fromiter((positions.setdefault(value, len(positions)) for value in values.tolist()), np.int64)
+    return list(positions), codes
+
+
+def require_one_spelling(names: dict[str, str]) -> None:
+    """Refuse "Yes" beside "yes". `names` says where each first occurs. Single letters may differ by case."""
+    spellings: dict[str, str] = {}
+    for name, where in names.items():
+        first = spellings.setdefault(name.casefold(), name)
+        if first != name and len(name) > 1:
+            raise InputError(
+                f"{where}: {name!r} differs only in letter case from {first!r} ({names[first]}). "
+                "Spell them alike if they mean the same, or else rename one"
+            )
+
+
+def first_places(samples: Samples, values: np.ndarray, column: str | None) -> dict[Any, str]:
+    """Each distinct value, and where it first occurs."""
+    distinct, codes = factorize(values)
+    rows = np.unique(codes, return_index=True)[1]
+    return {value: samples.where(row, column) for value, row in zip(distinct, rows, strict=True)}

@@ -1,0 +1,68 @@
+"""From a name or a path to its rows, by way of the right reader."""
+
+from pathlib import Path
+
+import numpy as np
+
+from thinwire.data.femnist import read_leaf
+from thinwire.data.libsvm import looks_like_libsvm, parse_libsvm
+from thinwire.data.named import NAMED_SETS, is_named, load_named
+from thinwire.data.npz import read_npz
+from thinwire.data.samples import Samples, Split
+from thinwire.data.settings import DataSettings
+from thinwire.data.text import read_text, require_file
+from thinwire.errors import InputError, unknown
+
+_UNREAD = (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".npy", ".zip", ".jsonl", ".py")
+
+
+def read_source(name: str, settings: DataSettings, folder: Path, own_test: bool = True) -> Split:
+    """The rows that `name` stands for. A file in `folder` goes before a named set."""
+    path = folder / Path(name).expanduser()
+    if is_named(name) and not path.is_file():
+        train, test = load_named(name, own_test)
+    elif not path.exists() and name == Path(name).stem:
+        raise InputError(f"{path} does not exist, and it is an {unknown('data set', name, NAMED_SETS)}")
+    else:
+        train, test = _read_file(path, settings)
+    if not len(train):
+        raise InputError(f"{train.origin} has no rows. Every data file needs at least one")
+    test = test if test is not None and len(test) else None
+    for samples in filter(None, (train, test)):
+        _require_finite(samples)
+    return train, test
+
+
+def _read_file(path: Path, settings: DataSettings) -> Split:
+    require_file(path)
+    packed = path.suffix.lower() in (".gz", ".bz2", ".xz")
+    suffix = Path(path.stem if packed else path.name).suffix.lower()
+    if path.is_dir() or suffix == ".json":
+        return read_leaf(path)
+    if suffix == ".npz":
+        return read_npz(path, settings)
+    if suffix in _UNREAD:
+        raise InputError(
+            f"{path}: {suffix} files are not read. Save the data as CSV, Parquet, .npz or LIBSVM, "
+            "or load it in a function of your own and name that as FILE.py:FUNCTION"
+        )
+    # The table readers are imported here because they load PyArrow.
+    if suffix in (".parquet", ".pq"):
+        from thinwire.data.parquet import read_parquet
+
+        return read_parquet(path, settings), None
+    text = read_text(path, settings.encoding)
+    named_table = suffix in (".csv", ".tsv") or (settings.label and suffix not in (".libsvm", ".svm"))
+    if suffix in (".libsvm", ".svm") or (not named_table and looks_like_libsvm(text)):
+        return parse_libsvm(text, path), None
+    from thinwire.data.delimited import parse_delimited
+
+    return parse_delimited(text, path, settings), None
+
+
+def _require_finite(samples: Samples) -> None:
+    for values, kind in ((samples.inputs, "input"), (samples.labels, "label")):
+        if isinstance(values, np.ndarray) and values.dtype.kind == "f" and not np.isfinite(values).all():
+            row, column = np.argwhere(~np.isfinite(values.reshape(len(values), -1)))[0]
+            cell = f"column {column + 1}" if kind == "input" else "label"
+            raise InputError(f"{samples.where(row)}, {cell}: the value is not finite. Correct it or remove the row")
