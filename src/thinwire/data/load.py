@@ -11,7 +11,7 @@ from thinwire.data.features import agree_on_features, encode_inputs
 from thinwire.data.labels import agree_on_classes, encode_labels
 from thinwire.data.partitions import count_agents, hold_out, partition_rows, partition_users
 from thinwire.data.rows import Data, Gather, Rows, Schema, alone
-from thinwire.data.samples import Samples, factorize
+from thinwire.data.samples import Samples, Split, factorize
 from thinwire.data.scaling import agree_on_scaling, apply_scaling
 from thinwire.data.settings import DataSettings
 from thinwire.data.sources import read_source
@@ -81,23 +81,21 @@ class _Files:
 
 
 def _read_files(settings: DataSettings, folder: Path, local: Callable[[int], range]) -> _Files:
-    own_test = not (settings.test or settings.test_share)
-    own_files = AGENT in settings.source
-    if own_files:
-        agents = settings.agents or 0
-        splits = [read_source(settings.source.replace(AGENT, str(a)), settings, folder) for a in local(agents)]
+    def read_each(pattern: str, agents: int, for_test: bool = False) -> list[Split]:
+        names = (pattern.replace(AGENT, str(agent)) for agent in local(agents)) if AGENT in pattern else [pattern]
+        return [read_source(name, settings, folder, for_test) for name in names]
+
+    agents = settings.agents or 0
+    splits = read_each(settings.source, agents)
+    train, built_in = [samples for samples, _ in splits], splits[0][1]
+    if AGENT in settings.source:
+        built_in = None  # another site's file might bring no test rows, so data.test has to ask for them
     else:
-        splits = [read_source(settings.source, settings, folder, own_test)]
-        agents = count_agents(splits[0][0], settings.partition, settings.agents)
-    train = [samples for samples, _ in splits]
+        agents = count_agents(train[0], settings.partition, settings.agents)
     if settings.test:
-        own_tests = AGENT in settings.test
-        names = [settings.test.replace(AGENT, str(a)) for a in local(agents)] if own_tests else [settings.test]
-        parts = [read_source(name, settings, folder) for name in names]
-        return _Files(agents, train, [test or whole for whole, test in parts], own_tests)
-    if own_files or not own_test:  # a site's file cannot bring test rows: another site's might bring none
-        return _Files(agents, train, [], own_tests=False)
-    return _Files(agents, train, [test for _, test in splits if test], own_tests=False)
+        tests = [test or whole for whole, test in read_each(settings.test, agents, for_test=True)]
+        return _Files(agents, train, tests, own_tests=AGENT in settings.test)
+    return _Files(agents, train, [built_in] if built_in and not settings.test_share else [], own_tests=False)
 
 
 def _by_user(files: _Files, schema: Schema) -> tuple[Schema, list[np.ndarray], list[np.ndarray] | None]:

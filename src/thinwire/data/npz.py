@@ -17,7 +17,7 @@ INPUT_NAMES = ("x", "inputs", "features", "data", "images", "arr_0")
 LABEL_NAMES = ("y", "targets", "target", "labels", "label", "arr_1")
 
 
-def read_npz(path: Path, settings: DataSettings) -> Split:
+def read_npz(path: Path, settings: DataSettings, for_test: bool) -> Split:
     """Arrays `x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test`."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -33,8 +33,10 @@ def read_npz(path: Path, settings: DataSettings) -> Split:
 
             def part(suffix: str) -> Samples:
                 labels = read((settings.label,) if settings.label else LABEL_NAMES, suffix)
-                has_sites = settings.site and (suffix != "_test" or settings.site.casefold() + suffix in members)
-                users = read((str(settings.site),), suffix).astype(str).ravel() if has_sites else None
+                site, optional = settings.site, for_test or suffix == "_test"
+                users = None
+                if site and (site.casefold() + suffix in members or not optional):
+                    users = read((site,), suffix).astype(str).ravel()
                 return _samples(path, read(INPUT_NAMES, suffix), labels, users)
 
             return part(train), part("_test") if has_test else None

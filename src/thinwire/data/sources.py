@@ -16,15 +16,15 @@ from thinwire.errors import InputError, unknown
 _UNREAD = (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".npy", ".zip", ".jsonl", ".py")
 
 
-def read_source(name: str, settings: DataSettings, folder: Path, own_test: bool = True) -> Split:
+def read_source(name: str, settings: DataSettings, folder: Path, for_test: bool = False) -> Split:
     """The rows that `name` stands for. A file in `folder` goes before a named set."""
     path = folder / Path(name).expanduser()
     if is_named(name) and not path.is_file():
-        train, test = load_named(name, own_test)
+        train, test = load_named(name, own_test=for_test or not (settings.test or settings.test_share))
     elif not path.exists() and name == Path(name).stem:
         raise InputError(f"{path} does not exist, and it is an {unknown('data set', name, NAMED_SETS)}")
     else:
-        train, test = _read_file(path, settings)
+        train, test = _read_file(path, settings, for_test)
     if not len(train):
         raise InputError(f"{train.origin} has no rows. Every data file needs at least one")
     test = test if test is not None and len(test) else None
@@ -33,14 +33,14 @@ def read_source(name: str, settings: DataSettings, folder: Path, own_test: bool 
     return train, test
 
 
-def _read_file(path: Path, settings: DataSettings) -> Split:
+def _read_file(path: Path, settings: DataSettings, for_test: bool) -> Split:
     require_file(path)
     packed = path.suffix.lower() in (".gz", ".bz2", ".xz")
     suffix = Path(path.stem if packed else path.name).suffix.lower()
     if path.is_dir() or suffix == ".json":
         return read_leaf(path)
     if suffix == ".npz":
-        return read_npz(path, settings)
+        return read_npz(path, settings, for_test)
     if suffix in _UNREAD:
         raise InputError(
             f"{path}: {suffix} files are not read. Save the data as CSV, Parquet, .npz or LIBSVM, "
@@ -50,14 +50,15 @@ def _read_file(path: Path, settings: DataSettings) -> Split:
     if suffix in (".parquet", ".pq"):
         from thinwire.data.parquet import read_parquet
 
-        return read_parquet(path, settings), None
+        return read_parquet(path, settings, for_test), None
     text = read_text(path, settings.encoding)
-    named_table = suffix in (".csv", ".tsv") or (settings.label and suffix not in (".libsvm", ".svm"))
+    named_table = suffix in (".csv", ".tsv") or settings.label
     if suffix in (".libsvm", ".svm") or (not named_table and looks_like_libsvm(text)):
         return parse_libsvm(text, path), None
     from thinwire.data.delimited import parse_delimited
+    from thinwire.data.table import table_samples
 
-    return parse_delimited(text, path, settings), None
+    return table_samples(parse_delimited(text, path, settings), settings, for_test), None
 
 
 def _require_finite(samples: Samples) -> None:
