@@ -1,0 +1,11 @@
+"""Tables, figures and the HTML page, made from results folders alone."""
+
+from thinwire.report.link import Link
+from thinwire.report.page import write_report
+from thinwire.report.panel import Panel, draw_panels
+from thinwire.report.reading import read_results
+from thinwire.report.results import Results
+from thinwire.report.tabulate import Table, tables
+from thinwire.report.target import Target
+
+__all__ = ["Link", "Panel", "Results", "Table", "Target", "draw_panels", "read_results", "tables", "write_report"]

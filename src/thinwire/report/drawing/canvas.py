@@ -1,0 +1,75 @@
+"""The look that all figures share, and saving them."""
+
+import logging
+import textwrap
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
+
+DPI = 200
+FONT_SIZE = 9
+FALLBACK_FONTS = ("Noto Sans CJK JP", "WenQuanYi Zen Hei", "Microsoft YaHei", "Arial Unicode MS")
+
+STYLE = {
+    "text.parse_math": False,  # a label with dollar signs stays text
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "font.size": FONT_SIZE,
+    "axes.titlesize": FONT_SIZE + 0.5,
+    "axes.linewidth": 0.6,
+    "axes.edgecolor": "#555555",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "xtick.labelsize": FONT_SIZE - 0.5,
+    "ytick.labelsize": FONT_SIZE - 0.5,
+    "xtick.major.size": 2.5,
+    "ytick.major.size": 2.5,
+    "xtick.major.width": 0.6,
+    "ytick.major.width": 0.6,
+    "grid.color": "#e4e4e4",
+    "grid.linewidth": 0.5,
+    "legend.frameon": False,
+}
+
+
+@contextmanager
+def paper_style() -> Iterator[None]:
+    """Figures are built and saved inside this, so they look the same whatever the user's `matplotlibrc` says."""
+    installed = {font.name for font in fontManager.ttflist}
+    fonts = ["DejaVu Sans", *(name for name in FALLBACK_FONTS if name in installed)]
+    font_log = logging.getLogger("fontTools")
+    level = font_log.level
+    font_log.setLevel(logging.ERROR)
+    try:
+        with matplotlib.style.context(["default", {**STYLE, "font.family": fonts}]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=r"Glyph \d+|Matplotlib currently does not support")
+            yield
+    finally:
+        font_log.setLevel(level)
+
+
+def add_axes(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
+    """Axes placed in inches. Matplotlib's layout engines would draw every figure several times over."""
+    across, up = figure.get_size_inches()
+    return figure.add_axes((left / across, bottom / up, width / across, height / up))
+
+
+def fit_text(text: str, width: int, lines: int = 1) -> str:
+    """A user's text, wrapped. What does not fit is cut from the middle, as sweeps differ at the end."""
+    text = "".join(letter if letter.isprintable() else " " for letter in text)
+    room = width * lines
+    if len(text) > room:
+        text = f"{text[: room // 2 - 1]}…{text[-(room // 2) :]}"
+    return textwrap.fill(text, width)
+
+
+def save(figure: Figure, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Without a date, the same results give the same file.
+    figure.savefig(path, dpi=DPI, metadata={"CreationDate": None} if path.suffix == ".pdf" else None)

@@ -1,0 +1,69 @@
+"""The report as one HTML file that works offline."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from thinwire.errors import InputError
+from thinwire.report.facts import network_remark, notices, settings_groups, setup_facts
+from thinwire.report.link import Link
+from thinwire.report.reading import read_results
+from thinwire.report.results import Results, folder_names
+from thinwire.report.tabulate import Table, other_final_values, tables
+from thinwire.report.target import Target
+
+
+def write_report(folders: Sequence[Path], out: Path, target: Target | None = None, link: Link | None = None) -> Path:
+    """Write `out/report.html`, and the figures as PNG and PDF under `out/figures`. Returns the page's path."""
+    if not folders:
+        raise InputError("a report needs at least one results folder")
+    distinct = {Path(folder).resolve(): folder for folder in folders}
+    results = [read_results(folder) for folder in distinct.values()]
+    shown = tables(results, target, link)
+    page = Path(out) / "report.html"
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.write_text(_render(_content(results, shown, page.parent / "figures")), "utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"cannot write the report to {out}: {error.strerror}. Choose another folder.") from None
+    return page
+
+
+def _content(results: Sequence[Results], shown: list[Table], figures: Path) -> dict[str, Any]:
+    from thinwire.report.drawing.gallery import agent_pictures, metric_pictures
+
+    experiments = [
+        {
+            "folder": name,
+            "facts": setup_facts(result),
+            "remark": network_remark(result),
+            "pictures": agent_pictures(result, figures, suffix=f"-{number}" if len(results) > 1 else ""),
+            "settings": settings_groups(result),
+        }
+        for number, (result, name) in enumerate(zip(results, folder_names(results), strict=True), start=1)
+    ]
+    titles = dict.fromkeys(str(result.summary.get("title") or result.folder.resolve().name) for result in results)
+    return {
+        "title": " · ".join(titles),
+        "tables": shown,
+        "other_values": other_final_values(results),
+        "notices": notices(results),
+        "curves": metric_pictures(results, figures),
+        "several_seeds": any(len(series.seeds) > 1 for result in results for series in result.series.values()),
+        "experiments": experiments,
+    }
+
+
+def _render(content: dict[str, Any]) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader("thinwire.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["base64"] = lambda path: base64.b64encode(path.read_bytes()).decode()
+    return environment.get_template("report.html").render(content)

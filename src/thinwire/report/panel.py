@@ -1,0 +1,55 @@
+"""What a figure of curves shows. Describing one does not load Matplotlib."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from thinwire.errors import InputError, unknown
+from thinwire.report.results import Results, Series, labelled_series
+
+Scale = Literal["auto", "linear", "log"]
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One column against another, for every method or for those in `labels`. Several results are overlaid."""
+
+    results: Results | Sequence[Results]
+    column: str
+    against: str = "step"
+    title: str = ""
+    labels: Sequence[str] | None = None
+    x_scale: Scale = "auto"
+    y_scale: Scale = "auto"
+
+    @property
+    def sources(self) -> Sequence[Results]:
+        return [self.results] if isinstance(self.results, Results) else self.results
+
+    def shown(self) -> dict[str, Series]:
+        methods = labelled_series(self.sources)
+        return {label: each for label, each in methods.items() if self.labels is None or each.label in self.labels}
+
+
+def draw_panels(panels: Sequence[Panel], path: Path, columns: int | None = None) -> None:
+    """Draw a grid of panels, `columns` wide, under one legend. The suffix of `path` picks the format."""
+    from thinwire.report.drawing import canvas, curves
+
+    if not panels:
+        raise InputError("a figure needs at least one panel")
+    for panel in panels:
+        _check_names(panel)
+    with canvas.paper_style():
+        canvas.save(curves.figure_of(panels, columns), Path(path))
+
+
+def _check_names(panel: Panel) -> None:
+    columns = dict.fromkeys(column for results in panel.sources for column in results.columns if column != "method")
+    labels = dict.fromkeys(label for results in panel.sources for label in results.series)
+    for column in (panel.column, panel.against):
+        if columns and column not in columns:
+            raise unknown("column", column, columns)
+    for label in panel.labels or ():
+        if label not in labels:
+            raise unknown("method label", label, labels)

@@ -1,0 +1,135 @@
+"""Reading and checking a results folder."""
+
+import csv
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
+
+from thinwire.errors import InputError
+from thinwire.report.results import Results, Row
+
+FORMAT = 1
+KEY_COLUMNS = ("method", "seed", "step")
+
+
+class _Run(BaseModel):
+    status: str | None = None
+    notes: list[str] | None = None
+
+
+class _Method(BaseModel):
+    name: str | None = None
+    settings: dict[str, Any] | None = None
+    runs: list[_Run] | None = None
+
+
+class _Data(BaseModel):
+    agents: NonNegativeInt | None = None
+    parameters: NonNegativeInt | None = None
+    sizes: list[NonNegativeInt] | None = None
+    classes: list[Any] | None = None
+    class_counts: list[list[NonNegativeFloat]] | None = None
+
+
+class _Network(BaseModel):
+    links: list[tuple[NonNegativeInt, NonNegativeInt]] | None = None
+    spectral_gap: float | None = None
+
+
+class _Verdict(BaseModel):
+    claim: str
+    measured: str
+    holds: bool
+
+
+class _Settings(BaseModel):
+    report: dict[str, str | None] | None = None
+
+
+class _Summary(BaseModel):
+    """The parts of `summary.json` whose shape the report relies on. Other keys may hold anything."""
+
+    methods: dict[str, _Method]
+    settings: _Settings | None = None
+    versions: dict[str, Any] | None = None
+    data: _Data | None = None
+    network: _Network | None = None
+    verdicts: list[_Verdict] | None = None
+
+
+def read_results(folder: Path) -> Results:
+    """Read a folder that `thinwire run` wrote, or is still writing."""
+    folder = Path(folder)
+    return Results(folder, _read_summary(folder / "summary.json"), _read_rows(folder / "metrics.csv"))
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Name a folder that `thinwire run` wrote.") from None
+
+
+def _damaged(path: Path, cause: object) -> InputError:
+    return InputError(f"{path} is damaged: {cause}. Restore the file, or run the experiment again.")
+
+
+def _read_summary(path: Path) -> dict[str, Any]:
+    content = _read(path)
+    try:
+        summary = json.loads(content)
+    except ValueError as error:
+        raise _damaged(path, error) from None
+    if not isinstance(summary, dict) or not isinstance(summary.get("format"), int):
+        raise _damaged(path, "it states no format")
+    if summary["format"] > FORMAT:
+        raise InputError(f"{path} has format {summary['format']}, and this version reads {FORMAT}. Upgrade thinwire.")
+    try:
+        _Summary.model_validate(summary)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise _damaged(path, f"{key} is missing or has the wrong type") from None
+    return summary
+
+
+def _read_rows(path: Path) -> list[Row]:
+    content = _read(path)
+    # A line with no end may stop in the middle of a number or of a character.
+    whole_lines = content[: content.rfind(b"\n") + 1]
+    try:
+        reader = csv.reader(io.StringIO(whole_lines.decode("utf-8-sig"), newline=""))
+        header = next(reader, [])
+        records = [(reader.line_num, cells) for cells in reader if cells]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise _damaged(path, error) from None
+    if missing := [column for column in KEY_COLUMNS if column not in header]:
+        raise _damaged(path, f"its first line names no column {missing[0]!r}")
+    if records and len(records[-1][1]) < len(header):
+        records.pop()
+    rows = []
+    for line, cells in records:
+        try:
+            rows.append(_parse_row(header, cells))
+        except ValueError as error:
+            raise _damaged(path, f"line {line} {error}") from None
+    return rows
+
+
+def _parse_row(header: list[str], cells: list[str]) -> Row:
+    if len(cells) != len(header):
+        raise ValueError(f"has {len(cells)} cells, not {len(header)}")
+    row: Row = {}
+    for column, cell in zip(header, cells, strict=True):
+        try:
+            if column == "method":
+                row[column] = cell.removeprefix("'")  # the quote that keeps a label text in spreadsheets
+            elif column in KEY_COLUMNS:
+                row[column] = int(cell)
+            else:
+                row[column] = float(cell) if cell else None
+        except ValueError:
+            raise ValueError(f"has {cell!r} for {column}, which should be a number") from None
+    return row

@@ -1,0 +1,126 @@
+"""One experiment's results, and the curves in them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from thinwire.errors import unknown
+
+Row = dict[str, Any]
+
+
+def median(values: ArrayLike) -> np.ndarray:
+    """The median along the first axis. NaN ranks highest, so one diverged seed does not spoil the others."""
+    ranked = np.sort(np.asarray(values, dtype=float), axis=0)
+    with np.errstate(invalid="ignore"):
+        return ranked[(len(ranked) - 1) // 2] / 2 + ranked[len(ranked) // 2] / 2
+
+
+class Band(NamedTuple):
+    """A curve over several seeds: the median, with the lowest and highest seed around it."""
+
+    x: np.ndarray
+    y: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclass(frozen=True)
+class Series:
+    """One labelled method: what the summary says of it, and its rows, seed by seed."""
+
+    label: str
+    name: str
+    settings: dict[str, Any]
+    runs: list[dict[str, Any]]
+    seeds: list[list[Row]]
+
+    @property
+    def diverged(self) -> bool:
+        return any(run.get("status") == "diverged" for run in self.runs)
+
+    def has(self, column: str) -> bool:
+        return any(row.get(column) is not None for rows in self.seeds for row in rows)
+
+    def final(self, column: str) -> float | None:
+        """The median over the seeds' last rows."""
+        values = [rows[-1][column] for rows in self.seeds if rows[-1].get(column) is not None]
+        return float(median(values)) if values else None
+
+    def band(self, column: str, against: str) -> Band:
+        """Seeds are matched by step. One that ended early counts up to its end."""
+        seeds = [points for rows in self.seeds if len(points := _points(rows, column, against))]
+        pieces, done = [np.empty((4, 0))], -np.inf
+        for end in sorted({points[-1, 0] for points in seeds}):
+            going = [points for points in seeds if points[-1, 0] >= end]
+            # A step that only one seed recorded, as it diverged, would be a spike in the median.
+            steps, counts = np.unique(np.concatenate([points[:, 0] for points in going]), return_counts=True)
+            steps = steps[(counts == len(going)) & (steps > done)]
+            _, x, y = np.stack([points[np.searchsorted(points[:, 0], steps)].T for points in going], axis=1)
+            pieces.append(np.stack([median(x), median(y), np.fmin.reduce(y), np.fmax.reduce(y)]))
+            done = end
+        return Band(*np.concatenate(pieces, axis=1))
+
+
+def _points(rows: list[Row], column: str, against: str) -> np.ndarray:
+    points = ((row["step"], row.get(against), row.get(column)) for row in rows)
+    return np.array([point for point in points if None not in point], dtype=float)
+
+
+@dataclass(frozen=True)
+class Results:
+    """A results folder: `summary.json`, and the rows of `metrics.csv` with `None` for an empty cell."""
+
+    folder: Path
+    summary: dict[str, Any]
+    rows: list[Row]
+
+    @cached_property
+    def series(self) -> dict[str, Series]:
+        described = self.summary.get("methods") or {}
+        grouped: dict[str, dict[int, dict[int, Row]]] = {label: {} for label in described}
+        for row in self.rows:
+            grouped.setdefault(row["method"], {}).setdefault(row["seed"], {})[row["step"]] = row
+        series = {}
+        for label, by_seed in grouped.items():
+            about = described.get(label, {})
+            seeds = [[by_step[step] for step in sorted(by_step)] for by_step in by_seed.values()]
+            name = about.get("name") or label
+            series[label] = Series(label, name, about.get("settings") or {}, about.get("runs") or [], seeds)
+        return series
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.rows[0]) if self.rows else []
+
+    def curve(self, label: str, column: str, against: str = "step") -> tuple[np.ndarray, np.ndarray]:
+        """`against` and `column` at each evaluation, as medians over the seeds. Empty cells are left out."""
+        if label not in self.series:
+            raise unknown("method label", label, self.series)
+        band = self.series[label].band(column, against)
+        return band.x, band.y
+
+
+def folder_names(results: Sequence[Results]) -> list[str]:
+    """The shortest ends of the folders' paths that tell them apart."""
+    paths = [result.folder.resolve().parts for result in results]
+    depth = 1
+    while len({parts[-depth:] for parts in paths}) < len(set(paths)):
+        depth += 1
+    return [Path(*parts[-depth:]).as_posix() for parts in paths]
+
+
+def labelled_series(results: Sequence[Results]) -> dict[str, Series]:
+    """Every series under the label that readers see, which names the folder when there are several."""
+    if len(results) == 1:
+        return results[0].series
+    return {
+        f"{label} ({folder})": series
+        for result, folder in zip(results, folder_names(results), strict=True)
+        for label, series in result.series.items()
+    }

@@ -1,0 +1,108 @@
+import math
+
+import numpy as np
+import pytest
+
+from thinwire.errors import InputError
+from thinwire.report import Panel, draw_panels, read_results
+from thinwire.report.drawing.agents import classes_figure, graph_figure
+from thinwire.report.drawing.canvas import paper_style
+from thinwire.report.drawing.curves import MOST_POINTS, figure_of
+from thinwire.report.drawing.looks import COLOURS, assign_looks, look_of
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture
+def draw(write_folder):
+    def drawn(curves, against="step", **summary):
+        methods = {label: [[{"loss": value} for value in values]] for label, values in curves.items()}
+        with paper_style():
+            figure = figure_of([Panel(read_results(write_folder(methods, **summary)), "loss", against)])
+            figure.canvas.draw()
+        return figure
+
+    return drawn
+
+
+@pytest.mark.parametrize("values", [[0, 0, 0], [1.5], [-3, 2], [1, 1 + 1e-15], [1, 1e-20, 0], [2, 1e308, math.inf]])
+def test_odd_curves_start_in_view(draw, values):
+    (axes,) = draw({"a": values}).axes
+    low, high = axes.get_ylim()
+    assert low < values[0] < high < 1e4
+    assert len(axes.get_yticks()) >= 2
+
+
+@pytest.mark.parametrize("values", [[math.nan], [1e300, -1e308], [5e-324, 0]])
+def test_curves_with_nothing_to_show_still_get_axes(draw, values):
+    assert np.isfinite(draw({"a": values}).axes[0].get_ylim()).all()
+
+
+def test_a_blow_up_does_not_flatten_the_others(draw):
+    (axes,) = draw({"sound": [2, 1, 0.01], "wild": [2, 1e5, 1e300]}).axes
+    assert axes.get_yscale() == "log"
+    assert 2 < axes.get_ylim()[1] < 3
+
+
+def test_labels_stay_text_and_the_legend_covers_no_axes(draw):
+    labels = ["_hidden", r"$\frac$", "模型", *(f"method {number}" for number in range(37))]
+    figure = draw({label: [2, 1] for label in labels})
+    (legend,) = figure.legends
+    assert [text.get_text() for text in legend.get_texts()] == labels
+    box = legend.get_window_extent()
+    assert box.y0 > figure.axes[0].get_window_extent().y1
+    assert 0 <= box.x0 < box.x1 <= figure.bbox.x1
+
+
+def test_long_curves_are_thinned_and_axes_carry_units(draw):
+    (axes,) = draw({"a": np.linspace(2, 1, 5001).tolist()}, "bytes_per_agent").axes
+    x, y = axes.lines[0].get_data()
+    assert len(x) <= MOST_POINTS
+    assert (x[0], y[0], x[-1], y[-1]) == (0, 2, 5e9, 1)
+    assert axes.get_xlabel() == "Sent per agent (GB)"
+    assert [text.get_text() for text in axes.get_xticklabels()] == ["0", "2", "4"]
+
+
+def test_coinciding_curves_put_their_markers_in_different_places(draw):
+    first, second = draw({"a": range(50), "b": range(50)}).axes[0].lines
+    assert not set(first.get_markevery()) & set(second.get_markevery())
+
+
+def test_looks_follow_the_name():
+    looks = assign_looks([("other", "beer"), *((f"lr={lr}", "docom") for lr in range(10))])
+    assert looks["lr=0", "docom"] == look_of("docom")
+    assert look_of("docom").colour == "#d55e00"
+    assert len({look.marker for (_, name), look in looks.items() if name == "docom"}) == 10
+    assert len({look_of(name).colour for name in COLOURS}) == len(COLOURS)
+
+
+def test_panels_share_a_legend_and_keep_looks_when_filtered(write_folder, tmp_path):
+    results = read_results(write_folder({label: [[{"loss": 2}, {"loss": 1}]] for label in "ab"}))
+    panels = [Panel(results, "loss", "step", "both"), Panel(results, "loss", "seconds", "one", labels=["b"])]
+    figure = figure_of(panels)
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["a", "b"]
+    assert [line.get_color() for line in figure.axes[1].lines] == [figure.axes[0].lines[1].get_color()]
+    draw_panels(panels, tmp_path / "new" / "figure.pdf")
+    assert b"/CIDFontType2" in (tmp_path / "new" / "figure.pdf").read_bytes()
+    with pytest.raises(InputError, match="Did you mean 'step'"):
+        draw_panels([Panel(results, "loss", "steps")], tmp_path / "figure.png")
+
+
+@pytest.mark.parametrize(
+    ("agents", "links"),
+    [(1, []), (5, [[0, leaf] for leaf in range(1, 5)]), (10_000, [[i, (i + 1) % 10_000] for i in range(10_000)])],
+)
+def test_graphs_draw_every_link(agents, links):
+    assert len(graph_figure(agents, links).axes[0].collections[0].get_segments()) == len(links)
+
+
+def test_a_large_irregular_graph_becomes_a_matrix_of_links():
+    points = graph_figure(500, [[0, 7], [3, 400]]).axes[0].lines[0].get_xydata()
+    assert points.tolist() == [[0, 7], [3, 400], [7, 0], [400, 3]]
+
+
+def test_class_shares():
+    axes = classes_figure([[3, 1], [0, 0], [0, 5]], ["cat", "dog"]).axes[0]
+    assert axes.images[0].get_array().tolist() == [[75, 0, 0], [25, 0, 100]]
+    assert [text.get_text() for text in axes.get_yticklabels()] == ["cat", "dog"]
+    assert classes_figure([[1] * 62] * 10_000, None).axes[0].get_xlabel() == "Agent (200 of 10,000 shown)"
