@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -21,6 +22,7 @@ _CELLS_AT_ONCE = 500_000  # as Python strings, which take ten times the room
 
 
 def parse_delimited(text: str, path: Path, settings: DataSettings) -> Table:
+    text = unicodedata.normalize("NFC", text)  # an accent may be stored with its letter or after it
     *top, _ = (text + "\n").split("\n", _LINES_SEARCHED)
     above, delimiter = _find_header(top, path, settings)
     records = _records(text, above, delimiter, path)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from thinwire.data.rows import Gather, Schema, gather_lists
-from thinwire.data.samples import Samples, factorize, first_places, require_one_spelling
+from thinwire.data.samples import Samples, factorize, require_one_spelling
 from thinwire.data.settings import DataSettings
 from thinwire.errors import InputError
 from thinwire.memory import require_memory
@@ -33,7 +33,7 @@ def agree_on_features(files: list[Samples], settings: DataSettings, gather: Gath
     if settings.features is not None or settings.index_base is not None:
         raise InputError(f"data.features and data.index_base are for LIBSVM files. Remove them for {first['origin']}")
     if "columns" in first:
-        return _agree_on_columns(summaries, files)
+        return _agree_on_columns(summaries)
     return Schema(files[0].inputs.shape[1:], pixel_scale=files[0].pixel_scale, label=files[0].label)
 
 
@@ -76,13 +76,12 @@ def _shift_indices(samples: Samples, base: int, width: int) -> Any:
     if len(outside := np.flatnonzero((indices < 0) | (indices >= width))):
         row = int(np.searchsorted(inputs.indptr, outside[0], side="right")) - 1
         remedy = "Set data.index_base = 0" if indices[outside[0]] < 0 else "Raise data.features, or remove it"
-        raise InputError(
-            f"{samples.where(row)}: index {inputs.indices[outside[0]]} is outside {base} to {width - 1 + base}. {remedy}"
-        )
+        index = inputs.indices[outside[0]]
+        raise InputError(f"{samples.where(row)}: index {index} is outside {base} to {width - 1 + base}. {remedy}")
     return csr_array((inputs.data, indices, inputs.indptr), shape=(len(samples), width))
 
 
-def _agree_on_columns(summaries: list[Summary], files: list[Samples]) -> Schema:
+def _agree_on_columns(summaries: list[Summary]) -> Schema:
     first = summaries[0]
     names = {column_key(name): name for name, _ in first["columns"]}
     origins: dict[str, dict[str, str]] = {column_key(name): {} for name, texts in first["columns"] if texts}
@@ -103,10 +102,6 @@ def _agree_on_columns(summaries: list[Summary], files: list[Samples]) -> Schema:
                 )
             for category in texts or ():
                 origins[key].setdefault(category, f"{summary['origin']}, column {names[key]!r}")
-    for samples in files:  # for its own files a site can name the line
-        for name, cells in samples.inputs.items():
-            if cells.dtype == object:
-                origins[column_key(name)] |= first_places(samples, cells, name)
     for places in origins.values():
         require_one_spelling(places)
     categories = {names[key]: tuple(sorted(sorted(places), key=str.casefold)) for key, places in origins.items()}

@@ -73,13 +73,13 @@ def _read_users(path: Path) -> list[tuple[str, np.ndarray, np.ndarray]]:
     for name, user in users.items():
         if not isinstance(user, tuple) or not claimed[name] == len(user[0]) == len(user[1]):
             raise damaged(path, f"user {name!r} does not have the {claimed[name]} rows that num_samples claims")
-    return [(str(name), *user) for name, user in users.items() if claimed[name]]
+    return [(str(name), user[0], user[1]) for name, user in users.items() if claimed[name]]
 
 
 def _pack_user(entry: dict[str, Any]) -> Any:
     if not isinstance(entry.get("x"), list):
         return entry
-    x = np.array(entry["x"], np.float64)
+    x: np.ndarray = np.array(entry["x"], np.float64)
     if x.shape[1:] == (784,) and x.min() >= 0 and x.max() <= 1:
         x = np.rint(255 * x).astype(np.uint8).reshape(-1, *SHAPE)
     return x, np.array(entry["y"], np.float64).reshape(len(entry["y"]))
@@ -99,7 +99,7 @@ def read_image_parquet(path: Path) -> Samples:
             cells = (cell for batch in file.iter_batches(4096, columns=["image"]) for cell in batch[0].to_pylist())
             for row, cell in zip(range(rows), cells, strict=True):
                 try:
-                    pixels[row, 0] = Image.open(io.BytesIO(cell["bytes"])).convert("L")
+                    pixels[row] = np.asarray(Image.open(io.BytesIO(cell["bytes"])).convert("L")).reshape(SHAPE)
                 except (OSError, TypeError, ValueError) as error:
                     raise OSError(f"row {row + 1}, column 'image' is not a picture of 28 x 28 pixels") from error
         writers = table["writer_id"].cast(pa.string()).to_numpy()

@@ -23,7 +23,6 @@ def agree_on_classes(train: list[Samples], gather: Gather) -> tuple[str, ...]:
                 'measurements, not classes. Set data.task = "regression", or name another column with data.label'
             )
         places = {_class_name(label): where for label, where in found.items()} | places
-    require_one_spelling(places)
     names = set(gather_lists(gather, sorted({*places, *map(str, range(train[0].classes))})))
     require_one_spelling({name: places.get(name, "another site's labels") for name in sorted(names)})
     if len(names) < 2:

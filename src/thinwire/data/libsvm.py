@@ -16,7 +16,7 @@ _FORM = "A line reads LABEL INDEX:VALUE INDEX:VALUE ..."
 
 
 def looks_like_libsvm(text: str) -> bool:
-    return bool(re.search(r"^[ \t]*[^\s,;#]+[ \t]+(qid|\d+):[^\s,;:]+(\s|$)", text[:1_000_000], re.MULTILINE))
+    return bool(re.search(r"^[ \t]*[-+\d.e]+[ \t]+(qid|\d+):[^\s,;:]+(\s|$)", text[:1_000_000], re.MULTILINE))
 
 
 def parse_libsvm(text: str, path: Path) -> Samples:

@@ -1,5 +1,6 @@
 """What a reader returns: one file's rows, before the sites have agreed how to encode them."""
 
+import unicodedata
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,13 +50,15 @@ def factorize(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
 
 
 def require_one_spelling(names: dict[str, str]) -> None:
-    """Refuse "Yes" beside "yes". `names` says where each first occurs. Single letters may differ by case."""
+    """Refuse "Yes" beside "yes" or "Yes.". `names` says where each first occurs. Single letters may differ by case."""
     spellings: dict[str, str] = {}
     for name, where in names.items():
-        first = spellings.setdefault(name.casefold(), name)
-        if first != name and len(name) > 1:
+        visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
+        key = " ".join(visible.split()).removesuffix(".")
+        first = spellings.setdefault(key.casefold() if len(key) > 1 else key, name)
+        if first != name:
             raise InputError(
-                f"{where}: {name!r} differs only in letter case from {first!r} ({names[first]}). "
+                f"{where}: {name!r} is another spelling of {first!r} ({names[first]}). "
                 "Spell them alike if they mean the same, or else rename one"
             )
 

@@ -15,7 +15,7 @@ from thinwire.errors import InputError, unknown
 USUAL_LABELS = ("label", "target", "class", "y")  # tried in this order when `data.label` is not given
 
 _MISSING = r"(?i)^(nan|n/a|null|\?|[-+]?inf(inity)?|#[a-z/0]+[!?]|#n/a)$"
-_QUANTITY = r"[$€£¥]\s?-?\d|\d\s?[%$€£¥]|\d[.,:]\d|\d[-/]\d+[-/]\d"
+_QUANTITY = r"[$€£¥]\s?-?\d|\d\s?[%$€£¥]|\d[.,:]\d|\d[-/]\d+[-/]\d|^\d+ \pL+$"
 _FEW_CATEGORIES = 20
 
 
@@ -70,8 +70,9 @@ def table_samples(table: Table, settings: DataSettings, for_test: bool) -> Sampl
     inputs = {name: cells for name, cells in values.items() if name not in (label, site)}
     users = values[site] if site else None
     samples = Samples(table.origin, inputs, values[label], users, table.lines, label)
-    if users is not None:
-        require_one_spelling(first_places(samples, users, site))
+    for name, cells in values.items():
+        if cells.dtype == object:
+            require_one_spelling(first_places(samples, cells, name))
     return samples
 
 
