@@ -4,11 +4,16 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 
-class InputError(ValueError):
+class ThinwireError(Exception):
+    known_to_all = False
+    """Whether the other processes of the run have been told."""
+
+
+class InputError(ThinwireError, ValueError):
     """A setting, a file or an argument is wrong. The message names the cause and the remedy."""
 
 
-class RunError(RuntimeError):
+class RunError(ThinwireError, RuntimeError):
     """A run with good settings could not go on: a peer was lost, say, or the disk is full."""
 
 

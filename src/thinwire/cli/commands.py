@@ -1,0 +1,185 @@
+"""The commands and their options."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from thinwire.cli import printing
+from thinwire.cli.training import spread, train
+from thinwire.errors import InputError
+
+app = typer.Typer(
+    help="Train one model across many agents whose data stays put and whose links are slow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+File = Annotated[Path, typer.Argument(help="An experiment file.", show_default=False)]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")]
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key.")]
+Case = Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Take only this [[case]].")]
+Processes = Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Spread the agents over local processes.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue from the newest whole checkpoint, if there is one.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace results that the folder holds.")]
+TargetText = Annotated[str | None, typer.Option("--target", metavar="TEST", help="Such as 'test_accuracy>=0.9'.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        import thinwire
+
+        print(thinwire.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default a new folder under runs/.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Compare DoCoM with three other methods, on digits that need no download."""
+    folders = (Path("runs", f"demo-{number}".removesuffix("-1")) for number in range(1, sys.maxsize))
+    file = Path(__file__).parents[1] / "experiments" / "demo.toml"
+    run(file, out or next(folder for folder in folders if overwrite or not folder.exists()), overwrite=overwrite)
+
+
+@app.command()
+def run(
+    file: File,
+    out: Out,
+    assignments: Set = None,
+    case: Case = None,
+    processes: Processes = 1,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Run an experiment file. Under torchrun, join the job."""
+    spread(processes)
+    from thinwire.experiments.experiment import load_experiments
+
+    experiments = load_experiments(file, assignments or (), case or ())
+    finished = train(experiments, out, resume, overwrite)
+    printing.report([out / name for name in experiments], out)
+    raise typer.Exit(0 if finished else 1)
+
+
+@app.command()
+def inspect(file: File, assignments: Set = None, case: Case = None) -> None:
+    """Train nothing; show the shards, the graph, bytes, memory, and the step sizes that theory allows."""
+    from thinwire.experiments.experiment import load_experiments, naming
+    from thinwire.experiments.inspection import inspect_experiment
+
+    for experiment in load_experiments(file, assignments or (), case or ()).values():
+        with naming(file):
+            for title, facts in inspect_experiment(experiment):
+                printing.print_table(title, ["", ""], facts.items())
+
+
+@app.command()
+def tune(
+    file: File,
+    out: Out,
+    budget: Annotated[str, typer.Option(metavar="TIME", help="For all methods together, such as 90s or 1h.")] = "10m",
+    trials: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop each method's search after N.")] = None,
+    goal: Annotated[
+        str | None, typer.Option(metavar="loss|bytes|seconds", help="By default bytes if there is a target, else loss.")
+    ] = None,
+    target: TargetText = None,
+    compression: Annotated[bool, typer.Option("--compression", help="Search the compression level too.")] = False,
+    assignments: Set = None,
+    case: Case = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Search step sizes, and write DIR/tuned.toml."""
+    from thinwire.experiments.experiment import load_experiments, naming
+    from thinwire.experiments.tuning import tune_experiment
+
+    time = re.fullmatch(r"(\d+\.?\d*)\s*(s|m|min|h|)", budget.strip())
+    if not time or not float(time[1]):
+        raise InputError(f"--budget takes a time such as 90s, 10m or 1h, not {budget!r}")
+    seconds = float(time[1]) * {"m": 60, "min": 60, "h": 3600}.get(time[2], 1)
+    experiment, *others = load_experiments(file, assignments or (), case or ()).values()
+    if others:
+        raise InputError(f"{file} has several cases. Choose the one to tune with --case")
+    with naming(file):
+        table = tune_experiment(experiment, out, seconds, trials, goal, target, compression, overwrite)
+    printing.print_table(table.title, table.header, table.rows)
+    print(f"Next: thinwire run {out / 'tuned.toml'} --out {out / 'run'}")
+
+
+@app.command()
+def reproduce(
+    name: Annotated[str | None, typer.Argument(help="Leave it out to list the experiments.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder for the results.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="A smaller run of about two minutes.")] = False,
+    show: Annotated[bool, typer.Option("--print", help="Print the experiment file, to copy and edit.")] = False,
+    assignments: Set = None,
+    case: Case = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Run one of the papers' experiments, and judge its claims."""
+    from thinwire.experiments.papers import PAPERS, find_paper
+
+    if name is None:
+        printing.print_table("Experiments", ["Name", "Shows"], [(key, paper.shows) for key, paper in PAPERS.items()])
+        return
+    paper = find_paper(name)
+    if show:
+        print(paper.path.read_text("utf-8"), end="")
+        return
+    if out is None:
+        raise InputError("say where the results go, with --out DIR")
+    from thinwire.experiments.papers.reproduction import conclude, estimate_time, load_paper
+
+    experiments = load_paper(paper, quick, assignments or (), case or ())
+    if not quick:
+        print(estimate_time(experiments), file=sys.stderr)
+    train(experiments, out, resume, overwrite)  # here a divergence is a finding, and no failure
+    figure = conclude(paper, experiments, out)
+    printing.report([out / name for name in experiments], out)
+    print(f"Figure: {figure}")
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders of results.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default the first folder.")] = None,
+    target: TargetText = None,
+    bandwidth: Annotated[str | None, typer.Option(metavar="RATE", help="Of one agent's link, such as 2Mbit.")] = None,
+    latency: Annotated[str | None, typer.Option(metavar="TIME", help="One way, such as 25ms.")] = None,
+) -> None:
+    """Draw one report from one or more runs."""
+    from thinwire.report import Link, Target
+
+    if latency and not bandwidth:
+        raise InputError("--latency needs --bandwidth too")
+    cases = {folder: sorted(path.parent for path in folder.glob("*/metrics.csv")) for folder in folders}
+    runs = [
+        run
+        for folder in folders
+        for run in ([folder] if (folder / "metrics.csv").exists() else cases[folder] or [folder])
+    ]
+    link = Link.parse(bandwidth, latency) if bandwidth else None
+    printing.report(runs, out or folders[0], Target.parse(target) if target else None, link)
+
+
+@app.command("list")
+def list_names() -> None:
+    """List the methods, compressors, graphs, models, data sets and partitions."""
+    from thinwire.experiments.catalogue import catalogue
+
+    for title, entries in catalogue().items():
+        printing.print_table(title, ["", ""], entries.items())

@@ -1,0 +1,33 @@
+"""Tables in the terminal. Users' text is never read as markup."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from thinwire.report import Link, Target
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, show_header=any(header))
+    for name in header:
+        table.add_column(Text(name), overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console = Console()
+    (console if console.is_terminal else Console(width=140)).print(table)
+
+
+def report(folders: Sequence[Path], out: Path, target: "Target | None" = None, link: "Link | None" = None) -> None:
+    """Write the report, then print its tables and its path."""
+    from thinwire.report import read_results, tables, write_report
+
+    page = write_report(folders, out, target, link)
+    for table in tables(list(map(read_results, folders)), target, link):
+        print_table(table.title, table.header, table.rows)
+    print(f"Report: {page}")

@@ -1,0 +1,48 @@
+"""What `demo`, `run` and `reproduce` share."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from thinwire.errors import InputError
+from thinwire.network.launch import is_launched, launch
+
+if TYPE_CHECKING:
+    from thinwire.experiments.experiment import Experiment
+
+
+def spread(processes: int) -> None:
+    """Run this very command in several processes and exit, unless we are one of them."""
+    if processes > 1 and not is_launched():
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise InputError("--processes starts its own processes. Under torchrun use --nproc-per-node instead")
+        raise typer.Exit(launch([sys.executable, "-m", "thinwire", *sys.argv[1:]], processes))
+
+
+def train(experiments: Mapping[str, "Experiment"], out: Path, resume: bool, overwrite: bool) -> bool:
+    """Run each case in its own folder, and return whether all runs finished. Ranks other than 0 exit here."""
+    from thinwire.experiments.experiment import naming
+    from thinwire.experiments.staging import make_job
+    from thinwire.network.processes import join
+    from thinwire.training.progress import make_display
+
+    if resume and overwrite:
+        raise InputError("--resume continues the results and --overwrite replaces them. Choose one")
+    team, finished = join(next(iter(experiments.values())).settings.timeout), True
+    options = {"resume": resume, "overwrite": overwrite, "display": make_display(team.leads)}
+    jobs = {name: make_job(experiment, team, out / name, **options) for name, experiment in experiments.items()}
+    for job in jobs.values():
+        job.check_start()
+    for name, job in jobs.items():
+        if name and team.leads:
+            print(f"Case {name}", file=sys.stderr)
+        with naming(experiments[name].path):
+            for _, _, model in job.train():
+                finished &= model is not None
+    if not team.leads:
+        raise typer.Exit
+    return finished

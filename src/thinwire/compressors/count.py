@@ -1,0 +1,31 @@
+"""How many entries a sparse compressor keeps."""
+
+import re
+from fractions import Fraction
+
+from thinwire.errors import InputError
+
+
+class Count:
+    """A number such as `250`, or a share such as `5%`."""
+
+    def __init__(self, text: str | int) -> None:
+        self._text = str(text).replace(" ", "")
+        self._share: Fraction | None = None
+        if re.fullmatch(r"(\d+\.?\d*|\.\d+)%", self._text):
+            self._share = Fraction(self._text[:-1]) / 100  # exact, as 0.29 * 100 < 29 in floating point
+            valid = 0 < self._share <= 1
+        else:
+            valid = self._text.isdecimal() and int(self._text) > 0
+        if not valid:
+            raise InputError(f"k must be a count such as 250, or a share up to 100% such as 5%, not {str(text)!r}")
+
+    def of(self, d: int) -> int:
+        if self._share is not None:
+            return max(1, d * self._share.numerator // self._share.denominator)
+        if int(self._text) > d:
+            raise InputError(f"k = {self} is above the {d} values to choose from. Use at most {d}, or a share like 5%")
+        return int(self._text)
+
+    def __str__(self) -> str:
+        return self._text

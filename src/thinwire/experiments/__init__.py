@@ -1,0 +1,1 @@
+"""Experiment files, the papers' experiments, inspection and tuning."""

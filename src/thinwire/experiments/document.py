@@ -1,0 +1,128 @@
+"""An experiment file as nested tables: reading it, overriding keys, and its cases and sweeps."""
+
+import copy
+import itertools
+import json
+import re
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from thinwire.data import read_text
+from thinwire.errors import InputError, unknown
+
+Table = dict[str, Any]
+MOST_METHODS = 1000
+
+
+def read_document(path: Path) -> Table:
+    try:
+        return _lower_keys(tomllib.loads(read_text(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def _lower_keys(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_lower_keys, value))
+    if not isinstance(value, dict):
+        return value
+    lowered = {_key(key): _lower_keys(part) for key, part in value.items()}
+    if len(lowered) < len(value):
+        raise InputError(f"two of the keys {', '.join(value)} differ in letter case only. Remove one")
+    return lowered
+
+
+def _key(key: str) -> str:
+    return "D" if key in "dD" and key else key.lower()
+
+
+def tables(document: Table, key: str) -> list[Table]:
+    """The array of tables `[[key]]`; a lone `[key]` counts as one."""
+    found = document.get(key, [])
+    found = [found] if isinstance(found, dict) else found
+    if not isinstance(found, list) or not all(isinstance(table, dict) for table in found):
+        raise InputError(f"{key} must be one or more [[{key}]] tables")
+    return found
+
+
+def cases(document: Table, wanted: Sequence[str] = ()) -> dict[str, Table]:
+    """The document with each `[[case]]` laid over it, by name. Without cases, the document under the name ""."""
+    base = {key: value for key, value in document.items() if key != "case"}
+    found: dict[str, Table] = {}
+    for case in tables(document, "case"):
+        name = case.get("name")
+        if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name) or name in (*found, "figures"):
+            raise InputError(f"each [[case]] needs its own name, of small letters, digits and dashes, not {name!r}")
+        found[name] = _merged(base, {key: value for key, value in case.items() if key != "name"})
+    for name in wanted:
+        if name not in found:
+            raise unknown("case", name, found) if found else InputError("this experiment has no [[case]] to choose")
+    return {name: case for name, case in found.items() if name in wanted or not wanted} or {"": base}
+
+
+def _merged(base: Table, changes: Table) -> Table:
+    merged = copy.deepcopy(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merged(merged[key], value) if both_tables else value
+    return merged
+
+
+def overridden(document: Table, assignments: Sequence[str]) -> Table:
+    """The document after each `KEY=VALUE`. `method.KEY` sets every method; `method.0.KEY` or `method.LABEL.KEY`, one."""
+    document = copy.deepcopy(document)
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not key:
+            raise InputError(f"--set takes KEY=VALUE, such as steps=100 or data.agents=4, not {assignment!r}")
+        try:
+            value = _lower_keys(tomllib.loads(f"value = {text}")["value"])
+        except tomllib.TOMLDecodeError:
+            value = text
+        first, _, rest = key.partition(".")
+        targets, key = _chosen_methods(document, rest) if first.lower() == "method" and rest else ([document], key)
+        for table in targets:
+            _assign(table, list(map(_key, key.split("."))), copy.deepcopy(value))
+        if other := {"seed": "seeds", "seeds": "seed"}.get(key.lower()):
+            document.pop(other, None)
+    return document
+
+
+def _chosen_methods(document: Table, key: str) -> tuple[list[Table], str]:
+    methods = tables(document, "method")
+    names = [(str(i), method) for i, method in enumerate(methods)]
+    names += [(str(method.get("label", method.get("name"))), method) for method in methods]
+    for name, _ in sorted(names, key=lambda pair: -len(pair[0])):
+        if key.lower().startswith(name.lower() + "."):
+            return [method for other, method in names if other == name], key[len(name) + 1 :]
+    if key.partition(".")[0].isdecimal():
+        raise InputError(f"--set method.{key}: methods are counted from 0, and there are {len(methods)}")
+    return methods, key
+
+
+def _assign(table: Table, path: list[str], value: Any) -> None:
+    for key in path[:-1]:
+        if not isinstance(table.setdefault(key, {}), dict):
+            table[key] = {"value": table[key]}  # a number that becomes a schedule
+        table = table[key]
+    table[path[-1]] = value
+
+
+def swept(method: Table) -> list[Table]:
+    """One table for each combination of the `{ sweep = [...] }` values, which are added to its label."""
+    sweeps = {key: value["sweep"] for key, value in method.items() if isinstance(value, dict) and "sweep" in value}
+    for key, values in sweeps.items():
+        if not isinstance(values, list) or not values or len(method[key]) > 1:
+            raise InputError(f"write a sweep as {key} = {{ sweep = [a, b, ...] }}")
+    combinations = list(itertools.islice(itertools.product(*sweeps.values()), MOST_METHODS + 1))
+    if len(combinations) > MOST_METHODS:
+        raise InputError(f"these sweeps make over {MOST_METHODS} methods. Use fewer values, or `thinwire tune`")
+    variants = []
+    for values in combinations:
+        chosen = dict(zip(sweeps, values, strict=True))
+        words = [f"{key}={v if isinstance(v, str) else json.dumps(v, default=str)}" for key, v in chosen.items()]
+        label = method.get("label", str(chosen.get("name", method.get("name"))).lower())
+        variants.append(method | chosen | ({"label": " ".join([str(label), *words])} if words else {}))
+    return variants

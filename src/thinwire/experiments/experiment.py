@@ -1,0 +1,151 @@
+"""A checked experiment: its tables as settings, and its methods as objects."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar, get_args
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from thinwire.compressors import Compressor, make_compressor
+from thinwire.data import DataSettings
+from thinwire.errors import InputError, unknown
+from thinwire.experiments.document import Table, cases, overridden, read_document, swept, tables
+from thinwire.methods import METHODS
+from thinwire.methods.base import Method
+from thinwire.objectives.models import MODELS
+from thinwire.plugins import is_plugin, load_plugin
+from thinwire.report import Link, Target
+from thinwire.settings import Settings, explain
+from thinwire.training.outputs import COLUMNS
+from thinwire.training.settings import RunSettings
+
+FORMAT = 1
+T = TypeVar("T", bound=BaseModel)
+
+
+class ModelSettings(Settings):
+    name: str
+    loss: str | None = None
+    l2: float = Field(default=0.0, ge=0)
+    nonconvex: float = Field(default=0.0, ge=0)
+    init: Literal["default", "unit"] = "default"
+    weighting: Literal["equal", "size"] = "equal"
+
+    @model_validator(mode="after")
+    def _known_names(self) -> Self:
+        if not is_plugin(self.name) and self.name.lower() not in MODELS:
+            raise unknown("model", self.name, [*MODELS, "FILE.py:FUNCTION"])
+        if self.loss and not is_plugin(self.loss):
+            raise InputError(f"model.loss must name a function as FILE.py:FUNCTION, not {self.loss!r}")
+        return self
+
+
+class NetworkSettings(Settings):
+    topology: str | list[list[float]]
+    weights: Literal["metropolis", "fastest"] = "metropolis"
+
+
+class ReportSettings(Settings):
+    target: str | None = None
+    bandwidth: str | None = None
+    latency: str | None = None
+
+    @model_validator(mode="after")
+    def _readable(self) -> Self:
+        if self.target and (column := Target.parse(self.target).column) not in COLUMNS[2:]:
+            raise unknown("metric in report.target", column, COLUMNS[2:])
+        if self.latency and not self.bandwidth:
+            raise InputError("report.latency needs report.bandwidth too")
+        if self.bandwidth:
+            Link.parse(self.bandwidth, self.latency)
+        return self
+
+
+@dataclass(frozen=True)
+class Experiment:
+    path: Path
+    """The file. Paths in it are relative to its folder."""
+    document: Table
+    title: str
+    settings: RunSettings
+    data: DataSettings
+    model: ModelSettings
+    network: NetworkSettings | None
+    report: ReportSettings
+    methods: list[Method]
+
+    @property
+    def described(self) -> dict[str, Any]:
+        parts = {"data": self.data, "model": self.model, "network": self.network, "report": self.report}
+        return {"title": self.title} | {key: part and part.model_dump(mode="json") for key, part in parts.items()}
+
+
+def load_experiments(path: Path, assignments: Sequence[str] = (), wanted: Sequence[str] = ()) -> dict[str, Experiment]:
+    """The file's cases by name; a file without any has one, named ""."""
+    document = read_document(path)
+    with naming(path):
+        found = cases(document, wanted)
+        return {name: make_experiment(overridden(case, assignments), path, name) for name, case in found.items()}
+
+
+def make_experiment(document: Table, path: Path, case: str = "") -> Experiment:
+    own_keys = ("format", "title", "data", "model", "network", "report", "method", "case")
+    for key in document.keys() - {*own_keys, *RunSettings.model_fields}:
+        raise unknown("key", key, [*RunSettings.model_fields, *own_keys])
+    if document.get("format", FORMAT) not in range(1, FORMAT + 1):
+        raise InputError(f"format = {document['format']!r} needs a newer thinwire. This one reads up to {FORMAT}")
+    settings = RunSettings(**{key: value for key, value in document.items() if key not in own_keys})
+    data, model = _table(DataSettings, document, "data"), _table(ModelSettings, document, "model")
+    network = _table(NetworkSettings, document, "network") if "network" in document else None
+    report = _table(ReportSettings, {"report": {}} | document, "report")
+    methods = [_method(table, path.parent) for method in tables(document, "method") for table in swept(method)]
+    if not methods:
+        raise InputError('there is no method. Add a [[method]] table with, for instance, name = "docom" and lr = 0.01')
+    for method in methods:
+        if method.family == "gossip" and not network:
+            raise InputError(f'{method.name} needs a graph. Add a [network] table with topology = "ring"')
+    column = Target.parse(report.target).column if report.target else ""
+    if column.startswith("worst_") and column.removeprefix("worst_") not in settings.worst_agent:
+        raise InputError(f'report.target needs worst_agent = ["{column.removeprefix("worst_")}"]')
+    title = ", ".join(filter(None, [str(document.get("title", path.stem)), case]))
+    return Experiment(path, document, title, settings, data, model, network, report, methods)
+
+
+@contextmanager
+def naming(where: object) -> Iterator[None]:
+    """Put the file, or the method, in front of a refusal."""
+    try:
+        yield
+    except InputError as error:
+        if str(where) not in str(error).partition(": ")[0]:
+            error.args = (f"{where}: {error}",)
+        raise
+
+
+def _table(kind: type[T], document: Table, key: str) -> T:
+    if not isinstance(document.get(key), dict):
+        raise InputError(f"the table [{key}] is missing" if key not in document else f"{key} must be a table, [{key}]")
+    try:
+        return kind.__pydantic_validator__.validate_python(document[key], self_instance=kind.__new__(kind))
+    except ValidationError as error:
+        raise explain(error, kind, f"{key}.") from None
+
+
+def _method(table: Table, folder: Path) -> Method:
+    settings = dict(table)
+    name = str(settings.pop("name", ""))
+    if not name:
+        raise InputError(f"a [[method]] has no name. Choose from: {', '.join(METHODS)}")
+    kind = load_plugin(name, folder) if is_plugin(name) else METHODS.get(name.strip().lower())
+    if kind is None:
+        raise unknown("method", name, METHODS)
+    if not (isinstance(kind, type) and issubclass(kind, Method)) or kind.__abstractmethods__:
+        raise InputError(f"{name} is not a subclass of thinwire.Method with both init and step")
+    with naming(f"method {settings.get('label', kind.name)!r}"):
+        for key, field in kind.model_fields.items():
+            takes_compressor = Compressor in (field.annotation, *get_args(field.annotation))
+            if takes_compressor and is_plugin(str(settings.get(key))):
+                settings[key] = make_compressor(settings[key], folder)
+        return kind(**settings)

@@ -1,0 +1,91 @@
+"""From an experiment's settings to its data, model and graph, and to a job that runs it."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from thinwire.data import Data, Rows, Schema, load_data
+from thinwire.errors import InputError, ThinwireError
+from thinwire.experiments.experiment import Experiment
+from thinwire.kernels.random import seeded
+from thinwire.network.graph import Graph
+from thinwire.network.team import Team
+from thinwire.objectives.flat import trained_parameters
+from thinwire.objectives.models import Model, built_in, squared_loss
+from thinwire.objectives.problem import Task
+from thinwire.objectives.shards import Pool, Separate, Shards
+from thinwire.plugins import is_plugin, load_plugin
+from thinwire.training.job import Job
+from thinwire.training.stage import Stage, require_room
+
+MANY_SITES = 1000
+
+
+def make_job(experiment: Experiment, team: Team, out: Path | None, **options: Any) -> Job:
+    def stage(seed: int) -> Stage:
+        return make_stage(experiment, seed, team)
+
+    return Job(stage, experiment.methods, experiment.settings, experiment.described, team, out, **options)
+
+
+def make_stage(experiment: Experiment, seed: int, team: Team) -> Stage:
+    settings, folder, penalties = experiment.data, experiment.path.parent, experiment.model
+    dtype = getattr(torch, experiment.settings.dtype or "float32")
+    with team.sharing_errors():
+        if (settings.agents or 0) > MANY_SITES and is_plugin(settings.source):  # ask one before asking them all
+            one = load_data(settings, folder, seed, lambda agents: team.block(agents)[:1])
+            require_room(_model(experiment, one.schema, seed)[0], one.agents, experiment.methods, team)
+        data = load_data(settings, folder, seed, team.block, team.gather)
+        module, model = _model(experiment, data.schema, seed)
+        require_room(module, data.agents, experiment.methods, team)
+        if penalties.init == "unit":
+            parameters = trained_parameters(module.to(dtype))
+            parameters.load(torch.full((size := sum(parameters.sizes),), 1 / math.sqrt(size), dtype=dtype))
+        train, test = _shards(data.train, data, team, dtype), data.test and _shards(data.test, data, team, dtype)
+        task = Task(
+            *(module, model.loss, data.agents, train, test or None, data.shared_test, dtype),
+            *(penalties.l2, penalties.nonconvex, penalties.weighting, {}, model.link, data.schema),
+        )
+        graph = _graph(experiment, data.agents, seed)
+    return Stage(task, graph, experiment.settings, seed, team)
+
+
+def _model(experiment: Experiment, schema: Schema, seed: int) -> tuple[nn.Module, Model]:
+    name, folder = experiment.model.name, experiment.path.parent
+    if is_plugin(name):
+        model = Model(load_plugin(name, folder), F.cross_entropy if schema.classes else squared_loss)
+    else:
+        labels = f"the column {schema.label!r} of " * bool(schema.label) + experiment.data.source
+        model = built_in(name.lower(), schema.input_shape, schema.classes, labels)
+    if experiment.model.loss:
+        model = Model(model.build, load_plugin(experiment.model.loss, folder))
+    try:
+        with seeded(seed, torch.device("cpu")):
+            module = model.build(schema.input_shape, len(schema.classes or "1"))
+    except ThinwireError:
+        raise
+    except Exception as error:
+        raise InputError(f"{name}(input_shape, classes) failed. {type(error).__name__}: {error}") from error
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{name} must return an nn.Module, not {type(module).__name__}")
+    return module, model
+
+
+def _shards(rows: Rows | list[Any], data: Data, team: Team, dtype: torch.dtype) -> Shards:
+    if isinstance(rows, Rows):
+        return Pool(rows, dtype, data.schema.pixel_scale)
+    return Separate(rows, team.block(data.agents).start)
+
+
+def _graph(experiment: Experiment, agents: int, seed: int) -> Graph | None:
+    if experiment.network is None:
+        return None
+    topology: Any = experiment.network.topology
+    if isinstance(topology, str):
+        path = experiment.path.parent / topology
+        topology = path if path.is_file() or (path.suffix and ":" not in topology) else topology
+    return Graph(topology, agents, weights=experiment.network.weights, seed=seed)

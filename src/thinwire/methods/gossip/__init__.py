@@ -1,0 +1,1 @@
+"""Methods without a server. Rows of `X` are the agents' points, `W` mixes them, and `M = W - I`."""

@@ -1,0 +1,34 @@
+"""GNSD."""
+
+from torch import Tensor
+
+from thinwire.methods.base import Method, State
+from thinwire.methods.schedule import Schedule
+from thinwire.network.network import Network
+from thinwire.objectives.objective import Objective
+
+
+class GNSD(Method):
+    """Gradient tracking, without compression.
+
+        X = W X - η Y;   V' = g(X);   Y = W Y + V' - V
+
+    Lu et al., 2019.
+    """
+
+    name = "gnsd"
+
+    lr: Schedule
+
+    def init(self, x: Tensor, objective: Objective, network: Network) -> State:
+        g = objective.gradient(x, 0)
+        return State(x=x, v=g, y=g.clone())
+
+    def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
+        mixed_y = network.mix_later(s.y)
+        s.x = network.mix(s.x) - self.lr(t) * self.direction(s)
+        v = objective.gradient(s.x, t)
+        s.y, s.v = mixed_y() + (v - s.v), v
+
+    def direction(self, s: State) -> Tensor:
+        return s.y

@@ -1,0 +1,1 @@
+"""Graphs, processes, and the exchange of messages between agents."""

@@ -1,0 +1,149 @@
+"""A team of processes on `torch.distributed`, over Gloo."""
+
+import hashlib
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from thinwire.errors import InputError, RunError
+from thinwire.network.launch import STORE_FILE
+from thinwire.network.team import Team
+
+ROLL_CALL_SECONDS = 3.0
+UNUSED_TAG = 2**30
+
+
+class Processes(Team):
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        self.rank, self.size, self.timeout = rank, size, timeout
+        self._store = dist.PrefixStore(self._meet(dist.PrefixStore("thinwire", store)), store)
+        self._tags: dict[tuple[str, int], int] = {}
+        with self._naming_the_lost():
+            self._group = dist.ProcessGroupGloo(self._store, rank, size, timedelta(seconds=timeout))
+
+    def post(self, outgoing: dict[int, bytes], expected: dict[int, int]) -> Callable[[], dict[int, bytes]]:
+        inbox = {rank: torch.zeros(length, dtype=torch.uint8) for rank, length in expected.items()}
+        outbox = {rank: torch.frombuffer(bytearray(data), dtype=torch.uint8) for rank, data in outgoing.items() if data}
+        self.traffic += sum(map(len, outgoing.values()))
+        with self._naming_the_lost():
+            # A message leaves only once its receiver has posted, so receives go first.
+            works = [self._group.recv([box], rank, self._tag("in", rank)) for rank, box in inbox.items() if len(box)]
+            works += [self._group.send([box], rank, self._tag("out", rank)) for rank, box in outbox.items()]
+
+        def wait() -> dict[int, bytes]:
+            with self._naming_the_lost():
+                for work in works:
+                    work.wait(timedelta(seconds=self.timeout))
+            return {rank: box.numpy().tobytes() for rank, box in inbox.items()}
+
+        return wait
+
+    def reduce(self, tensor: Tensor, operation: str = "sum") -> Tensor:
+        staged, options = tensor.to("cpu", copy=True).contiguous(), dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp(getattr(dist.ReduceOp, operation.upper()))
+        options.timeout = timedelta(seconds=self.timeout)
+        self.traffic += 2 * staged.nbytes * (self.size - 1) // self.size  # a ring all-reduce
+        with self._naming_the_lost():
+            self._group.allreduce([staged], options).wait()
+        return staged.to(tensor.device)
+
+    def _tag(self, direction: str, rank: int) -> int:
+        """Messages between two processes are numbered, as several can be under way at once."""
+        tag = self._tags[direction, rank] = (self._tags.get((direction, rank), 0) + 1) % UNUSED_TAG
+        return tag
+
+    def _meet(self, store: dist.Store) -> str:
+        """Wait for every rank, and agree on a fresh name: after a restart the store holds the old run's keys."""
+        store.set(f"token/{self.rank}", secrets.token_hex(8))
+        deadline = time.monotonic() + self.timeout
+        while True:
+            name = hashlib.sha256(b"".join(self._read(store, "token"))).hexdigest()
+            store.set(f"agreed/{self.rank}", name)
+            absent = [rank for rank, seen in enumerate(self._read(store, "agreed")) if seen != name.encode()]
+            if not absent:
+                return name
+            if time.monotonic() > deadline:
+                raise _lost(f"{_ranks(absent)} did not start within {self.timeout:g} s")
+            time.sleep(0.05)
+
+    def _read(self, store: dist.Store, topic: str) -> list[bytes]:
+        keys = (f"{topic}/{rank}" for rank in range(self.size))
+        return [store.get(key) if store.check([key]) else b"" for key in keys]
+
+    @contextmanager
+    def _naming_the_lost(self) -> Iterator[None]:
+        """Gloo's errors name an address, or a peer that was itself only waiting. A roll call finds the silent rank."""
+        try:
+            yield
+        except RuntimeError as error:
+            raise _lost(self._roll_call()) from error
+
+    def _roll_call(self) -> str:
+        for rank in self.others:
+            with suppress(RuntimeError, AttributeError):
+                # A timeout closes all our connections, which brings every waiting peer to the roll call too.
+                self._group.recv([torch.zeros(1)], rank, UNUSED_TAG).wait(timedelta(milliseconds=1))
+        try:
+            self._store.set_timeout(timedelta(seconds=ROLL_CALL_SECONDS))
+            self._store.set(f"alive/{self.rank}", "yes")
+            time.sleep(ROLL_CALL_SECONDS)
+            silent = [rank for rank, answer in enumerate(self._read(self._store, "alive")) if not answer]
+            time.sleep(ROLL_CALL_SECONDS / 3)  # the store may live in this process, and others are still reading
+        except RuntimeError:
+            return "rank 0, or the host that keeps the job's store, has died or cannot be reached"
+        if not silent:
+            return f"all ranks are alive, but a link between them failed or took over {self.timeout:g} s"
+        return f"{_ranks(silent)} died, or did not answer within {self.timeout:g} s"
+
+
+_joined: Processes | None = None
+
+
+def join(timeout: float) -> Team:
+    """The team that this process was started in, by `--processes`, `torchrun` or a script's own process group."""
+    global _joined
+    grouped = dist.is_available() and dist.is_initialized()
+    size = dist.get_world_size() if grouped else int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1:
+        return Team()
+    if _joined is None:
+        if grouped:
+            store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+        else:
+            store, rank = _store_from_environment(size, timeout)
+        _joined = Processes(store, rank, size, timeout)
+    _joined.timeout = timeout
+    return _joined
+
+
+def _store_from_environment(size: int, timeout: float) -> tuple[dist.Store, int]:
+    try:
+        rank = int(os.environ["RANK"])
+        if STORE_FILE in os.environ:
+            return dist.FileStore(os.environ[STORE_FILE], -1), rank
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    except KeyError as error:
+        raise InputError(f"WORLD_SIZE is set but {error.args[0]} is not. Start the job with torchrun") from error
+    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        return dist.TCPStore(host, port, size, serves, timedelta(seconds=timeout), wait_for_workers=False), rank
+    except RuntimeError as error:
+        cause = f"rank 0 could not listen on port {port}" if serves else f"rank 0 did not start at {host}:{port}"
+        raise _lost(cause) from error
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def _lost(cause: str) -> RunError:
+    error = RunError(f"{cause}. Start every rank again with --resume (resume=True in Python), or raise `timeout`")
+    error.known_to_all = True  # nobody can be told any more
+    return error

@@ -1,0 +1,1 @@
+"""What agents minimise: models, their data, and gradients of every kind."""

@@ -1,0 +1,1 @@
+"""Matrix step sizes, and the limits that the papers' theorems set."""

@@ -1,0 +1,1 @@
+"""Running methods: the loop, metrics, checkpoints, outputs, and the optimizer for a user's own loop."""

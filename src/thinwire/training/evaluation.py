@@ -1,0 +1,115 @@
+"""The metrics of a run. Sums over rows travel between processes, and rows never do."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thinwire.kernels.rows import norms
+from thinwire.network.team import Team
+from thinwire.objectives.flat import mean_buffers
+from thinwire.objectives.sampled import SampledObjective
+
+Metrics = dict[str, Any]
+
+
+class Evaluator:
+    def __init__(self, objective: SampledObjective, team: Team) -> None:
+        self._objective, self._team, self._task = objective, team, objective.task
+
+    def mean_model(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The agents' mean point, and its buffers."""
+        objective, agents = self._objective, self._task.agents
+        if x.dim() == 2:
+            x = self._team.reduce((x.sum(0, dtype=torch.float64) / agents).to(x.dtype))
+        return x, mean_buffers(objective.buffers, objective.statistics, agents, self._team)
+
+    def gradient(self, x: Tensor) -> Tensor:
+        """`∇f` at the mean point."""
+        return self._team.reduce(self._objective.full_gradient(*self.mean_model(x))) / self._task.agents
+
+    def evaluate(self, x: Tensor, mean_model: bool, worst: Collection[str]) -> Metrics:
+        task, metrics = self._task, {}
+        points = x.expand(len(self._objective.local), -1)
+        if mean_model:
+            mean, buffers = self.mean_model(x)
+            metrics = self._at(mean, buffers, train=True, test=True, gradient=True)
+            if x.dim() == 2:
+                metrics["consensus_gap"] = self._sums({"": norms(x - mean, 2).sum().item()})[""]
+        if x.dim() == 1 and not self._objective.buffers.sizes and mean_model:  # every agent holds the mean model
+            own_tests = self._own_tests(points) if task.test and not task.shared_test else {}
+            return metrics | {f"worst_{name}": metrics.get(name) for name in worst} | {
+                "local_loss": metrics["loss"],
+                "local_test_accuracy": own_tests.get("local_test_accuracy", metrics.get("test_accuracy")),
+            }  # fmt: skip
+        own = self._objective.scores(points, self._objective.statistics).sums["loss"]
+        metrics["local_loss"] = self._sums({"": self._loss(own, points)})[""] / task.agents
+        # On one test set for all, the agents' own models cost a pass each, so they wait to be asked for.
+        if task.test and (not task.shared_test or "test_accuracy" in worst or not mean_model):
+            metrics |= self._own_tests(points)
+        travelling = [name for name in worst if not (name == "test_accuracy" and task.shared_test)]
+        metrics |= self._worst(points, travelling) if travelling else {}
+        if "test_accuracy" not in worst:
+            metrics.pop("worst_test_accuracy", None)
+        return metrics
+
+    def _at(self, x: Tensor, buffers: Tensor, *, train: bool, test: bool, gradient: bool) -> Metrics:
+        """One model on everyone's data."""
+        objective, task, sums, metrics = self._objective, self._task, {}, {}
+        if train:
+            scores = objective.scores(x, buffers, gradient=gradient)
+            sums = {name: values.sum() for name, values in scores.sums.items()}
+            sums |= {"loss": self._loss(scores.sums["loss"], x), " rows": objective.sizes.sum()}
+            if scores.gradient is not None:
+                metrics["grad_norm"] = norms(self._team.reduce(scores.gradient)[None], 2).item() / task.agents
+        if test and task.test and (self._team.leads or not task.shared_test):
+            sums |= {
+                f"test_{name}": values.sum() for name, values in objective.scores(x, buffers, test=True).sums.items()
+            }
+            sums[" test rows"] = task.test.sizes.sum()
+        totals = self._sums(sums)
+        for name in ("loss", "accuracy", *task.metrics):
+            if name in totals:
+                metrics[name] = totals[name] / (task.agents if name == "loss" else totals[" rows"])
+            if f"test_{name}" in totals and totals[" test rows"]:
+                metrics[f"test_{name}"] = totals[f"test_{name}"] / totals[" test rows"]
+        return metrics
+
+    def _own_tests(self, points: Tensor) -> Metrics:
+        """Each agent's own model on its own test data. No model travels."""
+        assert self._task.test is not None
+        correct = self._objective.scores(points, self._objective.statistics, test=True).sums.get("accuracy")
+        sizes = np.broadcast_to(self._task.test.sizes, len(points))
+        ours = [] if correct is None else (correct[sizes > 0] / sizes[sizes > 0]).tolist()
+        shares = [share for block in self._team.gather(ours) for share in block]
+        if not shares:
+            return {}
+        worst = {"worst_test_accuracy": min(shares)} if self._task.shared_test else {}
+        return {"local_test_accuracy": math.fsum(shares) / len(shares), **worst}
+
+    def _worst(self, points: Tensor, names: list[str]) -> Metrics:
+        train, test, gradient = names != ["test_accuracy"], "test_accuracy" in names, "grad_norm" in names
+        each = [self._at(*model, train=train, test=test, gradient=gradient) for model in self._every_model(points)]
+        return {
+            f"worst_{name}": float((np.min if "accuracy" in name else np.max)([metrics[name] for metrics in each]))
+            for name in names
+            if name in each[0]
+        }
+
+    def _every_model(self, points: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for rank in range(self._team.size):
+            block = self._team.broadcast_tensors({"x": points, "buffers": self._objective.statistics}, rank)
+            yield from zip(block["x"].to(points.device), block["buffers"].to(points.device), strict=True)
+
+    def _loss(self, sums: np.ndarray, x: Tensor) -> float:
+        """The sum of the local agents' `f_i`."""
+        objective = self._objective
+        penalties = objective.penalty(x).cpu().numpy() if self._task.l2 or self._task.nonconvex else 0.0
+        return float(np.sum(objective.weights * sums / objective.sizes + penalties))
+
+    def _sums(self, ours: dict[str, Any]) -> dict[str, float]:
+        parts = self._team.gather({name: float(value) for name, value in ours.items()})
+        return {name: sum(part.get(name, 0.0) for part in parts) for name in {name for part in parts for name in part}}

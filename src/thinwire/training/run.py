@@ -1,0 +1,181 @@
+"""One method with one seed, from its first step to its last."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thinwire.errors import InputError
+from thinwire.kernels import random
+from thinwire.methods.base import Method
+from thinwire.network.network import NO_FAULT, Network
+from thinwire.objectives.flat import saved_buffers, trained_parameters
+from thinwire.stepsizes.step_size import StepSize
+from thinwire.training import state
+from thinwire.training.evaluation import Evaluator, Metrics
+from thinwire.training.stage import Stage
+from thinwire.training.stopwatch import Stopwatch
+
+CHECK_EVERY = 50
+RUNAWAY = 1e12  # a weight this large means divergence, though float64 would stay finite for much longer
+
+
+class Run:
+    """Call `advance` and `evaluate` in turn, on every process alike. `method` must come from `Stage.prepare`."""
+
+    @torch.no_grad()
+    def __init__(self, method: Method, stage: Stage) -> None:
+        self.method, self.stage, self.settings, self.team = method, stage, stage.settings, stage.team
+        self.label, self.steps = method.label or method.name, method.steps or stage.settings.steps
+        self.objective, self.network = stage.objective, stage.network()
+        self.evaluator, self.stopwatch = Evaluator(self.objective, self.team), Stopwatch(self.objective.device)
+        self.step, self.evaluation_bytes, self._gradient_sum = 0, 0, 0.0
+        self.rows: list[Metrics] = []
+        self.divergence: str | None = None
+        self.objective.restart(method.batch_size)
+        with self.stopwatch.running():
+            self.state = method.init(stage.start(), self.objective, self.network)
+        if self.state is None or not isinstance(state.fields(self.state).get("x"), Tensor):
+            raise InputError(f"{method.name}.init must return a thinwire.State that holds the point as x")
+        # The paper's other output rule takes the iterate of a uniformly chosen step.
+        draw = random.uniform(random.make_keys(stage.seed, 0, 1, 0, random.OUTPUT), 1)[0, 0]
+        self.output_step = int(draw * self.steps) if self.settings.output == "random" else None
+        self._output = [] if self.output_step is None else [t.clone() for t in self.evaluator.mean_model(self.x)]
+
+    @property
+    def x(self) -> Tensor:
+        return state.fields(self.state)["x"]
+
+    @property
+    def step_size(self) -> StepSize | None:
+        return next((value for value in state.fields(self.state).values() if isinstance(value, StepSize)), None)
+
+    @property
+    def is_over(self) -> bool:
+        return self.step >= self.steps or self.divergence is not None
+
+    @property
+    def evaluation_is_due(self) -> bool:
+        return self.step % self.settings.interval(self.steps) == 0 or self.step == self.steps
+
+    @torch.no_grad()
+    def advance(self, wishes: Any = lambda: (), pause_every: int | None = None) -> list[bool]:
+        """Step up to the next periodic check. Returns, for each of `wishes()`, whether any process has it."""
+        periods = (CHECK_EVERY, self.settings.interval(self.steps), pause_every or self.steps, self.steps)
+        end = min(self.step - self.step % period + period for period in periods)
+        while self.step < end:
+            if self.step == self.output_step:
+                self._output = [tensor.clone() for tensor in self.evaluator.mean_model(self.x)]
+            if self.settings.average_gradient:
+                self._add_gradient()
+            stop = self.step + 1 if self.settings.average_gradient else end
+            self._steps_until(
+                self.output_step if self.output_step and self.step < self.output_step < stop else stop, wishes
+            )
+            if self.team.size == 1 and any(wishes()):
+                break
+        return self._check(wishes())
+
+    @torch.no_grad()
+    def evaluate(self) -> Metrics:
+        traffic, agents, counts = self.team.traffic, self.stage.task.agents, self.counts()
+        row = {"method": self.label, "seed": self.stage.seed, "step": self.step}
+        row |= {"bytes_per_agent": counts["bytes"] / agents, "samples_per_agent": counts["samples"] / agents}
+        row |= {"rounds": self.network.rounds, "seconds": counts["seconds"]}
+        if self.method.family == "server" or counts["bytes_down"]:
+            row["bytes_down_per_agent"] = counts["bytes_down"] / agents
+        if self.settings.average_gradient and self.step:
+            row["average_gradient"] = self._gradient_sum / self.step
+        with_mean = self.settings.mean_model or self.step == self.steps
+        metrics = self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)
+        if not math.isfinite(metrics["local_loss"]):
+            self.divergence = f"the loss is not finite at step {self.step}. {remedy(self.method)}"
+        self.evaluation_bytes += self.team.traffic - traffic
+        self.rows.append(row | metrics)
+        return self.rows[-1]
+
+    def counts(self) -> dict[str, Any]:
+        """Totals over the processes."""
+        ours = {
+            "bytes": self.network.bytes_sent,
+            "bytes_down": self.network.bytes_down,
+            "seconds": self.stopwatch.seconds,
+        }
+        parts = self.team.gather(ours | {"samples": self.objective.samples, "evaluation_bytes": self.evaluation_bytes})
+        return {key: (max if key == "seconds" else sum)(part[key] for part in parts) for key in parts[0]}
+
+    @torch.no_grad()
+    def model(self) -> nn.Module:
+        """A new module with the run's output: the mean model, in eval mode."""
+        x, buffers = self._output or self.evaluator.mean_model(self.x)
+        module = copy.deepcopy(self.objective.module)
+        trained_parameters(module).load(x)
+        saved_buffers(module).load(buffers)
+        return module.eval()
+
+    def snapshot(self) -> state.Flat:
+        """All that `restore` needs. A matrix has a row per local agent, and the rest is the same everywhere."""
+        self.network.settle()
+        saved = {f"state.{name}": value for name, value in state.flatten(self.state).items()}
+        saved |= {f"output.{i}": tensor for i, tensor in enumerate(self._output)}
+        progress = {"step": self.step, "rows": self.rows, "rounds": self.network.rounds, "counts": self.counts()}
+        return saved | progress | {"buffers": self.objective.statistics, "gradient_sum": self._gradient_sum}
+
+    @torch.no_grad()
+    def restore(self, saved: state.Flat) -> None:
+        if saved["step"] > self.steps:
+            raise InputError(f"cannot resume: steps is {self.steps}, and {self.label!r} has done {saved['step']}")
+        device, counts, network = self.objective.device, saved["counts"], self.network
+        ours = {name.removeprefix("state."): value for name, value in saved.items() if name.startswith("state.")}
+        network.settle()
+        state.restore(self.state, ours, device)
+        self._output = [saved[f"output.{i}"].to(device) for i in range(len(self._output))]
+        self.objective.statistics = saved["buffers"].to(device)
+        self.step, self._gradient_sum, self.stopwatch.seconds = saved["step"], saved["gradient_sum"], counts["seconds"]
+        # The row of a shorter run's last step is none of this run's.
+        self.rows = [row for row in saved["rows"] if row["step"] < self.step or self.evaluation_is_due]
+        network.rounds = network.rounds_done = saved["rounds"]
+        totals = [counts[key] * self.team.leads for key in ("bytes", "bytes_down", "samples", "evaluation_bytes")]
+        network.bytes_sent, network.bytes_down, self.objective.samples, self.evaluation_bytes = totals
+
+    def _steps_until(self, stop: int, wishes: Any) -> None:
+        alone = self.team.size == 1
+        with self.stopwatch.running():
+            for t in range(self.step + 1, stop + 1):
+                self.network.begin(t)
+                self.state = self.method.step(self.state, t, self.objective, self.network) or self.state
+                self.step = t
+                if alone and any(wishes()):
+                    break
+            self.network.settle()
+
+    def _add_gradient(self) -> None:
+        traffic, D = self.team.traffic, self.step_size
+        g = self.evaluator.gradient(self.x)
+        self._gradient_sum += float(g @ (D @ g)) / float(D.det_root) if D else float(g @ g)
+        self.evaluation_bytes += self.team.traffic - traffic
+
+    def _check(self, wishes: Any) -> list[bool]:
+        fault, granted = periodic_check(self.x, self.network, wishes)
+        if fault:
+            self.divergence = f"{fault}. {remedy(self.method)}"
+        return granted
+
+
+def periodic_check(x: Tensor, network: Network, wishes: Any = ()) -> tuple[str | None, list[bool]]:
+    """The one exchange in which all processes learn of a divergence, and of each other's wishes."""
+    runaway = ~(torch.maximum(x.amax(-1), -x.amin(-1)) < RUNAWAY)
+    step, place = torch.where(runaway, network.faults.clamp(max=network.step), network.faults).min(0)
+    first = int(step) * network.agents + network.local[int(place)] if step < NO_FAULT else NO_FAULT
+    negated, *granted = network.team.reduce(torch.tensor([-first, *wishes]), "max").tolist()
+    step, agent = divmod(-negated, network.agents)
+    fault = f"agent {agent} diverged at step {step}" if -negated < NO_FAULT else None
+    return fault, list(map(bool, granted))
+
+
+def remedy(method: Method) -> str:
+    knobs = [key for key in ("lr", "consensus_step") if getattr(method, key, None)] or ["step_scale"]
+    known = [key for key in knobs if key in type(method).model_fields]
+    return f"Lower {' or '.join(known) or 'its step size'}, or let `thinwire tune` search"

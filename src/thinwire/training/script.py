@@ -1,0 +1,99 @@
+"""`thinwire.run`, for Python scripts."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from thinwire.errors import InputError, RunError
+from thinwire.methods.base import Method
+from thinwire.network.graph import Graph
+from thinwire.network.processes import join
+from thinwire.objectives.problem import Problem, count_agents, make_task
+from thinwire.training.job import Job
+from thinwire.training.progress import make_display
+from thinwire.training.settings import RunSettings
+from thinwire.training.stage import Stage, require_room
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `run` returns, the same at every process."""
+
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The rows of `metrics.csv`, with None for an empty cell."""
+    summary: dict[str, Any] = field(repr=False)
+    """The contents of `summary.json`."""
+    models: dict[tuple[str, int], nn.Module] = field(repr=False)
+    """The mean model of each finished run, by label and seed."""
+    status: str
+    """`"finished"`, or `"diverged"` if any run did."""
+
+    @property
+    def model(self) -> nn.Module:
+        """The mean model of the first method and seed, in eval mode."""
+        label, entry = next(iter(self.summary["methods"].items()))
+        first = entry["runs"][0]
+        if (label, first["seed"]) not in self.models:
+            raise RunError(f"{label!r} left no model: {first['message']}")
+        return self.models[label, first["seed"]]
+
+
+def run(
+    problem: Problem,
+    method: Method | Sequence[Method],
+    graph: Any = None,
+    *,
+    steps: int,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: bool = False,
+    **settings: Any,
+) -> Result:
+    """Train with one method or several. Under `torchrun` the agents are spread over the processes.
+
+    Args:
+        graph: a `Graph`, or anything that `Graph` takes, such as `"ring"`. Server methods need none.
+        out: a folder for the metrics, the summary, the models, checkpoints and the report.
+        resume: continue from the checkpoints in `out`, if there are any.
+        overwrite: replace the results in `out`.
+        progress: show a progress bar.
+        settings: the top-level keys of an experiment file: `seed` or `seeds`, `eval_every`, `checkpoint_every`,
+            `dtype`, `device`, `sampling`, `worst_agent`, `mean_model`, `average_gradient`, `output` and `timeout`.
+    """
+    methods = list(method) if isinstance(method, Sequence) else [method]
+    if not isinstance(problem, Problem) or not methods or not all(isinstance(each, Method) for each in methods):
+        raise InputError(
+            "run takes a thinwire.Problem, then a method such as thinwire.DoCoM(lr=0.01) or a list of them"
+        )
+    checked = RunSettings(steps=steps, **settings)
+    team, agents = join(checked.timeout), count_agents(problem)
+
+    def stage(seed: int) -> Stage:
+        with team.sharing_errors():
+            if isinstance(problem.model, nn.Module):
+                require_room(problem.model, agents, methods, team)
+            task = make_task(problem, team, seed, checked.dtype and getattr(torch, checked.dtype))
+            links = graph if graph is None or isinstance(graph, Graph) else Graph(graph, agents, seed=seed)
+        return Stage(task, links, checked, seed, team)
+
+    name = problem.model if isinstance(problem.model, str) else type(problem.model).__name__
+    model = {"name": name, "l2": problem.l2, "nonconvex": problem.nonconvex, "weighting": problem.weighting}
+    described = {"title": name, "data": {"agents": agents}, "model": model, "metrics": list(problem.metrics)}
+    folder = None if out is None else Path(out)
+    job = Job(
+        stage, methods, checked, described, team, folder, resume, overwrite, make_display(progress and team.leads)
+    )
+    job.check_start()
+    ended = {(label, seed): model for label, seed, model in job.train()}
+    if folder and team.leads:
+        from thinwire.report import write_report
+
+        write_report([folder], folder)
+    models = {key: model for key, model in ended.items() if model is not None}
+    return Result(job.rows, job.summary, models, "finished" if len(models) == len(ended) else "diverged")

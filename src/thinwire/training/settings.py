@@ -1,0 +1,112 @@
+"""The settings of a run, and their comparison between ranks and between attempts."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, StrictInt, field_validator, model_validator
+
+from thinwire.errors import InputError, unknown
+from thinwire.methods.base import Count
+from thinwire.network.team import Team
+from thinwire.settings import Settings
+
+WORST = ("loss", "grad_norm", "accuracy", "test_accuracy")
+Seed = Annotated[StrictInt, Field(ge=0, lt=2**63)]
+
+
+class RunSettings(Settings):
+    """The top-level keys of an experiment file, and the keyword arguments of `thinwire.run`."""
+
+    steps: Count
+    seed: Seed | None = Field(default=None, exclude=True)
+    seeds: tuple[Seed, ...] = Field(default=(0,), min_length=1)
+    eval_every: Count | None = None
+    checkpoint_every: Annotated[StrictInt, Field(ge=0)] | None = None
+    dtype: Literal["float32", "float64"] | None = None
+    device: str = "cpu"
+    sampling: Literal["random", "cyclic"] = "random"
+    worst_agent: tuple[str, ...] = ()
+    mean_model: bool = True
+    average_gradient: bool = False
+    output: Literal["last", "random"] = "last"
+    timeout: float = Field(default=300.0, gt=0, le=1e6)
+
+    def interval(self, steps: int) -> int:
+        """The steps between evaluations."""
+        return self.eval_every or max(1, steps // 20)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_seed_or_several(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        if settings.get("seed") is None:
+            return settings
+        if "seeds" in settings:
+            raise InputError("seed and seeds are both given. Remove one")
+        return {**settings, "seeds": [settings["seed"]]}
+
+    @field_validator("seeds")
+    @classmethod
+    def _distinct(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+        if len(set(seeds)) < len(seeds):
+            raise InputError(f"a seed comes twice in {list(seeds)}")
+        return seeds
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _dtype_by_name(cls, dtype: Any) -> Any:
+        return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _known_device(cls, device: Any) -> str:
+        kind, _, index = str(device).lower().partition(":")
+        if kind not in ("cpu", "cuda") or (index and not index.isdecimal()):
+            raise unknown("device", str(device), ["cpu", "cuda", "cuda:N"])
+        return str(device).lower()
+
+    @field_validator("worst_agent", mode="before")
+    @classmethod
+    def _worst_columns(cls, given: Any) -> tuple[str, ...]:
+        if isinstance(given, bool):
+            return WORST if given else ()
+        names = [
+            str(name).lower().removeprefix("worst_") for name in (given if isinstance(given, list | tuple) else [given])
+        ]
+        for name in names:
+            if name not in WORST:
+                raise unknown("metric", name, WORST)
+        return tuple(name for name in WORST if name in names)
+
+
+def differences(ours: Any, theirs: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each dotted key at which two JSON values differ, with its two values."""
+    if isinstance(ours, list) and isinstance(theirs, list) and key == "method":
+        ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        for name in ours | theirs:
+            yield from differences(ours.get(name), theirs.get(name), f"{key}.{name}".lstrip("."))
+    elif ours != theirs:
+        yield key, ours, theirs
+
+
+def require_agreement(settings: dict[str, Any], team: Team) -> None:
+    first, *others = team.gather(settings)
+    for rank, theirs in enumerate(others, 1):
+        for key, ours, other in differences(first, theirs):
+            if key not in ("device", "timeout", "title"):
+                raise InputError(f"ranks differ in {key}: {_short(ours)} at rank 0, {_short(other)} at rank {rank}")
+
+
+def require_unchanged(saved: dict[str, Any], settings: dict[str, Any]) -> None:
+    free = ("steps", "checkpoint_every", "device", "timeout", "title", "report")
+    for key, before, now in differences(saved, settings):
+        if key.partition(".")[0] not in free and not key.endswith(".steps"):
+            raise InputError(
+                f"cannot resume: {key} was {_short(before)} and is now {_short(now)}. Change it back, or use a new folder"
+            )
+
+
+def _short(value: Any) -> str:
+    text = "not set" if value is None else repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,91 @@
+"""What all methods of one seed share: the objective, the graph and the starting point."""
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from thinwire import kernels
+from thinwire.compressors import Context
+from thinwire.errors import InputError
+from thinwire.memory import require_memory
+from thinwire.methods.base import Method
+from thinwire.network.graph import Graph
+from thinwire.network.network import Network
+from thinwire.network.team import Team
+from thinwire.objectives.flat import start_alike
+from thinwire.objectives.linear import LinearObjective
+from thinwire.objectives.module import ModuleObjective
+from thinwire.objectives.problem import Task
+from thinwire.objectives.shards import Pool
+from thinwire.training.settings import RunSettings
+
+
+class Stage:
+    def __init__(self, task: Task, graph: Graph | None, settings: RunSettings, seed: int, team: Team) -> None:
+        self.task, self.graph, self.settings, self.seed, self.team = task, graph, settings, seed, team
+        kernels.share_threads()
+        start_alike(task.module, team)
+        with team.sharing_errors():
+            if graph and graph.agents != task.agents:
+                raise InputError(f"the graph has {graph.agents} agents, but the data is shared among {task.agents}")
+            # Pixels stay bytes, which the closed forms cannot read.
+            closed = task.link is not None and isinstance(task.train, Pool) and not task.train.pixel_scale
+            kind = LinearObjective if closed else ModuleObjective
+            self.objective = kind(task, team, seed, choose_device(settings.device), settings.sampling == "cyclic")
+
+    def start(self) -> Tensor:
+        """The starting point, once for each local agent."""
+        return self._start.repeat(len(self.objective.local), 1)
+
+    def network(self) -> Network:
+        context = Context(self.objective.shapes, self.task.dtype)
+        return Network(self.task.agents, self.graph, context, self.objective.device, self.seed, self.team)
+
+    def prepare(self, method: Method) -> Method:
+        """The method with every setting filled in. Bad ones are refused here, before any training."""
+        method = method.model_copy(update={"steps": method.steps or self.settings.steps})
+        network = self.network()
+        try:
+            with self.team.sharing_errors():
+                require_memory(self.memory_needed(method), f"training {len(network.local):,} agents", _REMEDY)
+                if method.family == "gossip":
+                    _ = network.graph
+            self.objective.restart(method.batch_size)
+            with torch.no_grad():
+                return method.prepare(self._start.expand(len(network.local), -1), self.objective, network)
+        except InputError as error:
+            error.args = (f"method {method.label or method.name!r}: {error}",)
+            raise
+
+    def memory_needed(self, method: Method) -> float:
+        """An estimate of this process's peak, above its data."""
+        sizes = [method.batch_size, getattr(method, "initial_batch_size", 0)]
+        batch = self.objective.batch_bytes(max(size if isinstance(size, int) else 1 for size in sizes))
+        return method.copies * len(self.objective.local) * self.objective.size * self.task.dtype.itemsize + batch
+
+    @cached_property
+    def _start(self) -> Tensor:
+        return self.objective.parameters.flatten(self.task.dtype)
+
+
+_REMEDY = "Use fewer agents, a smaller model or batch, or more hosts"
+
+
+def require_room(module: torch.nn.Module, agents: int, methods: Iterable[Method], team: Team) -> None:
+    """A first estimate, which can be made before the agents' data and their graph exist."""
+    size = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+    here = len(team.block(agents)) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    needed = max(method.copies for method in methods) * here * size * 4
+    require_memory(needed, f"training {here:,} agents with {size:,} parameters each", _REMEDY)
+
+
+def choose_device(name: str) -> torch.device:
+    device, count = torch.device(name), torch.cuda.device_count()
+    if device.type == "cpu":
+        return device
+    if (device.index or 0) >= count:
+        raise InputError(f'device = "{name}", but PyTorch sees {count} CUDA devices here. Use device = "cpu"')
+    return device if device.index is not None else torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)

@@ -1,0 +1,65 @@
+"""What `summary.json` says of a job's setting: the data, the graph and the machine."""
+
+import os
+import platform
+import zlib
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from thinwire.methods.base import Method
+from thinwire.network.graph import Graph
+from thinwire.objectives.shards import Pool
+from thinwire.training.stage import Stage
+
+MOST_LINKS = 20_000
+MOST_CLASSES = 200
+
+
+def describe_method(method: Method) -> dict[str, Any]:
+    return {"name": method.name, **method.model_dump(mode="json"), "label": method.label or method.name}
+
+
+def fingerprint(stage: Stage) -> dict[str, Any]:
+    """What must not change under a run, though no setting names it."""
+    objective, graph = stage.objective, stage.graph
+    return {
+        "rows per agent": objective.all_sizes,
+        "parameter shapes": [list(shape) for shape in objective.shapes],
+        "dtype": str(objective.dtype),
+        "links": graph and zlib.crc32(graph.links.astype("<i8").tobytes()),
+    }
+
+
+def describe_stage(stage: Stage) -> dict[str, Any]:
+    task, objective = stage.task, stage.objective
+    classes, counts = task.schema.classes if task.schema else None, None
+    if classes and len(classes) <= MOST_CLASSES and isinstance(task.train, Pool):
+        shards = np.split(task.train.targets, task.train.bounds[1:-1])
+        ours = [np.bincount(targets, minlength=len(classes)).tolist() for targets in shards]
+        counts = [row for block in stage.team.gather(ours) for row in block]
+    data = {"agents": task.agents, "parameters": objective.size, "sizes": objective.all_sizes}
+    return {
+        "versions": {name: version(name) for name in ("thinwire", "torch", "numpy", "scipy", "numba")},
+        "hardware": hardware(objective.device),
+        "processes": stage.team.size,
+        "data": data | {"classes": classes, "class_counts": counts},
+        "network": stage.graph and _describe_graph(stage.graph),
+    }
+
+
+def _describe_graph(graph: Graph) -> dict[str, Any]:
+    links = graph.links.tolist() if len(graph.links) <= MOST_LINKS else None
+    return {"topology": graph.name, "links": links, "spectral_gap": graph.spectral_gap}
+
+
+def hardware(device: torch.device) -> str:
+    processor = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        processor = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip(": \t")
+    card = f", {torch.cuda.get_device_name(device)}" if device.type == "cuda" else ""
+    return f"{processor}, {torch.get_num_threads()} of {os.cpu_count()} cores{card}"
