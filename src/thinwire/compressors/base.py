@@ -75,6 +75,10 @@ class Compressor(ABC):
         """An optional short cut for the simulator: exactly `decode(encode(x))` for a whole block of rows."""
         return None
 
+    def compress_change(self, rows: Tensor, base: Tensor, context: Context) -> Entries | None:
+        """`compress(rows - base)`, which a sparse compressor can find without forming the difference."""
+        return self.compress(rows - base, context)
+
     def positions(self, context: Context) -> np.ndarray | None:
         """For each key, the only entries that will be read, if that is known before the values are."""
         return None

@@ -25,11 +25,14 @@ class SignTopK(Compressor):
         self.k = Count(k)
 
     def compress(self, rows: Tensor, context: Context) -> Entries:
-        positions, negative, scale = self._select(rows)
+        return self.compress_change(rows, None, context)
+
+    def compress_change(self, rows: Tensor, base: Tensor | None, context: Context) -> Entries:
+        positions, negative, scale = self._select(rows, base)
         return Entries(torch.where(negative, -scale, scale), positions)
 
     def encode(self, x: Tensor, context: Context) -> bytes:
-        positions, negative, scale = self._select(x[None])
+        positions, negative, scale = self._select(x[None], None)
         where = b"" if positions is None else PositionCode(positions.numel(), len(x)).pack(positions[0].numpy())
         return pack_floats(scale) + pack_integers(negative[0].byte().numpy(), 1) + where
 
@@ -48,9 +51,9 @@ class SignTopK(Compressor):
         k = self.k.of(context.size)
         return min(k / context.size, 1 / k)
 
-    def _select(self, rows: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    def _select(self, rows: Tensor, base: Tensor | None) -> tuple[Tensor | None, Tensor, Tensor]:
         k = self.k.of(rows.shape[1])
-        positions, values = top_k(rows, k) if k < rows.shape[1] else (None, rows)
+        positions, values = top_k(rows, k, base) if k < rows.shape[1] else (None, rows if base is None else rows - base)
         return positions, values < 0, (norms(values, 1) / k).to(rows.dtype)
 
     def __str__(self) -> str:

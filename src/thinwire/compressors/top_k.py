@@ -17,8 +17,11 @@ class TopK(Compressor):
         self.k, self.half = Count(k), half
 
     def compress(self, rows: Tensor, context: Context) -> Entries:
-        positions, values = top_k(rows, self.k.of(context.size))
-        return Entries(values.to(self._wire_dtype(context)).to(rows.dtype), positions)
+        return self.compress_change(rows, None, context)
+
+    def compress_change(self, rows: Tensor, base: Tensor | None, context: Context) -> Entries:
+        positions, values = top_k(rows, self.k.of(rows.shape[1]), base)
+        return Entries(values.to(self._wire_dtype(context)).to(rows.dtype) if self.half else values, positions)
 
     def encode(self, x: Tensor, context: Context) -> bytes:
         k = self.k.of(context.size)

@@ -25,29 +25,30 @@ class Mixer:
 
     def mix(self, rows: Tensor) -> Tensor:
         """`W rows`, summed as differences, so that rounded weights cannot move agents that agree."""
-        if kernels.is_compiled(rows):
-            array = rows.contiguous().numpy()
-            starts, sources, weights = self._links
-            return torch.from_numpy(_mix(starts, sources, weights.astype(array.dtype), array))
-        mixed = rows[: self._agents].clone()
-        for agents, neighbours, shares in self._slots:
-            mixed.index_add_(0, agents, shares.to(rows.dtype) * (rows[neighbours] - rows[agents]))
+        mixed = rows[: self._agents].clone(memory_format=torch.contiguous_format)
+        self.add_mixed(mixed, rows, 1.0)
         return mixed
+
+    def add_mixed(self, total: Tensor, rows: Tensor, factor: float) -> None:
+        """`total += factor * M rows`, in the precision of `total`."""
+        if kernels.is_compiled(total) and total.is_contiguous():
+            array, (starts, sources, weights) = total.numpy(), self._links
+            _add_mixed(starts, sources, (factor * weights).astype(array.dtype), rows.contiguous().numpy(), array)
+            return
+        for agents, neighbours, shares in self._slots:
+            differences = rows[neighbours].to(total.dtype) - rows[agents]
+            total.index_add_(0, agents, (factor * shares).to(total.dtype) * differences)
 
     def accumulate(self, total: Tensor, rows: Entries) -> None:
         """`total += M rows`, in float64."""
         values, positions = rows
-        if kernels.is_compiled(total):
-            if positions is None:
-                _add_dense(*self._links, values.contiguous().numpy(), total.numpy())
-            else:
-                _add_sparse(*self._links, values.contiguous().numpy(), positions.contiguous().numpy(), total.numpy())
-            return
-        for agents, neighbours, shares in self._slots:
-            for senders, weight in ((neighbours, shares), (agents, -shares)):
-                if positions is None:
-                    total.index_add_(0, agents, weight * values[senders])
-                else:
+        if positions is None:
+            self.add_mixed(total, values, 1.0)
+        elif kernels.is_compiled(total):
+            _add_sparse(*self._links, values.contiguous().numpy(), positions.contiguous().numpy(), total.numpy())
+        else:
+            for agents, neighbours, shares in self._slots:
+                for senders, weight in ((neighbours, shares), (agents, -shares)):
                     total.index_put_((agents[:, None], positions[senders]), weight * values[senders], accumulate=True)
 
     @cached_property
@@ -74,29 +75,16 @@ def add_scaled(x: Tensor, total: Tensor, factor: float) -> None:
 
 
 @njit(cache=True, parallel=True)
-def _mix(starts: np.ndarray, sources: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    mixed = np.empty((len(starts) - 1, rows.shape[1]), rows.dtype)
-    for i in prange(len(mixed)):
-        own, result = rows[i], mixed[i]
-        for j in range(len(own)):
-            result[j] = own[j]
-        for link in range(starts[i], starts[i + 1]):
-            weight, other = weights[link], rows[sources[link]]
-            for j in range(len(own)):
-                result[j] += weight * (other[j] - own[j])
-    return mixed
-
-
-@njit(cache=True, parallel=True)
-def _add_dense(
-    starts: np.ndarray, sources: np.ndarray, weights: np.ndarray, rows: np.ndarray, total: np.ndarray
-) -> None:
+def _add_mixed(starts: np.ndarray, sources: np.ndarray, weights: np.ndarray, rows: np.ndarray, total: np.ndarray) -> None:
+    real = total.dtype.type
     for i in prange(len(total)):
         own, result = rows[i], total[i]
-        for link in range(starts[i], starts[i + 1]):
-            weight, other = weights[link], rows[sources[link]]
+        for link in range(starts[i], starts[i + 1], 2):  # two links a pass, which is all that a ring has
+            paired = link + 1 < starts[i + 1]
+            first, second = rows[sources[link]], rows[sources[link + paired]]
+            a, b = weights[link], weights[link + 1] if paired else real(0)
             for j in range(len(own)):
-                result[j] += weight * (np.float64(other[j]) - own[j])
+                result[j] += a * (real(first[j]) - own[j]) + b * (real(second[j]) - own[j])
 
 
 @njit(cache=True, parallel=True)

@@ -27,6 +27,8 @@ class Entries(NamedTuple):
     def add_to(self, target: Tensor) -> None:
         if self.positions is None:
             target.add_(self.values)
+        elif kernels.is_compiled(target):
+            _scatter_add(target.numpy(), self.values.numpy(), self.positions.numpy())
         else:
             target.scatter_add_(1, self.positions, self.values)
 
@@ -53,6 +55,13 @@ def zero_faulty(rows: Tensor, faults: Tensor, step: int) -> Tensor:
     finite = rows.isfinite().all(1)
     faults.copy_(torch.where(finite, faults, faults.clamp(max=step)))
     return torch.where(finite[:, None], rows, 0)
+
+
+@njit(cache=True, parallel=True)
+def _scatter_add(target: np.ndarray, values: np.ndarray, positions: np.ndarray) -> None:
+    for i in prange(len(target)):
+        for c in range(values.shape[1]):
+            target[i, np.uint64(positions[i, c])] += values[i, c]
 
 
 @njit(cache=True)

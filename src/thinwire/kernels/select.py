@@ -4,93 +4,102 @@ A sample of the row gives a threshold that a few more than k entries pass, and a
 those. Magnitudes are compared as integers, whose order is that of the floats, with NaN above all.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numba import njit, prange
-from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from thinwire import kernels
+from thinwire.kernels.scan import LANES, SET_BITS, append_large
 
 BUCKETS = 512
-LANES = 32
 
 
-def top_k(rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Positions, ascending, and values of each row's k largest magnitudes. Ties go to the lower position."""
+def top_k(rows: Tensor, k: int, minus: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Positions, ascending, and values of the k largest magnitudes in each row of `rows - minus`.
+
+    Ties go to the lower position.
+    """
     if not kernels.is_compiled(rows):
+        rows = rows if minus is None else rows - minus
         kept = rows.abs().sort(descending=True, stable=True).indices[:, :k].sort().values
         return kept, rows.gather(1, kept)
     array = rows.contiguous().numpy()
-    bits = array.view(f"i{array.itemsize}")
-    positions, values = np.empty((len(array), k), np.int64), np.empty((len(array), k), bits.dtype)
-    _top_k(bits, bits.dtype.type(np.iinfo(bits.dtype).max), positions, values)
-    return torch.from_numpy(positions), torch.from_numpy(values.view(array.dtype))
+    positions, values = np.empty((len(array), k), np.int64), np.empty((len(array), k), array.dtype)
+    _top_k(array, None if minus is None else minus.contiguous().numpy(), UNSIGNED[array.itemsize], positions, values)
+    return torch.from_numpy(positions), torch.from_numpy(values)
+
+
+UNSIGNED = {4: np.int32(2**31 - 1), 8: np.int64(2**63 - 1)}
+"""All of a float's bits but its sign, by the float's size."""
 
 
 @njit(cache=True, parallel=True)
-def _top_k(bits: np.ndarray, unsigned: np.integer, positions: np.ndarray, values: np.ndarray) -> None:
-    for i in prange(len(bits)):
-        _top_k_row(bits[i], unsigned, positions[i], values[i])
+def _top_k(rows: np.ndarray, minus: np.ndarray | None, unsigned: Any, positions: np.ndarray, values: np.ndarray) -> None:
+    for i in prange(len(rows)):
+        if minus is None:
+            _top_k_row(rows[i], None, unsigned, positions[i], values[i])
+        else:
+            _top_k_row(rows[i], minus[i], unsigned, positions[i], values[i])
 
 
 @njit(cache=True)
-def _top_k_row(bits: np.ndarray, unsigned: np.integer, positions: np.ndarray, values: np.ndarray) -> None:
+def _top_k_row(row: np.ndarray, minus: np.ndarray | None, unsigned: Any, positions: np.ndarray, values: np.ndarray) -> None:
     k = len(positions)
-    candidates = _at_least(bits, unsigned, _threshold(bits, unsigned, k))
-    if len(candidates) < k:  # the sample misled us
-        candidates = _at_least(bits, unsigned, 0)
-    magnitudes = np.empty(len(candidates), bits.dtype)
-    for c in range(len(candidates)):
-        magnitudes[c] = bits[candidates[c]] & unsigned
+    candidates = _at_least(row, minus, _threshold(row, minus, unsigned, k))
+    if len(candidates) - len(row) % LANES < k:  # the sample misled us
+        candidates = _at_least(row, minus, 0)
+    entries, magnitudes = _gather(row, minus, unsigned, candidates)
     cut, ties = _kth_largest(magnitudes, k)
-    kept = 0
+    kept = np.uint64(0)
     for c in range(len(candidates)):
-        positions[kept] = candidates[c]
-        tie = (magnitudes[c] == cut) & (ties > 0)
-        ties -= tie
-        kept += (magnitudes[c] > cut) | tie  # no branch, as this test is too erratic to predict
+        positions[kept], values[kept] = candidates[c], entries[c]
+        keep = magnitudes[c] > cut
+        if magnitudes[c] == cut and ties:
+            keep, ties = True, ties - 1
+        kept += np.uint64(keep)  # no branch, as this test is too erratic to predict
         if kept == k:
             break
-    for c in range(k):
-        values[c] = bits[positions[c]]
 
 
 @njit(cache=True)
-def _threshold(bits: np.ndarray, unsigned: np.integer, k: int) -> int:
-    """A magnitude that at least k entries reach, unless the sample is three standard deviations off."""
-    d = len(bits)
-    size = min(d // 16, 4 * int(np.sqrt(d)))
-    expected = size * k / d
-    rank = int(expected + 3 * np.sqrt(expected)) + 2
+def _threshold(row: np.ndarray, minus: np.ndarray | None, unsigned: Any, k: int) -> int:
+    """A magnitude that at least k entries reach, unless the sample is over two standard deviations off."""
+    d = len(row)
+    size = min(d // 4, 4 * int(np.sqrt(d)))
+    rank = int(size * k / d + 2 * np.sqrt(size * k / d)) + 2
     if rank >= size:
         return 0
-    sample = np.empty(size, bits.dtype)
+    sample = np.empty(size, np.uint32)
     for s in range(size):
-        # Steps of the golden ratio cover the row evenly and fall in step with no layer's width.
-        sample[s] = bits[(((s * 0x9E3779B9) & 0xFFFFFFFF) >> 8) * d >> 24] & unsigned
-    return _kth_largest(sample, rank)[0]
+        # Steps of the golden ratio cover the row evenly, and fall in step with no layer's width.
+        sample[s] = (((s * 0x9E3779B9) & 0xFFFFFFFF) >> 8) * d >> 24
+    return _kth_largest(_gather(row, minus, unsigned, sample)[1], rank)[0]
 
 
 @njit(cache=True)
-def _at_least(bits: np.ndarray, unsigned: np.integer, threshold: int) -> np.ndarray:
-    found, count = np.empty(len(bits), np.uint32), 0
-    narrow = bits.dtype.type
-    whole = len(bits) - len(bits) % LANES
+def _at_least(row: np.ndarray, minus: np.ndarray | None, threshold: int) -> np.ndarray:
+    """The positions whose magnitudes reach the threshold, and the few that are left over at the row's end."""
+    found, count = np.empty(len(row) + LANES, np.uint32), 0
+    whole = len(row) - len(row) % LANES
     for start in range(0, whole, LANES):
-        block = bits[start : start + LANES]
-        mask = np.uint32(0)
-        for lane in range(len(block)):  # compiles to vector instructions
-            passes = narrow(block[lane] & unsigned) >= narrow(threshold)
-            mask = np.uint32(mask | np.uint32(np.uint32(passes) << np.uint32(lane)))
-        while mask:
-            found[count] = start + trailing_zeros(mask)
-            count += 1
-            mask = np.uint32(mask & (mask - np.uint32(1)))
-    for j in range(whole, len(bits)):
-        found[count] = j
-        count += (bits[j] & unsigned) >= threshold
-    return found[:count]
+        count = append_large(row, minus, start, threshold, SET_BITS, found, count)  # type: ignore[call-arg]
+    for j in range(whole, len(row)):
+        found[count + j - whole] = j
+    return found[: count + len(row) - whole]
+
+
+@njit(cache=True)
+def _gather(row: np.ndarray, minus: np.ndarray | None, unsigned: Any, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    entries, magnitudes = np.empty(len(at), row.dtype), np.empty(len(at), type(unsigned))
+    for c in range(len(at)):
+        entries[c] = row[at[c]] if minus is None else row[at[c]] - minus[at[c]]
+    bits = entries.view(magnitudes.dtype)
+    for c in range(len(at)):
+        magnitudes[c] = bits[c] & unsigned
+    return entries, magnitudes
 
 
 @njit(cache=True)

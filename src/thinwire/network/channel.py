@@ -44,17 +44,19 @@ class Channel:
         keys = self._keys(network.local, network.step, network.next_purpose)
         return self.compressor.positions(self._context(keys, network.step))
 
-    def compress(self, rows: Tensor) -> Message:
-        """Rows that are not finite go out as zeros, and are recorded as faults."""
+    def compress(self, rows: Tensor, base: Tensor | None = None) -> Message:
+        """Compress `rows - base`. Rows that are not finite go out as zeros, and are recorded as faults."""
         network = self.network
         step, purpose = network.step, network.next_purpose
         network.next_purpose += 1
         keys = self._keys(network.local, step, purpose)
         if network.team.size == 1 and not self.state and self.compressor.fixed_length:
-            compressed = self.compressor.compress(rows, self._context(keys, step))
+            codec, context = self.compressor, self._context(keys, step)
+            compressed = codec.compress(rows, context) if base is None else codec.compress_change(rows, base, context)
             if compressed is not None:
                 values, positions = compressed
                 return Message(Entries(zero_faulty(values, network.faults, step), positions), [], step, purpose)
+        rows = rows if base is None else rows - base
         payloads, decoded = [], torch.empty(rows.shape, dtype=rows.dtype)
         for i, row in enumerate(zero_faulty(rows, network.faults, step).cpu()):
             payload, decoded[i] = self._round_trip(row, keys[i : i + 1], step, i)
@@ -64,11 +66,11 @@ class Channel:
             payloads.append(payload)
         return Message(Entries(decoded.to(rows.device)), payloads, step, purpose)
 
-    def cost(self, message: Message, copies: np.ndarray) -> int:
+    def cost(self, message: Message, copies: list[int]) -> int:
         """The bytes on the wire when local agent i's row is sent `copies[i]` times."""
         if self.compressor.fixed_length:
-            return self.max_bytes * int(copies.sum())
-        return int(copies @ [LENGTH_BYTES + len(payload) for payload in message.payloads])
+            return self.max_bytes * sum(copies)
+        return sum(n * (LENGTH_BYTES + len(payload)) for n, payload in zip(copies, message.payloads, strict=True))
 
     def decode(self, message: Message, payloads: Sequence[tuple[int, bytes]]) -> Entries:
         """The local rows of `message`, followed by the rows that other agents sent at the same point."""

@@ -12,6 +12,8 @@ from thinwire.kernels.rows import Entries
 from thinwire.network.channel import Channel
 from thinwire.network.network import Network
 
+FEW_NEIGHBOURS = 4
+
 
 class CompressedGossip:
     """A public copy `Xh` that trails each agent's row, and the running sum `M Xh` over its neighbours, `M = W - I`.
@@ -27,8 +29,10 @@ class CompressedGossip:
         self._network = network
         self._channel = Channel(network, make_compressor(compressor).as_contraction(network.context))
         self.public = start.clone(memory_format=torch.contiguous_format)
+        # A simulator has the neighbours' copies at hand, and reading a few of them is quicker than keeping a sum.
         # Rounding error never leaves a running sum, and in float32 it makes long runs drift.
-        self._sum = torch.zeros_like(self.public, dtype=torch.float64)
+        at_hand = network.team.size == 1 and 2 * len(network.graph.links) <= FEW_NEIGHBOURS * network.agents
+        self._sum = None if at_hand else torch.zeros_like(self.public, dtype=torch.float64)
         self._wait: Callable[[], object] = lambda: None
         self._sent = self._heard = Entries(self.public.new_zeros(()).expand_as(start))
 
@@ -37,21 +41,27 @@ class CompressedGossip:
 
         def add_to_sum(rows: Entries) -> None:
             self._heard = rows
-            self._network.mixer.accumulate(self._sum, rows.scaled(rate))
+            if self._sum is not None:
+                self._network.mixer.accumulate(self._sum, rows.scaled(rate))
 
         self._wait()
-        self._sent, self._wait = self._network.to_neighbours(self._channel, x - self.public, add_to_sum)
+        message = self._channel.compress(x, self.public)
+        self._sent, self._wait = message.rows, self._network.to_neighbours(self._channel, message, add_to_sum)
         self._sent.scaled(rate).add_to(self.public)
 
     def pull(self, x: Tensor, step: float) -> None:
         """`x += step * M Xh`, in place."""
-        add_scaled(x, self.mixed, step)
+        self._wait()
+        if self._sum is None:
+            self._network.mixer.add_mixed(x, self.public, step)
+        else:
+            add_scaled(x, self._sum, step)
 
     @property
     def mixed(self) -> Tensor:
         """`M Xh`, in float64."""
         self._wait()
-        return self._sum
+        return self._times_m(Entries(self.public)) if self._sum is None else self._sum
 
     @property
     def increment(self) -> Tensor:
@@ -61,13 +71,18 @@ class CompressedGossip:
     @property
     def mixed_increment(self) -> Tensor:
         """`M` times this step's `Q(x - Xh)`, in float64."""
-        total = torch.zeros_like(self.mixed)
-        self._network.mixer.accumulate(total, self._heard)
-        return total
+        self._wait()
+        return self._times_m(self._heard)
 
     def state_dict(self) -> dict[str, object]:
         self._network.settle()
-        return {"public": self.public, "sum": self._sum, "compressor": self._channel.state}
+        total = self._times_m(Entries(self.public)) if self._sum is None else self._sum
+        return {"public": self.public, "sum": total, "compressor": self._channel.state}
+
+    def _times_m(self, rows: Entries) -> Tensor:
+        total = torch.zeros_like(self.public, dtype=torch.float64)
+        self._network.mixer.accumulate(total, rows)
+        return total
 
 
 def safe_consensus_step(network: Network, compressor: Compressor) -> float:

@@ -16,7 +16,7 @@ from thinwire.errors import InputError
 from thinwire.kernels import random
 from thinwire.kernels.mixing import Mixer
 from thinwire.kernels.rows import Entries
-from thinwire.network.channel import Channel
+from thinwire.network.channel import Channel, Message
 from thinwire.network.graph import Graph
 from thinwire.network.routes import Routes
 from thinwire.network.team import Team
@@ -55,7 +55,7 @@ class Network:
 
     def mix_later(self, x: Tensor) -> Callable[[], Tensor]:
         """Start `mix(x)`, so that other work can overlap it. Call the result to wait for it."""
-        return self.to_neighbours(self._plain, x, lambda rows: self.mixer.mix(rows.values))[1]
+        return self.to_neighbours(self._plain, self._plain.compress(x), lambda rows: self.mixer.mix(rows.values))
 
     def average(self, rows: Tensor) -> Tensor:
         """The mean of all agents' rows, uncompressed, by way of the server."""
@@ -73,22 +73,19 @@ class Network:
         for exchange in self.under_way[:]:
             exchange.receive()
 
-    def to_neighbours(
-        self, channel: Channel, rows: Tensor, use: Callable[[Entries], T]
-    ) -> "tuple[Entries, Exchange[T]]":
+    def to_neighbours(self, channel: Channel, message: Message, use: Callable[[Entries], T]) -> "Exchange[T]":
         """Send rows along the links. `use` gets the local rows, followed by those heard from other processes."""
-        message = channel.compress(rows)
         self.bytes_sent += channel.cost(message, self._degrees)
         if self.team.size == 1:
             result = use(message.rows)
-            return message.rows, Exchange(self, lambda: result)
+            return Exchange(self, lambda: result)
         arrive = self._routes.carry(channel, message)
-        return message.rows, Exchange(self, lambda: use(channel.decode(message, arrive())))
+        return Exchange(self, lambda: use(channel.decode(message, arrive())))
 
     def to_server(self, channel: Channel, rows: Tensor) -> tuple[Entries, Tensor]:
         """Send rows up. Returns them as the server decodes them, and the mean that it broadcasts."""
         message, d = channel.compress(rows), rows.shape[1]
-        self.bytes_sent += channel.cost(message, self._once)
+        self.bytes_sent += channel.cost(message, [1] * len(self.local))
         self.bytes_down += len(rows) * d * rows.element_size()
         self.rounds_done += 2
         self.rounds = max(self.rounds, self.rounds_done)
@@ -115,12 +112,8 @@ class Network:
         return Mixer(weights, self._device)
 
     @cached_property
-    def _degrees(self) -> np.ndarray:
-        return np.bincount(self.graph.links.ravel(), minlength=self.agents)[self.local.start : self.local.stop]
-
-    @cached_property
-    def _once(self) -> np.ndarray:
-        return np.ones(len(self.local), np.int64)
+    def _degrees(self) -> list[int]:
+        return np.bincount(self.graph.links.ravel(), minlength=self.agents)[self.local].tolist()
 
     @cached_property
     def _routes(self) -> Routes:

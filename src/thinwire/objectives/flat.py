@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,16 @@ class Layout:
         self.tensors = dict(tensors)
         self.shapes = tuple(tuple(tensor.shape) for tensor in tensors.values())
         self.sizes = [tensor.numel() for tensor in tensors.values()]
+        starts = zip(tensors.values(), accumulate(self.sizes, initial=0), strict=False)
+        self._places = {id(t): (start, torch.empty(t.shape, device="meta").stride()) for t, start in starts}
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._places
+
+    def view(self, rows: Tensor, tensor: Tensor) -> Tensor:
+        """The part of each row that stands for one of the module's tensors."""
+        start, strides = self._places[id(tensor)]
+        return rows.as_strided((rows.shape[0], *tensor.shape), (rows.stride(0), *strides), rows.storage_offset() + start)
 
     def flatten(
         self, dtype: torch.dtype, tensors: Iterable[Tensor] | None = None, lead: tuple[int, ...] = ()

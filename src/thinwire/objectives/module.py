@@ -15,10 +15,11 @@ from thinwire.errors import InputError, ThinwireError
 from thinwire.kernels import random
 from thinwire.objectives.batching import BatchedLayers
 from thinwire.objectives.calling import Caller, accuracy
+from thinwire.objectives.dense import DenseLayers, agent_losses
 from thinwire.objectives.fractional import Caputo
 from thinwire.objectives.objective import BatchSize
 from thinwire.objectives.sampled import SampledObjective, Scores
-from thinwire.objectives.shards import Batch, Pool, Shards, map_tensors
+from thinwire.objectives.shards import Batch, Shards, map_tensors
 
 log = logging.getLogger("thinwire")
 
@@ -28,7 +29,8 @@ CHUNK_ROWS = 1024  # and of at most this many rows
 
 
 class ModuleObjective(SampledObjective):
-    _loops = False
+    _is_dense, _loops = True, False
+    _drawn: tuple[Any, Batch, int] | None = None
 
     def restart(self, batch_size: BatchSize) -> None:
         super().restart(batch_size)
@@ -38,7 +40,7 @@ class ModuleObjective(SampledObjective):
         rows, x = self.draw(t, batch_size), x.expand(len(self.local), -1)
         result, statistics = torch.empty(x.shape, dtype=x.dtype, device=x.device), self._statistics_at(t).clone()
         with torch.enable_grad():
-            if rows is None or not self._in_groups(x, rows, result, statistics):
+            if rows is None or not self._together(x, t, rows, result, statistics):
                 for i, key in enumerate(self.keys(t, random.DROPOUT).tolist()):
                     with random.seeded(key, self.device):
                         self._one_agent(i, x[i], None if rows is None else rows[i], result[i], statistics[i])
@@ -95,44 +97,59 @@ class ModuleObjective(SampledObjective):
     def batch_bytes(self, batch_size: int) -> float:
         return 2.0 * self._row_bytes * batch_size + 16 * self.statistics.numel()
 
-    def _in_groups(self, x: Tensor, rows: np.ndarray, result: Tensor, statistics: Tensor) -> bool:
-        """Try to run the agents in groups. The choice rests on sizes and not on a clock, so that runs repeat."""
+    def _together(self, x: Tensor, t: int, rows: np.ndarray, result: Tensor, statistics: Tensor) -> bool:
+        """Try to run the agents at once. The choice rests on sizes and not on a clock, so that runs repeat."""
+        size = self._group_size(rows.shape[1])
+        if self._is_dense and size:
+            try:
+                self._dense(x, t, rows, result)
+                return True
+            except Exception:  # a true fault in the model comes back in the loop
+                self._is_dense = False
         if self._loops or len(x) == 1:
             return False
-        size, reason = self._group_size(rows.shape[1]), "one agent's batch already fills the cache"
+        reason = "one agent's batch already fills the cache"
         if size > 1:
             try:
-                groups = -(-len(x) // size)
-                for start, stop in pairwise(len(x) * group // groups for group in range(groups + 1)):
-                    self._one_group(range(start, stop), *(part[start:stop] for part in (x, rows, result, statistics)))
+                for agents in even_parts(len(x), size):
+                    self._group(agents, *(part[agents] for part in (x, rows, result, statistics)))
                 return True
-            except Exception as error:  # a true fault in the model comes back in the loop
+            except Exception as error:
                 statistics.copy_(self._statistics_before)
-                reason = (
-                    "it draws random numbers" if "randomness" in str(error) else str(error).partition(". ")[0][:120]
-                )
-        log.warning("this model runs in a loop over the agents rather than batched: %s", reason)
+                reason = "it draws random numbers" if "randomness" in str(error) else str(error).partition(". ")[0]
+        log.warning("this model runs in a loop over the agents rather than batched: %s", reason[:120])
         self._loops = True
         return False
 
-    def _one_group(self, agents: range, x: Tensor, rows: np.ndarray, result: Tensor, statistics: Tensor) -> None:
+    def _dense(self, x: Tensor, t: int, rows: np.ndarray, result: Tensor) -> None:
+        # A step's second gradient reuses its batch, unless the model has changed that in place.
+        if self._drawn is None or self._drawn[0] != (t, rows.shape) or self._drawn[1][0]._version != self._drawn[2]:
+            batch = self._stacked(slice(0, len(x)), rows)
+            self._drawn = (t, rows.shape), batch, batch[0]._version
+        inputs, targets = self._drawn[1]
+        merged = inputs.flatten(0, 1)
+        with DenseLayers(self.parameters, x, rows.size) as layers:
+            outputs = self.module(merged)
+        losses = agent_losses(self.task.loss, outputs, targets, len(x))
+        layers.write_gradient(losses, self._weights, self.task.l2, result)
+
+    def _group(self, agents: slice, x: Tensor, rows: np.ndarray, result: Tensor, statistics: Tensor) -> None:
         def loss(tensors: dict[str, Tensor], batch: Batch) -> tuple[Tensor, list[Tensor]]:
             return self._loss(tensors, batch), [tensors[name] for name in self.buffers.tensors]
 
-        leaves, state = self._leaves(x), torch.get_rng_state()
-        batch = self._call.convert(self.task.train.take_stacked(agents, rows))
-        if not isinstance(self.task.train, Pool) and not torch.equal(state, torch.get_rng_state()):
-            torch.set_rng_state(state)
-            raise RuntimeError("the Dataset needs randomness")
+        leaves, batch = self._leaves(x), self._stacked(agents, rows)
         with BatchedLayers(), warnings.catch_warnings():
             warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop, and more slowly
             losses, buffers = torch.vmap(loss)(self._tensors(leaves, statistics), batch)
-        weights = random.to_device(self.weights[agents.start : agents.stop], self.device).to(losses.dtype)
+        weights = self._weights[agents].to(losses.dtype)
         slopes = torch.autograd.grad(losses, list(leaves.values()), weights, materialize_grads=True)
         for slope, leaf, part in zip(slopes, leaves.values(), self.parameters.views(result).values(), strict=True):
             torch.add(slope, leaf.detach(), alpha=self.task.l2, out=part)
         if buffers:
             statistics.copy_(self.buffers.flatten(torch.float64, buffers, (len(x),)))
+
+    def _stacked(self, agents: slice, rows: np.ndarray) -> Batch:
+        return self._call.convert(self.task.train.take_stacked(range(agents.start, agents.stop), rows))
 
     def _one_agent(self, i: int, x: Tensor, rows: np.ndarray | None, result: Tensor, statistics: Tensor) -> None:
         leaves, before = self._leaves(x), statistics.clone()
@@ -160,9 +177,8 @@ class ModuleObjective(SampledObjective):
             # BatchNorm refuses a lone row, and two copies have the same mean loss.
             yield self._call.convert(shards.take(i, np.zeros(2, int) if rows is None else rows)), 1.0
         elif size:
-            count = -(-size // self._chunk_rows)
-            for start, stop in pairwise(size * chunk // count for chunk in range(count + 1)):
-                yield self._call.convert(shards.take(i, slice(start, stop))), (stop - start) / size
+            for chunk in even_parts(size, self._chunk_rows):
+                yield self._call.convert(shards.take(i, chunk)), (chunk.stop - chunk.start) / size
 
     def _leaves(self, x: Tensor) -> dict[str, Tensor]:
         return {name: view.requires_grad_() for name, view in self.parameters.views(x.detach()).items()}
@@ -188,6 +204,10 @@ class ModuleObjective(SampledObjective):
     def _group_size(self, batch_size: int) -> int:
         budget = GROUP_BYTES if self.device.type == "cpu" else 2**30
         return int(budget // (self._row_bytes * batch_size + 2 * self.size * self.dtype.itemsize))
+
+    @cached_property
+    def _weights(self) -> Tensor:
+        return torch.tensor(self.weights, dtype=self.dtype).to(self.device)
 
     @cached_property
     def _chunk_rows(self) -> int:
@@ -220,3 +240,8 @@ class ModuleObjective(SampledObjective):
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise InputError(f"the model or its loss failed on agent {self.local.start}'s data. {cause}") from error
+
+
+def even_parts(total: int, most: int) -> Iterator[slice]:
+    count = -(-total // most)
+    return (slice(start, stop) for start, stop in pairwise(total * part // count for part in range(count + 1)))

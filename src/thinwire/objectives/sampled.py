@@ -35,6 +35,7 @@ class SampledObjective(Objective):
         self.all_sizes = [size for block in team.gather(self.sizes.tolist()) for size in block]
         if 0 in self.all_sizes:
             raise InputError(f"agent {self.all_sizes.index(0)} has no training rows. Give it some, or use fewer agents")
+        self._rows = int(self.sizes.sum())
         by_size = self.sizes * task.agents / sum(self.all_sizes)
         self.weights = by_size if task.weighting == "size" else np.ones(len(self.sizes))
         # Half-precision weights stay so in the module, under a float32 state.
@@ -56,7 +57,7 @@ class SampledObjective(Objective):
         """Each agent's rows at step `t`, or None for all of them. They count as samples."""
         size = batch_size or self.batch_size
         if size == "full":
-            self.samples += int(self.sizes.sum())
+            self.samples += self._rows
             return None
         self.samples += size * len(self.local)
         if self._cyclic:

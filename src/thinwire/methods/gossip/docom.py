@@ -35,12 +35,12 @@ class DoCoM(TrackingMethod):
         return self.start(x, objective.gradient(x, 0, self.initial_batch_size), network)
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        old, s.x = s.x, s.x - self.lr(t) * s.y
-        s.x_hat.send(s.x)
-        memory = s.v - objective.gradient(old, t)
+        x = (-self.lr(t) * s.y).add_(s.x)
+        s.x_hat.send(x)
+        error, s.x = objective.gradient(s.x, t).sub_(s.v), x  # g(X_old) - V, while the message travels
         s.x_hat.pull(s.x, self.consensus_step(t))
-        v = objective.gradient(s.x, t).add_(memory, alpha=1 - self.beta(t))
-        s.y += v - s.v
+        v = objective.gradient(s.x, t).sub_(error, alpha=1 - self.beta(t))
+        s.y -= s.v.sub_(v)
         s.v = v
         s.y_hat.send(s.y)
         s.y_hat.pull(s.y, self.tracker_consensus_step(t))
