@@ -71,7 +71,7 @@ def run(
 
     experiments = load_experiments(file, assignments or (), case or ())
     finished = train(experiments, out, resume, overwrite)
-    printing.report([out / name for name in experiments], out)
+    printing.report_each([out / name for name in experiments])
     raise typer.Exit(0 if finished else 1)
 
 
@@ -149,7 +149,7 @@ def reproduce(
         print(estimate_time(experiments), file=sys.stderr)
     train(experiments, out, resume, overwrite)  # here a divergence is a finding, and no failure
     figure = conclude(paper, experiments, out)
-    printing.report([out / name for name in experiments], out)
+    printing.report_each([out / name for name in experiments])
     print(f"Figure: {figure}")
 
 

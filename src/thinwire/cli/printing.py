@@ -23,11 +23,20 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     (console if console.is_terminal else Console(width=140)).print(table)
 
 
-def report(folders: Sequence[Path], out: Path, target: "Target | None" = None, link: "Link | None" = None) -> None:
+def report_each(folders: Sequence[Path]) -> None:
+    """A report for each case. The verdicts, which they share, are printed once."""
+    for folder in folders:
+        report([folder], folder, skip="" if folder == folders[-1] else "claims")
+
+
+def report(
+    folders: Sequence[Path], out: Path, target: "Target | None" = None, link: "Link | None" = None, skip: str = ""
+) -> None:
     """Write the report, then print its tables and its path."""
     from thinwire.report import read_results, tables, write_report
 
     page = write_report(folders, out, target, link)
     for table in tables(list(map(read_results, folders)), target, link):
-        print_table(table.title, table.header, table.rows)
+        if not (skip and skip in table.title):
+            print_table(table.title, table.header, table.rows)
     print(f"Report: {page}")

@@ -1,0 +1,83 @@
+"""Before and after a paper's experiment: how long it will take, and what it found."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from thinwire.errors import InputError
+from thinwire.experiments.experiment import Experiment, load_experiments
+from thinwire.experiments.papers import Paper, cfgd, docom
+from thinwire.experiments.papers.findings import Findings
+from thinwire.experiments.staging import make_stage
+from thinwire.methods.base import Method
+from thinwire.network.team import Team
+from thinwire.report import Results, draw_panels, read_results
+from thinwire.report.columns import format_seconds
+from thinwire.training.outputs import write_summary
+from thinwire.training.run import Run
+from thinwire.training.stage import Stage
+
+JUDGES: dict[str, Callable[[dict[str, Results]], Findings]] = {
+    "docom-synthetic": docom.synthetic,
+    "docom-mnist": docom.mnist,
+    "docom-femnist": docom.femnist,
+    "docom-rates": docom.rates,
+    "cfgd-distributed": cfgd.distributed,
+    "cfgd-single": cfgd.single,
+    "cfgd-two-layer": cfgd.two_layer,
+    "cfgd-order": cfgd.order,
+}
+
+
+def load_paper(paper: Paper, quick: bool, assignments: Sequence[str], cases: Sequence[str]) -> dict[str, Experiment]:
+    if quick:
+        assignments, cases = (*paper.quick, *assignments), cases or paper.quick_cases
+    return load_experiments(paper.path, assignments, cases)
+
+
+def estimate_time(experiments: Mapping[str, Experiment]) -> str:
+    seconds = 0.0
+    for experiment in experiments.values():
+        stage = make_stage(experiment, experiment.settings.seeds[0], Team())
+        evaluation = None
+        for method in experiment.methods:
+            run, step = _trial(method, stage)
+            evaluation = evaluation or _timed(run.evaluate)
+            evaluations = run.steps / stage.settings.interval(run.steps)
+            seconds += len(stage.settings.seeds) * (run.steps * step + evaluations * evaluation)
+    return f"This takes about {format_seconds(seconds)} here. Ctrl-C saves, and --resume continues."
+
+
+def _trial(method: Method, stage: Stage) -> tuple[Run, float]:
+    """A few steps, with the slow parts of the start left out. Returns the run, and the seconds that a step takes."""
+    quick_start = {"D": 1e-9, "initial_batch_size": 1}
+    method = method.model_copy(update={key: value for key, value in quick_start.items() if hasattr(method, key)})
+    run = Run(stage.prepare(method), stage)
+    times = [_timed(lambda: run.advance(pause_every=1)) for _ in range(min(3, run.steps))]
+    if times[-1] < 0.01 and run.steps >= 30:  # the pause after a step would outweigh a quick one
+        times.append(_timed(lambda: run.advance(pause_every=23)) / (run.step - 3))
+    return run, min(times)
+
+
+def _timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def conclude(paper: Paper, experiments: Mapping[str, Experiment], out: Path) -> Path:
+    """Add the verdicts to each case's summary, and draw the paper's figure. Returns the figure's path."""
+    cases = {name: read_results(out / name) for name in experiments}
+    try:
+        findings = JUDGES[paper.name](cases)
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise InputError(
+            f"the results are in {out}, but they lack a case, a method or a metric that the verdicts need ({error}). "
+            "Run without --set and --case for verdicts"
+        ) from error
+    verdicts = [verdict._replace(holds=None if verdict.holds is None else bool(verdict.holds)) for verdict in findings.verdicts]
+    for results in cases.values():
+        write_summary(results.folder, results.summary | {"verdicts": [verdict._asdict() for verdict in verdicts]})
+    for suffix in ("pdf", "png"):
+        draw_panels(findings.panels, out / f"{paper.name}.{suffix}", findings.columns)
+    return out / f"{paper.name}.png"
