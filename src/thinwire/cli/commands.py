@@ -105,16 +105,19 @@ def tune(
     """Search step sizes, and write DIR/tuned.toml."""
     from thinwire.experiments.experiment import load_experiments, naming
     from thinwire.experiments.tuning import tune_experiment
+    from thinwire.training.outputs import claim_folder
 
     time = re.fullmatch(r"(\d+\.?\d*)\s*(s|m|min|h|)", budget.strip())
     if not time or not float(time[1]):
         raise InputError(f"--budget takes a time such as 90s, 10m or 1h, not {budget!r}")
     seconds = float(time[1]) * {"m": 60, "min": 60, "h": 3600}.get(time[2], 1)
-    experiment, *others = load_experiments(file, assignments or (), case or ()).values()
+    assignments = [*(assignments or ()), *([f"report.target={target}"] if target else ())]
+    experiment, *others = load_experiments(file, assignments, case or (), lr=0.03).values()
     if others:
         raise InputError(f"{file} has several cases. Choose the one to tune with --case")
+    claim_folder(out, resume=False, overwrite=overwrite, names=("tuned.toml", "trials.csv"))
     with naming(file):
-        table = tune_experiment(experiment, out, seconds, trials, goal, target, compression, overwrite)
+        table = tune_experiment(experiment, out, seconds, trials, goal, compression)
     printing.print_table(table.title, table.header, table.rows)
     print(f"Next: thinwire run {out / 'tuned.toml'} --out {out / 'run'}")
 

@@ -82,12 +82,18 @@ class Experiment:
         return {"title": self.title} | {key: part and part.model_dump(mode="json") for key, part in parts.items()}
 
 
-def load_experiments(path: Path, assignments: Sequence[str] = (), wanted: Sequence[str] = ()) -> dict[str, Experiment]:
-    """The file's cases by name; a file without any has one, named ""."""
+def load_experiments(
+    path: Path, assignments: Sequence[str] = (), wanted: Sequence[str] = (), lr: float | None = None
+) -> dict[str, Experiment]:
+    """The file's cases by name; a file without any has one, named "". `lr` serves built-in methods that lack one."""
     document = read_document(path)
     with naming(path):
-        found = cases(document, wanted)
-        return {name: make_experiment(overridden(case, assignments), path, name) for name, case in found.items()}
+        found = {name: overridden(case, assignments) for name, case in cases(document, wanted).items()}
+        for table in (table for case in found.values() for table in tables(case, "method")):
+            field = METHODS.get(str(table.get("name")).lower(), Method).model_fields.get("lr")
+            if lr and field and field.is_required():
+                table.setdefault("lr", lr)
+        return {name: make_experiment(case, path, name) for name, case in found.items()}
 
 
 def make_experiment(document: Table, path: Path, case: str = "") -> Experiment:
@@ -100,7 +106,7 @@ def make_experiment(document: Table, path: Path, case: str = "") -> Experiment:
     data, model = _table(DataSettings, document, "data"), _table(ModelSettings, document, "model")
     network = _table(NetworkSettings, document, "network") if "network" in document else None
     report = _table(ReportSettings, {"report": {}} | document, "report")
-    methods = [_method(table, path.parent) for method in tables(document, "method") for table in swept(method)]
+    methods = [make_method(table, path.parent) for method in tables(document, "method") for table in swept(method)]
     if not methods:
         raise InputError('there is no method. Add a [[method]] table with, for instance, name = "docom" and lr = 0.01')
     for method in methods:
@@ -133,7 +139,7 @@ def _table(kind: type[T], document: Table, key: str) -> T:
         raise explain(error, kind, f"{key}.") from None
 
 
-def _method(table: Table, folder: Path) -> Method:
+def make_method(table: Table, folder: Path) -> Method:
     settings = dict(table)
     name = str(settings.pop("name", ""))
     if not name:

@@ -75,7 +75,9 @@ def add_scaled(x: Tensor, total: Tensor, factor: float) -> None:
 
 
 @njit(cache=True, parallel=True)
-def _add_mixed(starts: np.ndarray, sources: np.ndarray, weights: np.ndarray, rows: np.ndarray, total: np.ndarray) -> None:
+def _add_mixed(
+    starts: np.ndarray, sources: np.ndarray, weights: np.ndarray, rows: np.ndarray, total: np.ndarray
+) -> None:
     real = total.dtype.type
     for i in prange(len(total)):
         own, result = rows[i], total[i]

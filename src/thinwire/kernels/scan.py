@@ -13,7 +13,9 @@ SET_BITS = np.array([sorted(range(LANES), key=lambda lane: not mask >> lane & 1)
 
 
 @intrinsic
-def append_large(typing: Any, row: Any, minus: Any, start: Any, threshold: Any, table: Any, found: Any, count: Any) -> Any:
+def append_large(
+    typing: Any, row: Any, minus: Any, start: Any, threshold: Any, table: Any, found: Any, count: Any
+) -> Any:
     """For the LANES entries of `row - minus` from `start`: write the positions of those whose magnitude's bits reach
     `threshold` to `found[count:]`, and return the new count. `found` needs LANES places to spare; `table` is SET_BITS."""
 

@@ -37,7 +37,9 @@ UNSIGNED = {4: np.int32(2**31 - 1), 8: np.int64(2**63 - 1)}
 
 
 @njit(cache=True, parallel=True)
-def _top_k(rows: np.ndarray, minus: np.ndarray | None, unsigned: Any, positions: np.ndarray, values: np.ndarray) -> None:
+def _top_k(
+    rows: np.ndarray, minus: np.ndarray | None, unsigned: Any, positions: np.ndarray, values: np.ndarray
+) -> None:
     for i in prange(len(rows)):
         if minus is None:
             _top_k_row(rows[i], None, unsigned, positions[i], values[i])
@@ -46,7 +48,9 @@ def _top_k(rows: np.ndarray, minus: np.ndarray | None, unsigned: Any, positions:
 
 
 @njit(cache=True)
-def _top_k_row(row: np.ndarray, minus: np.ndarray | None, unsigned: Any, positions: np.ndarray, values: np.ndarray) -> None:
+def _top_k_row(
+    row: np.ndarray, minus: np.ndarray | None, unsigned: Any, positions: np.ndarray, values: np.ndarray
+) -> None:
     k = len(positions)
     candidates = _at_least(row, minus, _threshold(row, minus, unsigned, k))
     if len(candidates) - len(row) % LANES < k:  # the sample misled us

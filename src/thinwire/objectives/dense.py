@@ -53,7 +53,9 @@ class DenseLayers(TorchFunctionMode):
         for slope, (_, inputs, weight, bias) in zip(slopes, self._layers, strict=True):
             if slope is not None:
                 for parameter, part in ((weight, slope.mT @ inputs), (bias, slope.sum(1))):
-                    found[parameter] = part.add_(found[parameter]) if parameter is not None and parameter in found else part
+                    found[parameter] = (
+                        part.add_(found[parameter]) if parameter is not None and parameter in found else part
+                    )
         for parameter in self._parameters.tensors.values():
             x, out = (self._parameters.view(rows, parameter) for rows in (self._x, result))
             torch.add(found[parameter] if parameter in found else x.new_zeros(()), x, alpha=l2, out=out)

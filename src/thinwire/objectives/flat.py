@@ -27,7 +27,9 @@ class Layout:
     def view(self, rows: Tensor, tensor: Tensor) -> Tensor:
         """The part of each row that stands for one of the module's tensors."""
         start, strides = self._places[id(tensor)]
-        return rows.as_strided((rows.shape[0], *tensor.shape), (rows.stride(0), *strides), rows.storage_offset() + start)
+        return rows.as_strided(
+            (rows.shape[0], *tensor.shape), (rows.stride(0), *strides), rows.storage_offset() + start
+        )
 
     def flatten(
         self, dtype: torch.dtype, tensors: Iterable[Tensor] | None = None, lead: tuple[int, ...] = ()

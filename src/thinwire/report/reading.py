@@ -42,7 +42,7 @@ class _Network(BaseModel):
 class _Verdict(BaseModel):
     claim: str
     measured: str
-    holds: bool
+    holds: bool | None
 
 
 class _Settings(BaseModel):

@@ -140,7 +140,7 @@ def _verdict_table(results: Sequence[Results]) -> Table:
         [
             verdict["claim"] + (f" ({folder})" if len(results) > 1 else ""),
             verdict["measured"],
-            "holds" if verdict["holds"] else "does not hold",
+            {True: "holds", False: "does not hold", None: "undecided"}[verdict["holds"]],
         ]
         for result, folder in zip(results, folder_names(results), strict=True)
         for verdict in result.summary.get("verdicts") or []

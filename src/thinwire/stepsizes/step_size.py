@@ -110,6 +110,13 @@ def choose_step_size(request: Request, x: Tensor, objective: Objective, network:
     return StepSize([found[str(i)] for i in range(len(found))], x, facts)
 
 
+def largest_smoothness(x: Tensor, objective: Objective, network: Network) -> float:
+    """`max_i λmax(L_i)`, in a single process."""
+    smoothness = objective.smoothness(x, layerwise=False)
+    curvature = Curvature(partial(serve, smoothness, network.local), smoothness, network.agents, x.cpu().numpy(), False)
+    return max(curvature.of(agent)[0].top() for agent in network.local)
+
+
 def _apply_rules(rules: Rules, request: Request) -> tuple[Blocks, dict[str, Any]]:
     curvature, is_marina = rules.curvature, request.marina_p is not None
     alone = curvature.agents == 1 or not any(sketch.omega for sketch in rules.sketches)

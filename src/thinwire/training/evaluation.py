@@ -56,6 +56,20 @@ class Evaluator:
             metrics.pop("worst_test_accuracy", None)
         return metrics
 
+    def measure(self, x: Tensor, column: str) -> float | None:
+        """One column, at less cost than all of them."""
+        name = column.removeprefix("worst_")
+        train, gradient, points = (
+            not name.startswith("test_"),
+            name == "grad_norm",
+            x.expand(len(self._objective.local), -1),
+        )
+        if column.startswith("worst_"):
+            return self._worst(points, [name]).get(column)
+        if column.startswith(("local_", "consensus_")):
+            return self.evaluate(x, column == "consensus_gap", ()).get(column)
+        return self._at(*self.mean_model(x), train=train, test=not train, gradient=gradient).get(column)
+
     def _at(self, x: Tensor, buffers: Tensor, *, train: bool, test: bool, gradient: bool) -> Metrics:
         """One model on everyone's data."""
         objective, task, sums, metrics = self._objective, self._task, {}, {}

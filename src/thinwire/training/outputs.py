@@ -31,9 +31,10 @@ def claim_folder(folder: Path, *, resume: bool, overwrite: bool, names: Sequence
         raise InputError(f"{folder} is a file. Name a folder for the results")
     found = [name for name in names if (folder / name).exists()]
     if found and not (resume or overwrite):
+        resuming = "continue them with --resume, " * ("checkpoints" in names)
         raise InputError(
-            f"{folder} already holds results ({found[0]}). Continue them with --resume, replace them with --overwrite "
-            "(in Python, resume=True or overwrite=True), or name another folder"
+            f"{folder} already holds results ({found[0]}). Name another folder, {resuming}or replace them with "
+            "--overwrite (in Python these are arguments of run)"
         )
 
 

@@ -80,14 +80,7 @@ class Run:
 
     @torch.no_grad()
     def evaluate(self) -> Metrics:
-        traffic, agents, counts = self.team.traffic, self.stage.task.agents, self.counts()
-        row = {"method": self.label, "seed": self.stage.seed, "step": self.step}
-        row |= {"bytes_per_agent": counts["bytes"] / agents, "samples_per_agent": counts["samples"] / agents}
-        row |= {"rounds": self.network.rounds, "seconds": counts["seconds"]}
-        if self.method.family == "server" or counts["bytes_down"]:
-            row["bytes_down_per_agent"] = counts["bytes_down"] / agents
-        if self.settings.average_gradient and self.step:
-            row["average_gradient"] = self._gradient_sum / self.step
+        traffic, row = self.team.traffic, self._costs()
         with_mean = self.settings.mean_model or self.step == self.steps
         metrics = self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)
         if not math.isfinite(metrics["local_loss"]):
@@ -95,6 +88,14 @@ class Run:
         self.evaluation_bytes += self.team.traffic - traffic
         self.rows.append(row | metrics)
         return self.rows[-1]
+
+    @torch.no_grad()
+    def measure(self, column: str) -> Metrics:
+        """The costs so far with one metric, for a search."""
+        row = self._costs()
+        if (value := row.get(column) or self.evaluator.measure(self.x, column)) is None:
+            raise InputError(f"this run has no {column}. Choose a target that it measures")
+        return row | {column: value}
 
     def counts(self) -> dict[str, Any]:
         """Totals over the processes."""
@@ -139,6 +140,17 @@ class Run:
         network.rounds = network.rounds_done = saved["rounds"]
         totals = [counts[key] * self.team.leads for key in ("bytes", "bytes_down", "samples", "evaluation_bytes")]
         network.bytes_sent, network.bytes_down, self.objective.samples, self.evaluation_bytes = totals
+
+    def _costs(self) -> Metrics:
+        agents, counts = self.stage.task.agents, self.counts()
+        row = {"method": self.label, "seed": self.stage.seed, "step": self.step}
+        row |= {"bytes_per_agent": counts["bytes"] / agents, "samples_per_agent": counts["samples"] / agents}
+        row |= {"rounds": self.network.rounds, "seconds": counts["seconds"]}
+        if self.method.family == "server" or counts["bytes_down"]:
+            row["bytes_down_per_agent"] = counts["bytes_down"] / agents
+        if self.settings.average_gradient and self.step:
+            row["average_gradient"] = self._gradient_sum / self.step
+        return row
 
     def _steps_until(self, stop: int, wishes: Any) -> None:
         alone = self.team.size == 1

@@ -17,7 +17,9 @@ def distributed(cases: dict[str, Results]) -> Findings:
         fewer_steps("DCGD", 100, "DCFGD needs over 100 times fewer steps than DCGD"),
         fewer_steps("DCGD-mat", 100, "It needs over 100 times fewer than DCGD-mat"),
         fewer_steps("det-CGD 1", 10, "It needs 10 times fewer than det-CGD"),
-        Verdict("It is competitive with det-MARINA", f"its final G is {span(behind)} times det-MARINA's", max(behind) <= 2),
+        Verdict(
+            "It is competitive with det-MARINA", f"its final G is {span(behind)} times det-MARINA's", max(behind) <= 2
+        ),
     ]
     panels = [Panel(results, G, title=f"{name.replace('-', ', ')} agents") for name, results in cases.items()]
     return Findings(verdicts, panels, min(3, len(panels)))
@@ -50,7 +52,9 @@ def single(cases: dict[str, Results]) -> Findings:
 def two_layer(cases: dict[str, Results]) -> Findings:
     results = cases[""]
     ours = max(final(results, label, G) for label in ("CFGD 1", "CFGD 2"))
-    theirs, rival = min((final(results, label, G), label) for label in results.series if label not in ("CFGD 1", "CFGD 2"))
+    theirs, rival = min(
+        (final(results, label, G), label) for label in results.series if label not in ("CFGD 1", "CFGD 2")
+    )
     measured = f"final G {ours:.3g}, against {theirs:.3g} for {rival} and {final(results, 'CGD', G):.3g} for CGD"
     verdict = Verdict("CFGD 1 and 2 beat the rest", measured, beats(ours, theirs))
     return Findings([verdict], [Panel(results, G), Panel(results, "loss")], 2)
@@ -69,7 +73,9 @@ def order(cases: dict[str, Results]) -> Findings:
             f"at order {min(by_order[0])} the final G is {span(smallest, '.3f')} times the ordinary gradient's",
             all(beats(ratio, 1) for ratio in smallest),
         ),
-        Verdict("Order 0.9 is close to the ordinary gradient", f"{span(nearly, '.3f')} times", alike([1, *nearly], MARGIN)),
+        Verdict(
+            "Order 0.9 is close to the ordinary gradient", f"{span(nearly, '.3f')} times", alike([1, *nearly], MARGIN)
+        ),
         Verdict("The order matters little", f"final G varies by {span(spreads, '.1%')}", max(spreads) <= 2 * MARGIN),
     ]
     panels = [Panel(results, G, title=name.replace("-", " ")) for name, results in cases.items()]

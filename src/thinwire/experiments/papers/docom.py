@@ -65,7 +65,9 @@ def mnist(cases: dict[str, Results]) -> Findings:
 
 def femnist(cases: dict[str, Results]) -> Findings:
     results, compressed = cases[""], ("DoCoM", "CHOCO-SGD", "BEER")
-    losses, gaps = ({label: final(results, label, column) for label in compressed} for column in ("loss", "consensus_gap"))
+    losses, gaps = (
+        {label: final(results, label, column) for label in compressed} for column in ("loss", "consensus_gap")
+    )
     # A network sits on a plateau at first, where all methods look alike and none is unstable.
     has_learnt = min(losses.values()) < 0.75 * results.curve("DoCoM", "loss")[1][0]
     risky = results.curve("DoCoM beta=0.1", "loss")[1]

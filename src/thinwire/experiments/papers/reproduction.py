@@ -75,7 +75,9 @@ def conclude(paper: Paper, experiments: Mapping[str, Experiment], out: Path) -> 
             f"the results are in {out}, but they lack a case, a method or a metric that the verdicts need ({error}). "
             "Run without --set and --case for verdicts"
         ) from error
-    verdicts = [verdict._replace(holds=None if verdict.holds is None else bool(verdict.holds)) for verdict in findings.verdicts]
+    verdicts = [
+        verdict._replace(holds=None if verdict.holds is None else bool(verdict.holds)) for verdict in findings.verdicts
+    ]
     for results in cases.values():
         write_summary(results.folder, results.summary | {"verdicts": [verdict._asdict() for verdict in verdicts]})
     for suffix in ("pdf", "png"):

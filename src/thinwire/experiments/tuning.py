@@ -1,0 +1,212 @@
+"""Searching a method's step sizes with Optuna."""
+
+import csv
+import logging
+import math
+import os
+import re
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+import tomli_w
+
+from thinwire.errors import InputError, RunError, unknown
+from thinwire.experiments.document import Table, swept, tables
+from thinwire.experiments.experiment import FORMAT, Experiment, make_method
+from thinwire.experiments.staging import make_stage
+from thinwire.methods.base import Method
+from thinwire.methods.schedule import Schedule
+from thinwire.network.team import Team
+from thinwire.plugins import is_plugin
+from thinwire.report import Table as Printable
+from thinwire.report import Target
+from thinwire.report.columns import describe
+from thinwire.training.outputs import as_text
+from thinwire.training.progress import Notes
+from thinwire.training.run import Run
+from thinwire.training.stage import Stage
+
+GOALS = {"loss": "loss", "bytes": "bytes_per_agent", "seconds": "seconds"}
+DIVERGED = 1000.0  # scores are logarithms, so this is worse than any
+LEVEL = re.compile(r"(?<=-k:)[\d.]+%?|(?<=qsgd:)\d+")
+
+
+def tune_experiment(
+    experiment: Experiment, out: Path, seconds: float, trials: int | None, goal: str | None, compression: bool
+) -> Printable:
+    """Write `out/tuned.toml` and `out/trials.csv`. The methods share the time evenly."""
+    end = time.monotonic() + seconds
+    target = Target.parse(experiment.report.target) if experiment.report.target else None
+    goal = (goal or ("bytes" if target else "loss")).lower()
+    if goal not in GOALS:
+        raise unknown("goal", goal, GOALS)
+    if goal != "loss" and not target:
+        raise InputError(f"the goal {goal} needs a target to reach, such as --target 'accuracy>=0.9'")
+    stage = make_stage(experiment, experiment.settings.seeds[0], Team())
+    given = [table for method in tables(experiment.document, "method") for table in swept(method)]
+    searches = [Search(table, experiment.path.parent, stage, GOALS[goal], target, compression) for table in given]
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    logging.getLogger("thinwire").addFilter(Notes(shown=True))
+    with suppress(KeyboardInterrupt):  # keep what has been found
+        for done, search in enumerate(searches):
+            search.run(time.monotonic() + (end - time.monotonic()) / (len(searches) - done), trials)
+
+    out.mkdir(parents=True, exist_ok=True)
+    _write_trials(out / "trials.csv", searches, GOALS[goal])
+    if not any(search.best for search in searches):
+        raise RunError(f"no trial met the goal; see {out / 'trials.csv'}. Raise --budget or steps, or ease the target")
+    tuned = {"format": FORMAT} | experiment.document | {"method": [search.tuned_table() for search in searches]}
+    (out / "tuned.toml").write_text(tomli_w.dumps(_moved(tuned, experiment.path.parent, out)), "utf-8")
+    cost = describe(GOALS[goal])
+    rows = [
+        [search.label, str(len(search.trials))]
+        + ([cost.format(best.value), _words(best.settings)] if (best := search.best) else ["not reached", "unchanged"])
+        for search in searches
+    ]
+    return Printable("Best settings", ["Method", "Trials", cost.heading, "Settings"], rows)
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: Table
+    outcome: str
+    steps: int
+    value: float | None = None
+    """The goal's figure, for a trial that met it."""
+
+
+class Search:
+    """One method's trials. The first has the file's own settings."""
+
+    def __init__(
+        self, table: Table, folder: Path, stage: Stage, cost: str, target: Target | None, compression: bool
+    ) -> None:
+        self._table, self._folder, self._stage, self._cost = table, folder, stage, cost
+        self._target = None if cost == "loss" else target
+        method = stage.prepare(make_method(table, folder))
+        self.label, self.trials = method.label or method.name, list[Trial]()
+        self._start, self._space = _space(method, compression)
+        self._compressor = str(getattr(method, "compressor", ""))
+
+    @property
+    def best(self) -> Trial | None:
+        return min(
+            (trial for trial in self.trials if trial.value is not None), key=lambda t: t.value or 0, default=None
+        )
+
+    def run(self, deadline: float, trials: int | None) -> None:
+        sampler = optuna.samplers.TPESampler(seed=self._stage.seed % 2**32, n_startup_trials=8)
+        study = optuna.create_study(sampler=sampler, pruner=optuna.pruners.MedianPruner(n_startup_trials=3))
+        study.enqueue_trial(self._start)
+        while time.monotonic() < deadline and len(self.trials) < ((trials or math.inf) if self._space else 1):
+            asked = study.ask(self._space)
+            trial, score = self._try(asked, deadline)
+            self.trials.append(trial)
+            study.tell(asked, score, None if score is not None else optuna.trial.TrialState.PRUNED)
+            figure = f", {describe(self._cost).format(trial.value)}" * (trial.value is not None)
+            told = f"{_words(trial.settings)}: {trial.outcome} at step {trial.steps}{figure}"
+            print(f"{self.label}, trial {len(self.trials)}: {told}", file=sys.stderr)
+
+    def tuned_table(self) -> Table:
+        return self._with(self.best.settings) if self.best else self._table
+
+    def _try(self, asked: optuna.Trial, deadline: float) -> tuple[Trial, float | None]:
+        settings = {
+            key: value if isinstance(value, int) else float(f"{value:.3g}") for key, value in asked.params.items()
+        }
+        run = Run(self._stage.prepare(make_method(self._with(settings), self._folder)), self._stage)
+        column, best, shortfall = self._target.column if self._target else "loss", self.best, DIVERGED
+        while not run.is_over:
+            run.advance(lambda: (time.monotonic() > deadline,))
+            if time.monotonic() > deadline:
+                return Trial(settings, "out of time", run.step), None
+            if run.divergence or not run.evaluation_is_due:
+                continue
+            row = run.measure(column)
+            if not math.isfinite(row[column]):
+                break
+            if self._target is None:
+                asked.report(score := math.log(max(row["loss"], 1e-300)), run.step)
+                if run.is_over:
+                    return Trial(settings, "finished", run.step, row["loss"]), score
+                if run.step >= run.steps / 5 and asked.should_prune():
+                    return Trial(settings, "stopped early", run.step), None
+                continue
+            spent = math.log(max(row[self._cost], 1e-9))
+            if self._target.met_by(row):
+                return Trial(settings, "reached", run.step, row[self._cost]), spent
+            # How far off a trial ended tells the sampler which of the failures were close.
+            shortfall = min(shortfall, _shortfall(row[column], self._target))
+            if run.is_over or (best and row[self._cost] > 1.25 * (best.value or 0)):
+                return Trial(settings, "not reached" if run.is_over else "stopped early", run.step), spent + shortfall
+        return Trial(settings, "diverged", run.step), DIVERGED
+
+    def _with(self, settings: Table) -> Table:
+        table = dict(self._table)
+        for key, value in settings.items():
+            if key in ("percent", "bits"):
+                table["compressor"] = LEVEL.sub(f"{value}%" if key == "percent" else str(value), self._compressor)
+            else:
+                table[key] = table[key] | {"value": value} if isinstance(table.get(key), dict) else value
+        return table
+
+
+def _space(method: Method, compression: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The method's own settings, and ranges around them."""
+    start, space, between = {}, {}, optuna.distributions.FloatDistribution
+    ranges = {"lr": (1 / 10, 100), "step_scale": (1 / 3, 1000), "consensus_step": (1 / 5, 10), "beta": (1 / 20, 100)}
+    for key, (down, up) in ranges.items():
+        schedule = getattr(method, key, None)
+        if isinstance(schedule, Schedule) and not (key == "step_scale" and "lr" in start):
+            highest = math.inf if key in ("lr", "step_scale") else 1.0
+            start[key], space[key] = (
+                schedule.value,
+                between(schedule.value * down, min(schedule.value * up, highest), log=True),
+            )
+    level = LEVEL.search(name := str(getattr(method, "compressor", "")))
+    if compression and level and name.startswith("qsgd"):
+        start["bits"], space["bits"] = min(int(level[0]), 8), optuna.distributions.IntDistribution(1, 8)
+    elif compression and level:
+        start["percent"] = float(level[0][:-1]) if level[0].endswith("%") else 5.0
+        space["percent"] = between(start["percent"] / 10, min(100, start["percent"] * 8), log=True)
+    return start, space
+
+
+def _shortfall(value: float, target: Target) -> float:
+    if describe(target.column).unit == "fraction":
+        return 5 * abs(value - target.value)
+    return abs(math.log(max(value, 1e-300) / max(target.value, 1e-300)))
+
+
+def _words(settings: Table) -> str:
+    return ", ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def _write_trials(path: Path, searches: list[Search], cost: str) -> None:
+    keys = dict.fromkeys(key for search in searches for trial in search.trials for key in trial.settings)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["method", *keys, "outcome", "steps", cost])
+        for search in searches:
+            for trial in search.trials:
+                writer.writerow(
+                    [as_text(search.label), *map(trial.settings.get, keys), trial.outcome, trial.steps, trial.value]
+                )
+
+
+def _moved(value: Any, old: Path, new: Path, key: str = "") -> Any:
+    """The document with its paths made relative to its new folder."""
+    if isinstance(value, dict):
+        return {name: _moved(part, old, new, name) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_moved(part, old, new) for part in value]
+    if isinstance(value, str) and key not in ("label", "title"):
+        names_file = key in ("source", "test", "topology") and ("{agent}" in value or (old / value).exists())
+        if is_plugin(value) or names_file:
+            return Path(os.path.relpath(old.resolve(), new.resolve()), value).as_posix()
+    return value
