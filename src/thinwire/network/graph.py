@@ -50,6 +50,8 @@ class Graph:
         self.links = links[shares > 0]
         self.matrix = mixing_matrix(self.links, shares[shares > 0], self.agents)
         self.matrix.sort_indices()
+        if self.matrix.diagonal().max() < 1e-12 and self.spectral_gap < 1e-9:
+            raise InputError("under these weights agents swap values and never agree. Give each a weight on itself")
 
     @property
     def spectral_gap(self) -> float:

@@ -7,7 +7,8 @@ import torch
 from scipy.sparse import csr_array, hstack
 from torch import Tensor
 
-from thinwire.kernels import is_compiled, linear
+from thinwire import kernels
+from thinwire.kernels import linear
 from thinwire.objectives.fractional import Caputo
 from thinwire.objectives.logistic import LogisticSmoothness
 from thinwire.objectives.module import ModuleObjective
@@ -21,13 +22,13 @@ class LinearObjective(ModuleObjective):
     """Off the CPU, and for a user's own metrics, these models run as the modules that they also are."""
 
     def gradient(self, x: Tensor, t: int, batch_size: BatchSize | None = None) -> Tensor:
-        if not is_compiled(x):
+        if not kernels.is_compiled(x):
             return super().gradient(x, t, batch_size)
         terms = self._batch(self.draw(t, batch_size))
         return self._from_kernel(linear.gradients(self._train[0], terms, self._to_kernel(x)))
 
     def fractional_gradient(self, x: Tensor, t: int, rule: Caputo, only: np.ndarray | None = None) -> Tensor:
-        if not is_compiled(x):
+        if not kernels.is_compiled(x):
             return super().fractional_gradient(x, t, rule, only)
         if only is None and rule.order == 1:
             return self.gradient(x, t)
@@ -39,7 +40,7 @@ class LinearObjective(ModuleObjective):
         return self._from_kernel(linear.fractional_gradients(self._train[0], terms, self._to_kernel(x), wanted, nodes))
 
     def scores(self, x: Tensor, statistics: Tensor, *, test: bool = False, gradient: bool = False) -> Scores:
-        if not is_compiled(x) or self.task.metrics:
+        if not kernels.is_compiled(x) or self.task.metrics:
             return super().scores(x, statistics, test=test, gradient=gradient)
         (design, terms), points = self._test if test else self._train, self._to_kernel(x)
         if len(points) > len(terms.weights):  # each agent's own model on the one test set
@@ -51,7 +52,7 @@ class LinearObjective(ModuleObjective):
         )
 
     def full_gradient(self, x: Tensor, statistics: Tensor) -> Tensor:
-        if not is_compiled(x):
+        if not kernels.is_compiled(x):
             return super().full_gradient(x, statistics)
         return self._from_kernel(linear.gradients(*self._train, self._to_kernel(x))).sum(0)
 

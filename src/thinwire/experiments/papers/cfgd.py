@@ -41,9 +41,9 @@ def single(cases: dict[str, Results]) -> Findings:
         Verdict(
             "diagonal beats identity, which beats scalar",
             f"final G: {diagonal:.3g}, {identity:.3g} and {scalar:.3g}",
-            beats(diagonal, identity) and beats(identity, scalar),
+            beats((diagonal, identity), (identity, scalar)),
         ),
-        Verdict("inverse is worse than diagonal", f"{inverse:.3g} against {diagonal:.3g}", beats(diagonal, inverse)),
+        Verdict("inverse is worse than diagonal", f"{inverse:.3g} against {diagonal:.3g}", beats((diagonal, inverse))),
         Verdict("The two variants are alike", f"{diagonal:.3g} and {second:.3g}", alike([diagonal, second])),
     ]
     return Findings(verdicts, [Panel(results, G), Panel(results, G, "bytes_per_agent")], 2)
@@ -56,7 +56,7 @@ def two_layer(cases: dict[str, Results]) -> Findings:
         (final(results, label, G), label) for label in results.series if label not in ("CFGD 1", "CFGD 2")
     )
     measured = f"final G {ours:.3g}, against {theirs:.3g} for {rival} and {final(results, 'CGD', G):.3g} for CGD"
-    verdict = Verdict("CFGD 1 and 2 beat the rest", measured, beats(ours, theirs))
+    verdict = Verdict("CFGD 1 and 2 beat the rest", measured, beats((ours, theirs)))
     return Findings([verdict], [Panel(results, G), Panel(results, "loss")], 2)
 
 
@@ -71,7 +71,7 @@ def order(cases: dict[str, Results]) -> Findings:
         Verdict(
             "A small order is better",
             f"at order {min(by_order[0])} the final G is {span(smallest, '.3f')} times the ordinary gradient's",
-            all(beats(ratio, 1) for ratio in smallest),
+            beats(*((ratio, 1) for ratio in smallest)),
         ),
         Verdict(
             "Order 0.9 is close to the ordinary gradient", f"{span(nearly, '.3f')} times", alike([1, *nearly], MARGIN)

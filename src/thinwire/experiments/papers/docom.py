@@ -34,12 +34,12 @@ def synthetic(cases: dict[str, Results]) -> Findings:
         Verdict(
             "DoCoM needs the fewest bytes",
             f"{format_bytes(ours)} to a worst loss of {level:.3g}, which all reach; {rival} needs {format_bytes(theirs)}",
-            beats(ours, theirs),
+            beats((ours, theirs)),
         ),
         Verdict(
             "DoCoM needs fewer samples than the other compressed methods",
             f"{samples:,.0f} to that loss; {other} needs {others:,.0f}",
-            beats(samples, others),
+            beats((samples, others)),
         ),
         Verdict(
             "DoCoM and BEER end with a consensus gap 10 times below CHOCO-SGD's",
@@ -57,7 +57,7 @@ def mnist(cases: dict[str, Results]) -> Findings:
     budget = min(results.curve(label, "worst_loss", BYTES)[0][-1] for label in results.series)
     losses = {label: np.interp(budget, *results.curve(label, "worst_loss", BYTES)) for label in results.series}
     measured = f"worst loss after {format_bytes(budget)}: " + ", ".join(f"{k} {v:.3g}" for k, v in losses.items())
-    holds = all(beats(losses["DoCoM"], loss) for label, loss in losses.items() if label != "DoCoM")
+    holds = beats(*((losses["DoCoM"], loss) for label, loss in losses.items() if label != "DoCoM"))
     columns = ("worst_loss", "worst_test_accuracy", "consensus_gap", "grad_norm")
     verdict = Verdict("DoCoM does best for the bytes sent", measured, holds)
     return Findings([verdict], [Panel(results, column, BYTES) for column in columns], 2)
@@ -82,7 +82,7 @@ def femnist(cases: dict[str, Results]) -> Findings:
         Verdict(
             "DoCoM's consensus gap is a little lower",
             "final gap: " + ", ".join(f"{label} {gap:.3g}" for label, gap in gaps.items()),
-            beats(gaps["DoCoM"], min(gaps["CHOCO-SGD"], gaps["BEER"])) if has_learnt else None,
+            beats((gaps["DoCoM"], min(gaps["CHOCO-SGD"], gaps["BEER"]))) if has_learnt else None,
         ),
         Verdict(
             "beta = 0.1 is unstable",

@@ -44,8 +44,11 @@ def cost_to_reach(results: Results, label: str, column: str, level: float, again
     return float(np.interp(level, values[[first, last]], costs[[first, last]]))
 
 
-def beats(ours: float, theirs: float) -> bool:
-    return ours <= (1 - MARGIN) * theirs
+def beats(*pairs: tuple[float, float]) -> bool | None:
+    """Whether the first of each pair is the lower. A lead within the margin is too close to call."""
+    if all(ours <= (1 - MARGIN) * theirs for ours, theirs in pairs):
+        return True
+    return None if all(ours < theirs for ours, theirs in pairs) else False
 
 
 def alike(values: Sequence[float], within: float = 2 * MARGIN) -> bool:

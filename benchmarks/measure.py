@@ -1,0 +1,41 @@
+"""What the benchmarks share."""
+
+import statistics
+import time
+
+from thinwire.experiments.experiment import make_experiment
+from thinwire.experiments.staging import make_stage
+from thinwire.network.team import Team
+from thinwire.training.run import Run
+from pathlib import Path
+
+
+def stage_of(source, agents, partition, model, method, **settings):
+    data = {"source": source, "agents": agents, "partition": partition}
+    document = {"steps": 10**6, "data": data, "model": model, "network": {"topology": "ring"}, "method": [method]}
+    experiment = make_experiment(document | settings, Path(__file__))
+    stage = make_stage(experiment, 0, Team())
+    return stage, stage.prepare(experiment.methods[0])
+
+
+def start(*workload, **settings):
+    stage, method = stage_of(*workload, **settings)
+    return Run(method, stage)
+
+
+def milliseconds_per_step(run, steps):
+    """Over the next `steps` steps, by the run's own clock."""
+    seconds, end = run.stopwatch.seconds, run.step + steps
+    while run.step < end:
+        run.advance(pause_every=end)
+    return 1000 * (run.stopwatch.seconds - seconds) / steps
+
+
+def median_seconds(work, repeats=5):
+    def once():
+        begin = time.perf_counter()
+        work()
+        return time.perf_counter() - begin
+
+    work()
+    return statistics.median(once() for _ in range(repeats))

@@ -1,0 +1,85 @@
+"""Time and memory as agents, degree and features grow. Each case runs in a fresh process."""
+
+import gc
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+import scipy.sparse
+from measure import milliseconds_per_step, stage_of, start
+from sklearn.datasets import dump_svmlight_file
+
+from thinwire.training import state
+from thinwire.training.checkpoints import Checkpoints
+from thinwire.training.run import Run
+
+DOCOM = {"name": "docom", "lr": 0.01, "compressor": "top-k:5%"}
+
+
+def reset_peak():
+    """Returns the memory in use now. Needs Linux."""
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    return psutil.Process().memory_info().rss
+
+
+def peak():
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
+def agents(count):
+    milliseconds_per_step(start("a9a", 10, "iid", {"name": "logistic"}, DOCOM), 2)  # loads the kernels
+    idle = reset_peak()
+    run = start("a9a", int(count), "iid", {"name": "logistic"}, DOCOM)
+    gap, _ = run.stage.graph.spectral_gap, run.evaluate()
+    time = statistics.median(milliseconds_per_step(run, 20) for _ in range(7))
+    print(f"{count} agents on a ring (gap {gap:.2g}): {time:.3g} ms a step, {(peak() - idle) / 1e6:.0f} MB above idle")
+
+
+def degree(topology):
+    model, network = {"name": "mlp"}, {"topology": topology}
+    start("digits", 2, "iid", model, DOCOM).advance()  # loads the kernels
+    stage, method = stage_of("mnist", 100, "iid", model, DOCOM, network=network)
+    idle, unit = reset_peak(), 100 * stage.objective.size * 4
+    run = Run(method, stage)
+    milliseconds_per_step(run, 10)
+    run.evaluate()
+    with tempfile.TemporaryDirectory() as folder:
+        Checkpoints(Path(folder), 100, {}, stage.team).save(run.snapshot())
+    highest, saved = peak() - idle, sum(tensor.nbytes for tensor in state.flatten(run.state).values())
+    print(f"DoCoM, 100 agents, {topology}: saves {saved / unit:.1f} d floats an agent, peaks at {highest / unit:.1f} d")
+
+
+def sparse(_):
+    rows = scipy.sparse.random_array((20_000, 50_000), density=0.001, format="csr", rng=np.random.default_rng(0))
+    with tempfile.TemporaryDirectory() as folder:
+        file = str(Path(folder, "wide.libsvm"))
+        dump_svmlight_file(rows, rows @ np.random.default_rng(1).normal(size=50_000) > 0, file)
+        method = {"name": "cfgd-1", "compressor": "rand-k:50"}
+        run = start(file, 20, "iid", {"name": "logistic", "l2": 1e-4}, method, steps=1000)
+    time, _ = milliseconds_per_step(run, 50), run.evaluate()
+    print(f"20,000 x 50,000 sparse, 20 agents, CFGD: {time:.3g} ms a step, {peak() / 1e6:.0f} MB in all")
+
+
+def long_run(_):
+    run = start("digits", 10, "by-class", {"name": "softmax"}, DOCOM, eval_every=100)
+    used = []
+    for _ in range(200):
+        milliseconds_per_step(run, 100)
+        run.evaluate()
+        used.append(psutil.Process().memory_info().rss)
+    print(f"Memory from step 2,000 to step 20,000: {(used[-1] - used[19]) / 1e6:+.1f} MB")
+
+
+CASES = ["agents 1000", "agents 10000", "degree ring", "degree complete", "sparse -", "long_run -"]
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        globals()[sys.argv[1]](sys.argv[2])
+    else:
+        for case in CASES:
+            subprocess.run([sys.executable, __file__, *case.split()], check=True)

@@ -1,0 +1,39 @@
+import os
+
+# The suite runs several processes at once, and OpenMP's idle threads would spin against each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("THINWIRE_DATA"):
+        pytest.skip("THINWIRE_DATA is not set")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Calls the command line in this process, and returns its exit status, output and errors."""
+    import logging
+
+    from thinwire.cli import main
+
+    def call(*arguments):
+        monkeypatch.setattr("sys.argv", ["thinwire", *map(str, arguments)])
+        monkeypatch.setattr(logging.getLogger("thinwire"), "handlers", [])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return (ended.value.code or 0, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing takes seconds, and has its own tests."""
+    monkeypatch.setattr("thinwire.report.write_report", lambda folders, out, *_: out / "report.html")

@@ -1,0 +1,89 @@
+"""What each rank runs for `test_scripts.py`. Rank 0 saves what it found; without ranks, this is the simulator."""
+
+import copy
+import os
+import sys
+
+import torch
+import torch.nn.functional as F
+from methods.cases import CONTRACT
+from objectives.zoo import Custom, call, make_zoo, rows_of
+from torch import nn
+
+import thinwire as tw
+from thinwire.kernels import random
+from thinwire.testing.problem import shards
+
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+DOCOM = tw.DoCoM(lr=0.02, compressor="top-k:30%")
+
+
+def half_precision(zoo):
+    return zoo["plain"]._replace(model=copy.deepcopy(zoo["plain"].model).bfloat16())
+
+
+def every_model():
+    zoo, found = make_zoo(), {}
+    for name, case in zoo.items():
+        asked = []
+
+        def shard(agent, case=case, asked=asked):
+            asked.append(agent)
+            return case.shards[agent]
+
+        if RANK:  # all must start from rank 0's weights
+            nn.init.zeros_(next(case.model.parameters()))
+        methods = [DOCOM, tw.DetCGD2(batch_size=4, layerwise=True)] if name in ("dropout", "batch norm") else DOCOM
+        problem = tw.Problem(case.model, case.loss, shard, agents=3, test=shard)
+        result = tw.run(problem, methods, "path", steps=5, eval_every=5, worst_agent=name != "lenet5")
+        found[name] = {"metrics": result.metrics, "weights": result.model.state_dict(), "asked": sorted(set(asked))}
+    return found
+
+
+def one_rank_diverges():
+    inputs = [torch.full((4, 1), value) for value in (0.1, 0.1, 1e15)]
+    problem = tw.Problem(nn.Linear(1, 1), F.mse_loss, [(x, 0 * x) for x in inputs])
+    result = tw.run(problem, [tw.DSGD(lr=1.0), tw.DSGD(lr=1e-32, label="careful")], "path", steps=60, eval_every=60)
+    return [entry["runs"][0].get("message", "finished") for entry in result.summary["methods"].values()]
+
+
+def own_loop(case, method, steps):
+    """The mean model after the simulator's batches and dropout masks, through `Optimizer` if there are ranks."""
+    method = method.model_copy(update={"D": 0.1} if hasattr(method, "D") else {})
+    if SIZE == 1:
+        method = method.model_copy(update={"batch_size": 4, "initial_batch_size": 4})
+        result = tw.run(tw.Problem(*case[:3]), method, "ring", steps=steps, eval_every=steps, sampling="cyclic")
+        return result.model.state_dict(), result.metrics[-1]["bytes_per_agent"]
+    model, shard = copy.deepcopy(case.model), case.shards[RANK]
+    rows, dtype = len(rows_of(shard, slice(None))[1]), next(model.parameters()).dtype
+    if RANK:
+        nn.init.zeros_(next(model.parameters()))
+    optimizer = tw.Optimizer(model, method, tw.ring(3))
+
+    def closure():
+        inputs, targets = rows_of(shard, (4 * t + torch.arange(4)) % rows)
+        loss = case.loss(call(model, inputs.to(dtype) if torch.is_tensor(inputs) else inputs), targets)
+        loss.backward()
+        return loss
+
+    for t in range(steps + 1):
+        torch.manual_seed(int(random.make_keys(0, RANK, 1, t, random.DROPOUT)[0]))
+        (optimizer.step if t else optimizer.start)(closure)
+        if t == steps // 2:
+            optimizer.load_state_dict(optimizer.state_dict())
+    return optimizer.mean_model().state_dict(), float(optimizer.bytes_sent)
+
+
+def every_loop():
+    zoo = make_zoo()
+    model = Custom(lambda m, x: m.linear(x)[:, 0], linear=nn.Linear(8, 1, bias=False).double())
+    data = [(torch.tensor(inputs), torch.tensor(labels).double()) for inputs, labels in shards(3)]
+    logistic = zoo["plain"]._replace(model=model, loss=F.binary_cross_entropy_with_logits, shards=data)
+    found = {name: own_loop(logistic, method, 100) for name, (method, _) in CONTRACT.items()}
+    return found | {name: own_loop(case, DOCOM, 6) for name, case in (zoo | {"bfloat16": half_precision(zoo)}).items()}
+
+
+if __name__ == "__main__":
+    found = {"models": every_model(), "divergence": one_rank_diverges(), "loops": every_loop() if SIZE != 2 else {}}
+    if RANK == 0:
+        torch.save(found, sys.argv[1])

@@ -1,0 +1,55 @@
+"""A user's script on 2 and 3 processes, against the simulator."""
+
+import os
+import sys
+
+import pytest
+import torch
+from distributed import rank_script
+from support import ROOT, finish, start_rank, torchrun, wait_for
+
+from thinwire.testing.processes import require_same_metrics
+
+
+def test_run_and_optimizer_on_real_processes(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+    models, loops = rank_script.every_model(), rank_script.every_loop()
+    for size in (2, 3):
+        command = [sys.executable, rank_script.__file__, tmp_path / "found.pt"]
+        for status, errors in wait_for([start_rank(command, rank, size, tmp_path / str(size)) for rank in range(size)]):
+            assert status == 0, errors
+        found = torch.load(tmp_path / "found.pt", weights_only=True)
+        for name, expected in models.items():
+            require_same_metrics(expected["metrics"], found["models"][name]["metrics"], f"with {name} on {size}")
+            torch.testing.assert_close(found["models"][name]["weights"], expected["weights"], rtol=1e-9, atol=1e-12)
+            assert found["models"][name]["asked"] == ([0, 1] if size == 2 else [0])
+        assert [message[:26] for message in found["divergence"]] == ["agent 2 diverged at step 3", "finished"]
+    for name, expected in loops.items():
+        tolerance = {} if name == "bfloat16" else {"rtol": 1e-9, "atol": 1e-12}
+        torch.testing.assert_close(
+            found["loops"][name], expected, **tolerance, msg=lambda text, name=name: f"{name}: {text}"
+        )
+
+
+def test_the_own_loop_example_under_torchrun():
+    output = finish(torchrun(2, ROOT / "examples" / "own_loop.py"))
+    assert float(output.split("test accuracy ")[1].partition("%")[0]) > 90
+
+
+def test_the_text_example_trains_only_its_last_layer(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "a", "film", "book"]
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    base = transformers.BertModel(transformers.BertConfig(vocab_size=len(words), initializer_range=0.2, **sizes))
+    base.save_pretrained(tmp_path / "base")
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path / "base")
+    rows = [f"a {mood} {thing},{mood}" for mood in ("good", "bad") for thing in ("film", "book")]
+    (tmp_path / "texts.csv").write_text("\n".join(["text,label", *rows * 20]))
+    options = ["--model", tmp_path / "base", "--steps", 80, "--lr", 0.01, "--out", tmp_path / "tuned"]
+    output = finish(torchrun(2, ROOT / "examples" / "finetune_text.py", tmp_path / "texts.csv", *options))
+    assert "test accuracy 100.0%" in output
+    layers = zip(
+        base.encoder.layer, transformers.BertModel.from_pretrained(tmp_path / "tuned").encoder.layer, strict=True
+    )
+    assert [torch.equal(old.output.dense.weight, new.output.dense.weight) for old, new in layers] == [True, False]

@@ -1,0 +1,69 @@
+import math
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from thinwire.experiments.papers import PAPERS, cfgd
+from thinwire.experiments.papers.findings import cost_to_reach
+from thinwire.experiments.papers.reproduction import load_paper
+from thinwire.report import Results, read_results
+
+SHORT = ["--set", "method.steps=4", "--set", "eval_every=2"]
+OFFLINE = {
+    "docom-synthetic": SHORT,
+    "docom-rates": [
+        f"--case={name}" for name in ("nonconvex-1000", "nonconvex-3000", "convex-1000", "convex-3000", "exact")
+    ],
+}
+REAL = {name: SHORT for name in PAPERS if name not in OFFLINE}
+REAL["docom-mnist"] = [*SHORT, "--set", "worst_agent=['loss', 'test_accuracy']", "--set", "eval_every=4"]
+REAL["docom-femnist"] = ["--set", "method.steps=1", "--set", "method.batch_size=2"]
+
+
+@pytest.mark.parametrize("name", PAPERS)
+def test_each_experiment_ends_with_verdicts_and_a_figure(cli, tmp_path, no_report, request, name):
+    if name in REAL:
+        request.getfixturevalue("real_data")
+    status, output, errors = cli(
+        "reproduce", name, "--quick", "--out", tmp_path, "--set", "seed=0", *(OFFLINE | REAL)[name]
+    )
+    assert status == 0, errors
+    verdicts = read_results(next(tmp_path.rglob("summary.json")).parent).summary["verdicts"]
+    assert output.count("Verdicts") == 1
+    assert all(any(map(str.isdigit, verdict["measured"])) for verdict in verdicts)
+    assert (tmp_path / f"{name}.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("name", PAPERS)
+def test_each_experiment_prints_as_an_ordinary_file(cli, name):
+    assert tomllib.loads(cli("reproduce", name, "--print")[1])["title"]
+    assert name in cli("reproduce")[1]
+    assert load_paper(PAPERS[name], False, (), ())
+
+
+def test_a_full_run_says_how_long_it_will_take(cli, tmp_path, no_report):
+    errors = cli("reproduce", "docom-synthetic", "--out", tmp_path, *SHORT)[2]
+    assert errors.startswith("This takes about ")
+
+
+def curves(**speeds):
+    rows = [
+        {"method": label.replace("_", " "), "seed": 0, "step": step, "average_gradient": 1 / (speed * step)}
+        for label, speed in speeds.items()
+        for step in range(1, 1001)
+    ]
+    return Results(Path(), {}, rows)
+
+
+def test_verdicts_follow_the_curves():
+    results = curves(DCFGD_1=200, DCGD=1, **{"DCGD-mat": 4, "det-CGD 1": 400, "det-MARINA": 300})
+    verdicts = cfgd.distributed({"a1a-40": results}).verdicts
+    assert [(v.measured.split(" times")[0].split()[-1], v.holds) for v in verdicts] == [
+        ("200", True),
+        ("50", False),
+        ("0.5", False),
+        ("1.5", True),
+    ]
+    assert cost_to_reach(results, "DCGD", "average_gradient", 0.75, "step") == 1.5
+    assert cost_to_reach(results, "DCGD", "average_gradient", 0, "step") == math.inf

@@ -1,0 +1,33 @@
+"""Settings for every registered method, with what the contract may expect of it."""
+
+import thinwire as tw
+
+
+def tracks(state):
+    return state.y - state.v
+
+
+GOSSIP = {"lr": 0.1, "consensus_step": 0.2, "compressor": "rand-k:4"}
+SKETCH = {"compressor": "rand-k:4", "target": 1.0}
+# Without tracking or variance reduction a constant step ends in a neighbourhood of the optimum.
+NEAR = {"tolerance": 0.1, "keeps_mean": False}
+
+CONTRACT = {
+    "docom": (tw.DoCoM(**GOSSIP), {"zero_mean": tracks, "steps": 1500}),
+    "choco-sgd": (tw.ChocoSGD(lr=0.02, consensus_step=0.5, compressor="qsgd:4"), {"tolerance": 0.1}),
+    "beer": (tw.BEER(**GOSSIP), {"zero_mean": tracks, "steps": 1500}),
+    "motef": (tw.MoTEF(**GOSSIP, beta=0.5), {"zero_mean": tracks, "steps": 1500}),
+    "cedas": (tw.CEDAS(**GOSSIP, alpha=0.5), {"zero_mean": lambda state: state.z}),
+    "dsgd": (tw.DSGD(lr=0.05), {"tolerance": 0.05}),
+    "gnsd": (tw.GNSD(lr=0.1), {"zero_mean": tracks}),
+    "gt-hsgd": (tw.GTHSGD(lr=0.1), {"zero_mean": tracks}),
+    "detag": (tw.DeTAG(lr=0.1, rounds=2), {"zero_mean": tracks}),
+    "dag-gt": (tw.DAGGT(lr=0.05, v_min=0.25), {"zero_mean": tracks, "keeps_mean": False}),
+    "dmfw": (tw.DMFW(radius=2.0), {"tolerance": 0.02, "keeps_mean": False, "zero_mean": lambda s: s.mixed_y - s.v}),
+    "cfgd-1": (tw.CFGD1(**SKETCH), NEAR),
+    "cfgd-2": (tw.CFGD2(**SKETCH, preconditioner="inverse"), NEAR),
+    "det-cgd-1": (tw.DetCGD1(compressor="qsgd:3", target=1.0), NEAR),
+    "det-cgd-2": (tw.DetCGD2(**SKETCH), NEAR),
+    "det-marina": (tw.DetMARINA(compressor="rand-k:2"), {"keeps_mean": False}),
+    "ef21": (tw.EF21(lr=0.1, compressor="rand-k:4"), {"zero_mean": lambda state: state.g - state.mean}),
+}

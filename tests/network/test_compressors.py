@@ -1,0 +1,144 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import thinwire as tw
+from thinwire.compressors import make_compressor
+from thinwire.compressors.rand_k import RandK
+from thinwire.kernels.random import make_keys
+from thinwire.testing import check_compressor
+
+NAMES = ["none", "top-k:{k}", "top-k:{k},16-bit", "sign-top-k:{k}", "rand-k:{k}", "qsgd:1", "qsgd:5", "qsgd:16", "sign"]
+values = st.one_of(st.sampled_from([0.0, -0.0, 1.0, -1.0]), st.floats(-1e6, 1e6, width=32))
+
+
+@st.composite
+def rows_and_k(draw):
+    x = torch.tensor(draw(st.lists(values, min_size=1, max_size=70)))
+    return x, draw(st.sampled_from([1, len(x)]) | st.integers(1, len(x)))
+
+
+def context_for(x, keys=1):
+    return tw.Context(((len(x),),), x.dtype, 1, make_keys(0, 0, keys, 1, 16))
+
+
+def round_trip(name, x):
+    compressor, context = make_compressor(name), context_for(x)
+    return compressor.decode(compressor.encode(x, context), context)
+
+
+@pytest.mark.parametrize("option", ["", ",per-tensor"])
+@pytest.mark.parametrize(
+    "name", [name.format(k=k) for name in NAMES for k in ((1, "30%", "100%") if "{" in name else (1,))]
+)
+def test_contract(name, option):
+    check_compressor(name + option, draws=100 if name.startswith(("rand", "qsgd")) else 2)
+    assert str(make_compressor(name + option)) == name + option
+
+
+@pytest.mark.parametrize("name", ["rand-k:3", "qsgd:1", "rand-k:2,per-tensor"])
+def test_the_contraction_form_of_an_unbiased_compressor(name):
+    compressor, context = make_compressor(name), tw.Context(((6, 5), (10,)), torch.float32)
+    contraction = compressor.as_contraction(context)
+    assert contraction.delta(context) == pytest.approx(1 / (1 + compressor.omega(context)))
+    check_compressor(contraction, draws=100)
+
+
+def test_the_contract_catches_a_bias():
+    class Biased(RandK):
+        def compress(self, rows, context):
+            return None
+
+        def decode(self, data, context):
+            return 0.4 * super().decode(data, context)
+
+    with pytest.raises(AssertionError, match="biased"):
+        check_compressor(Biased(20))
+
+
+@given(rows_and_k(), st.sampled_from(NAMES), st.sampled_from([torch.float32, torch.float64]))
+def test_the_short_cut_is_the_round_trip(case, name, dtype):
+    x, compressor = case[0].to(dtype), make_compressor(name.format(k=case[1]))
+    block, context = torch.stack([x, x.flip(0), 0 * x]), context_for(x, keys=3)
+    direct = compressor.compress_change(block, torch.zeros_like(block), context).dense(len(x))
+    for row, key, expected in zip(block, context.keys, direct, strict=True):
+        own = tw.Context(context.shapes, dtype, 1, key[None])
+        data = compressor.encode(row, own)
+        assert len(data) == compressor.max_bytes(own)
+        assert torch.equal(compressor.decode(data, own), expected)
+    assert not direct[2].any()
+
+
+@given(rows_and_k())
+def test_top_k_keeps_the_largest_and_ties_go_to_the_lower_index(case):
+    x, k = case
+    kept = torch.zeros(len(x), dtype=torch.bool)
+    kept[sorted(range(len(x)), key=lambda j: -abs(x[j]))[:k]] = True
+    assert torch.equal(round_trip(f"top-k:{k}", x), x * kept)
+    signs = torch.where(x < 0, -1, 1) * kept
+    assert torch.allclose(round_trip(f"sign-top-k:{k}", x), signs * x[kept].abs().mean())
+
+
+@given(rows_and_k(), st.sampled_from(["top-k:{k}", "top-k:{k},16-bit", "sign-top-k:{k}", "sign"]))
+def test_deterministic_compressors_contract(case, name):
+    x, name = case[0], name.format(k=case[1])
+    error, delta = (x - round_trip(name, x)).double().square().sum(), make_compressor(name).delta(context_for(x))
+    assert error <= (1 - delta + 1e-6) * x.double().square().sum() + 1e-70
+
+
+@given(st.integers(1, 10**9), st.floats(0, 1))
+def test_lengths_meet_their_formulas(d, share):
+    k, context = max(1, int(d * share**8)), tw.Context(((d,),), torch.float32)
+    positions = min(d, k * (2 + math.log2(d / k)))
+    bits = {"none": 32 * d, f"top-k:{k}": 32 * k + positions, f"sign-top-k:{k}": k + positions + 32}
+    for name, limit in (bits | {f"rand-k:{k}": 32 * k, "qsgd:4": 5 * d + 32, "sign": d + 32}).items():
+        assert make_compressor(name).max_bytes(context) <= limit / 8 + 8
+
+
+@pytest.mark.parametrize("name", ["top-k:3", "sign-top-k:3", "rand-k:100000"])
+def test_positions_beyond_what_a_float_can_count(name):
+    d = 2**24 + 5
+    if name.startswith("rand"):
+        kept = round_trip(name, torch.ones(d)).nonzero()[:, 0]
+        assert (len(kept), (kept % 2).float().mean()) == (100_000, pytest.approx(0.5, abs=0.01))
+    else:
+        x = torch.zeros(d).index_fill_(0, torch.tensor([1, d - 4, d - 2]), -2.0)
+        assert torch.equal(round_trip(name, x), x)
+
+
+@pytest.mark.parametrize(("share", "d", "k"), [("5%", 79_510, 3975), ("29%", 100, 29), ("0.1%", 10, 1)])
+def test_a_share_rounds_down_exactly(share, d, k):
+    assert make_compressor(f"rand-k:{share}").max_bytes(tw.Context(((d,),), torch.float32)) == 4 * k
+
+
+@given(st.sampled_from(NAMES), st.integers(0, 2**32), st.integers(-2, 2))
+def test_a_decoder_refuses_or_reads_any_bytes(name, seed, extra):
+    compressor, context = make_compressor(name.format(k=5)), tw.Context(((90,),), torch.float32)
+    data = np.random.default_rng(seed).bytes(compressor.max_bytes(context) + extra)
+    try:
+        outcome = compressor.decode(data, context).shape
+    except ValueError:
+        outcome = "refused"
+    assert outcome in (["refused"] if extra else ["refused", (90,)])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("topk:5", "Did you mean 'top-k'"),
+        ("top-k", "top-k:K"),
+        ("top-k:0", "k must be"),
+        ("top-k:0.05", "k must be"),
+        ("top-k:101%", "k must be"),
+        ("qsgd:0", "1 to 16 bits"),
+        ("sign,16-bit", "only top-k"),
+        ("sign,per-layer", "per-tensor"),
+    ],
+)
+def test_bad_names(name, message):
+    with pytest.raises(tw.InputError, match=message):
+        make_compressor(name)

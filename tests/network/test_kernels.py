@@ -1,0 +1,93 @@
+"""The compiled loops against the plain PyTorch path, which serves CUDA."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from methods.cases import CONTRACT
+from scipy.stats import chisquare
+from support import make_stage, start_run
+
+import thinwire as tw
+from thinwire import kernels
+from thinwire.kernels import random
+from thinwire.kernels.select import top_k
+from thinwire.testing.problem import shards
+from thinwire.testing.processes import require_same_metrics
+
+METHODS = [method for method, _ in CONTRACT.values()]
+METHODS += [tw.DoCoM(lr=0.05, compressor=name, label=name) for name in ("top-k:3", "sign-top-k:3,per-tensor", "none")]
+
+
+@given(
+    st.integers(1, 30_000),
+    st.floats(0, 1),
+    st.sampled_from(["normal", "ties", "sorted", "sparse", "nan"]),
+    st.booleans(),
+)
+def test_top_k_is_a_stable_sort(d, share, kind, double):
+    generator, k = torch.Generator().manual_seed(d), max(1, int(d * share**3))
+    x, base = torch.randn(2, 2, d, generator=generator, dtype=torch.float64 if double else torch.float32)
+    x = {"ties": x.round(), "sorted": x.sort().values, "sparse": x * (x > 2.5), "nan": x.where(x < 3, torch.nan)}.get(
+        kind, x
+    )
+    for minus in (None, base):
+        rows = x if minus is None else x - minus
+        expected = rows.abs().sort(descending=True, stable=True).indices[:, :k].sort().values
+        positions, values = top_k(x, k, minus)
+        assert torch.equal(positions, expected)
+        torch.testing.assert_close(values, rows.gather(1, expected), rtol=0, atol=0, equal_nan=True)
+
+
+def test_draws_depend_on_the_key_alone():
+    keys = random.make_keys(7, 0, 6, 3, random.BATCH)
+    assert np.array_equal(keys[4:], random.make_keys(7, 4, 2, 3, random.BATCH))
+    others = [random.make_keys(*key) for key in ((8, 0, 6, 3, 0), (7, 0, 6, 4, 0), (7, 0, 6, 3, 1))]
+    assert len(set(np.concatenate([keys, *others, random.split_keys(keys, 0)]))) == 30
+    # SplitMix64's first output from the seed 0. Stored runs resume only while these bits stay the same.
+    assert random.uniform(np.zeros(1, np.uint64), 1)[0, 0] == (0xE220A8397B1DCDAF >> 11) * 2.0**-53
+
+
+def test_draws_are_uniform():
+    keys = random.make_keys(0, 0, 20_000, 0, 0)
+    subsets = random.subsets(keys, 6, 3)
+    counts = np.unique((1 << subsets).sum(1), return_counts=True)[1]
+    assert len(counts) == 20
+    assert chisquare(counts).pvalue > 0.001
+    assert chisquare(np.bincount(random.integers(keys, np.full(len(keys), 7), 3).ravel())).pvalue > 0.001
+
+
+@pytest.mark.parametrize("graph", ["star", "complete"])
+def test_the_plain_path_gives_the_same_run(graph, monkeypatch):
+    problem, settings = (
+        tw.Problem("logistic", None, shards(6), l2=0.1),
+        {"steps": 6, "eval_every": 6, "dtype": "float64"},
+    )
+    compiled = tw.run(problem, METHODS, graph, **settings).metrics
+    monkeypatch.setattr(kernels, "is_compiled", lambda tensor: False)
+    plain = tw.run(problem, METHODS, graph, **settings).metrics
+    for row in (*compiled, *plain):
+        del row["samples_per_agent"]  # through autograd, each moved point costs a gradient
+    require_same_metrics(compiled, plain, "on the plain path")
+
+
+@pytest.mark.parametrize("model", ["logistic", "mlp"])
+@pytest.mark.parametrize("method", METHODS, ids=lambda method: method.label or method.name)
+def test_a_step_never_reads_from_its_device(method, model, monkeypatch):
+    """A meta tensor holds no values, so whatever would make a GPU synchronise raises here."""
+    monkeypatch.setattr("thinwire.training.stage.choose_device", lambda name: torch.device("meta"))
+    stage = make_stage(tw.Problem(model, None, shards(6), nonconvex=0.1), "complete", torch.float32)
+    changes = {"D": 0.1, "batch_size": 4} if hasattr(method, "D") else {}
+    run = start_run(method.model_copy(update=changes), stage)
+    for t in (1, 2):
+        run.network.begin(t)
+        run.method.step(run.state, t, run.objective, run.network)
+    assert run.x.is_meta
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_gives_the_same_run():
+    problem = tw.Problem("logistic", None, shards(6), l2=0.1)
+    runs = [tw.run(problem, METHODS, "ring", steps=6, dtype="float64", device=name).metrics for name in ("cpu", "cuda")]
+    assert [row["loss"] for row in runs[1]] == pytest.approx([row["loss"] for row in runs[0]], rel=1e-9)

@@ -1,0 +1,156 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from objectives.zoo import SIZES, call, make_zoo, rows_of
+from support import make_stage, timeless
+from torch import nn
+
+import thinwire as tw
+from thinwire.kernels import random
+
+ZOO = make_zoo()
+DOCOM = tw.DoCoM(lr=0.02, batch_size=4, compressor="top-k:30%")
+
+
+def problem(name, **options):
+    return tw.Problem(*ZOO[name][:3], **options)
+
+
+def plain_loop(case, x, rows, keys):
+    """Each agent's gradient and buffers, from a copy of the module and `backward`."""
+    for point, shard, picked, key in zip(x, case.shards, rows, keys, strict=True):
+        model = copy.deepcopy(case.model)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        nn.utils.vector_to_parameters(point.clone(), trained)
+        inputs, targets = rows_of(shard, picked)
+        torch.manual_seed(key)
+        case.loss(call(model, inputs), targets).backward()
+        slopes = [torch.zeros_like(p) if p.grad is None else p.grad for p in trained]
+        yield nn.utils.parameters_to_vector(slopes) + 0.01 * point, list(model.buffers())
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_gradients_are_those_of_a_plain_loop(name, caplog):
+    stage = make_stage(problem(name, l2=0.01))
+    objective = stage.objective
+    x = stage.start() + 0.05 * torch.randn(3, objective.size, dtype=torch.float64)
+    keys, everything = objective.keys(1, random.DROPOUT).tolist(), [[0, 0], *map(torch.arange, SIZES[1:])]
+    for size, rows in ((5, torch.tensor(objective.draw(1, 5))), ("full", everything)):
+        objective.restart(size)
+        objective.gradient(2 * x, 1)  # a step's first gradient must leave no trace in its second
+        gradients = objective.gradient(x, 1)
+        for i, (gradient, buffers) in enumerate(plain_loop(ZOO[name], x, rows, keys)):
+            torch.testing.assert_close(gradients[i], gradient)
+            torch.testing.assert_close(objective.statistics[i], objective.buffers.flatten(torch.float64, buffers))
+    assert ("dense" if objective._is_dense else "loop" if objective._loops else "vmap") == ZOO[name].path
+    assert caplog.text.count("runs in a loop") == (ZOO[name].path == "loop")
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_a_resumed_run_is_the_unbroken_one(name, tmp_path, no_report):
+    def train(steps, **options):
+        return tw.run(problem(name), DOCOM, "ring", steps=steps, eval_every=3, **options)
+
+    before, generator = copy.deepcopy(ZOO[name].model.state_dict()), torch.get_rng_state()
+    unbroken = train(6)
+    train(3, out=tmp_path)
+    resumed = train(6, out=tmp_path, resume=True)
+    assert timeless(resumed.metrics) == timeless(unbroken.metrics)
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(ZOO[name].model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+@pytest.mark.parametrize("name", ["batch norm", "dropout", "lstm", "branch", "dict"])
+def test_server_methods_take_any_model(name):
+    method = tw.CFGD2(compressor="rand-k:1", layerwise=True, batch_size=4, lr=1.0)
+    assert tw.run(problem(name), method, steps=3).status == "finished"
+
+
+def test_frozen_parameters_stay_and_cost_nothing():
+    result = tw.run(problem("frozen"), tw.DSGD(lr=0.1), "ring", steps=5)
+    assert torch.equal(result.model[0].weight, ZOO["frozen"].model[0].weight)
+    assert result.metrics[-1]["bytes_per_agent"] == 5 * 2 * (6 * 3 + 3) * 8
+
+
+def test_tied_weights_stay_tied():
+    model = tw.run(problem("tied"), DOCOM, "ring", steps=5).model
+    assert model[0].weight is model[2].weight
+    assert not torch.equal(model[0].weight, ZOO["tied"].model[0].weight)
+
+
+def test_the_mean_models_statistics_are_those_of_the_pooled_data():
+    torch.manual_seed(0)
+    shards = [(torch.randn(500, 2) + shift, torch.randint(2, (500,))) for shift in (-3, 0, 6)]
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2))
+    model[0].running_mean.fill_(50)  # as if pretrained elsewhere
+    model[0].num_batches_tracked.fill_(2**40 + 1)
+    norm = tw.run(
+        tw.Problem(model, F.cross_entropy, shards), DOCOM.model_copy(update={"batch_size": 64}), "ring", steps=100
+    ).model[0]
+    pooled = torch.cat([inputs for inputs, _ in shards])
+    assert torch.allclose(norm.running_mean, pooled.mean(0), atol=0.1)
+    assert torch.allclose(norm.running_var, pooled.var(0), rtol=0.05)
+    assert (norm.num_batches_tracked.dtype, norm.num_batches_tracked) == (torch.int64, 2**40 + 101)
+
+
+def test_pretrained_statistics_serve_from_the_start_and_can_stay_frozen():
+    case = ZOO["batch norm"]
+    model = copy.deepcopy(case.model)
+    model[1].running_mean.normal_()
+    model[1].running_var.uniform_(2, 3)
+    model[1].eval()
+    result = tw.run(tw.Problem(model, case.loss, case.shards), DOCOM, "ring", steps=5)
+    losses = [case.loss(model(inputs), targets).item() for inputs, targets in case.shards]
+    assert result.metrics[0]["loss"] == pytest.approx(sum(losses) / 3)
+    assert torch.equal(result.model[1].running_var, model[1].running_var)
+
+
+@pytest.mark.parametrize("name", ["plain", "regression"])
+def test_bfloat16_weights_have_float32_state(name):
+    case = ZOO[name]
+    model = copy.deepcopy(case.model).bfloat16()
+    stage = make_stage(tw.Problem(model, case.loss, case.shards), dtype=None)
+    gradient = stage.objective.gradient(stage.start(), 1, "full")[2]
+    inputs, targets = case.shards[2]
+    case.loss(model(inputs.bfloat16()), targets.float() if name == "regression" else targets).backward()
+    assert torch.equal(gradient, nn.utils.parameters_to_vector(p.grad for p in model.parameters()).float())
+    # Each step is far below bfloat16's resolution, and they still add up.
+    trained = tw.run(tw.Problem(model, case.loss, case.shards), tw.DSGD(lr=2e-4), "ring", steps=200).model
+    assert trained[0].weight.dtype == torch.bfloat16
+    assert (trained[0].weight != model[0].weight).float().mean() > 0.5
+
+
+class Endless(torch.utils.data.Dataset):
+    reads = 0
+
+    def __len__(self):
+        return 10**12
+
+    def __getitem__(self, row):
+        self.reads += 1
+        return torch.rand(6) + row % 3, row % 3
+
+
+def test_a_dataset_is_read_a_batch_at_a_time_and_augmented_alike():
+    shards = [Endless(), Endless()]
+    stage = make_stage(tw.Problem(ZOO["plain"].model, F.cross_entropy, shards))
+    first, second = (stage.objective.gradient(stage.start(), 1, 8) for _ in range(2))
+    assert torch.equal(first, second)
+    assert sum(shard.reads for shard in shards) < 100
+
+
+def test_a_whole_shard_runs_in_chunks(monkeypatch):
+    stage = make_stage(problem("dataset"))
+    whole = stage.objective.gradient(stage.start(), 1, "full")
+    monkeypatch.setattr("thinwire.objectives.module.CHUNK_ROWS", 16)
+    objective = make_stage(problem("dataset")).objective
+    assert len(list(objective._chunks(objective.task.train, 2, None))) == 7
+    assert torch.allclose(objective.gradient(stage.start(), 1, "full"), whole)
+
+
+def test_a_model_that_does_not_fit_its_data_is_refused():
+    with pytest.raises(tw.InputError, match=r"the model or its loss failed.*shapes cannot be multiplied"):
+        tw.run(tw.Problem(nn.Linear(5, 3), F.cross_entropy, ZOO["plain"].shards), DOCOM, "ring", steps=1)

@@ -1,0 +1,104 @@
+"""What several test files share."""
+
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import tomli_w
+import torch
+
+import thinwire as tw
+from thinwire.experiments.experiment import load_experiments
+from thinwire.experiments.staging import make_job
+from thinwire.network.team import Team
+from thinwire.objectives.problem import make_task
+from thinwire.training.run import Run
+from thinwire.training.settings import RunSettings
+from thinwire.training.stage import Stage
+
+ROOT = Path(__file__).parents[1]
+TINY = ROOT / "tests" / "vectors" / "tiny.libsvm"
+THINWIRE = [sys.executable, "-m", "thinwire"]
+
+
+def write_experiment(folder, **changes):
+    """A small experiment file. A table in `changes` is laid over the default one."""
+    document = {
+        "steps": 20,
+        "eval_every": 10,
+        "data": {"source": str(TINY), "agents": 5},
+        "model": {"name": "logistic", "l2": 0.01},
+        "network": {"topology": "ring"},
+        "method": [{"name": "docom", "lr": 0.05, "batch_size": 4, "compressor": "top-k:3"}],
+    }
+    for key, value in changes.items():
+        document[key] = document.get(key, {}) | value if isinstance(value, dict) else value
+    path = folder / "experiment.toml"
+    path.write_text(tomli_w.dumps({key: value for key, value in document.items() if value is not None}))
+    return path
+
+
+def train_file(path, *assignments, case="", out=None, **options):
+    job = make_job(load_experiments(path, assignments)[case], Team(), out, **options)
+    job.check_start()
+    job.models = [model for *_, model in job.train()]
+    return job
+
+
+def make_stage(problem, graph="ring", dtype=torch.float64, seed=0, **settings):
+    task = make_task(problem, Team(), seed, dtype)
+    return Stage(task, tw.Graph(graph, task.agents), RunSettings(**{"steps": 100, **settings}), seed, Team())
+
+
+def start_run(method, stage):
+    return Run(stage.prepare(method), stage)
+
+
+def timeless(rows):
+    return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
+
+
+def finish(command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=400, check=False, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@cache
+def _can_isolate():
+    command = ["unshare", "--net", "--map-root-user", "ip", "link", "set", "lo", "up"]
+    return shutil.which("unshare") and subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+
+def isolated(*command):
+    """The command in a network namespace of its own, as torchrun listens on every interface."""
+    if not _can_isolate():
+        pytest.skip("needs network namespaces and iproute2")
+    script = 'ip link set lo up && GLOO_SOCKET_IFNAME=lo exec "$@"'
+    return ["unshare", "--net", "--map-root-user", "sh", "-c", script, "sh", *map(str, command)]
+
+
+def torchrun(processes, *arguments):
+    options = ["--nproc-per-node", processes, "--master-addr", "127.0.0.1"]
+    return isolated(sys.executable, "-m", "torch.distributed.run", *options, *arguments)
+
+
+def start_rank(command, rank, size, store):
+    """One rank on loopback, as `--processes` would start it, for tests that give each rank its own command."""
+    team = {"RANK": str(rank), "WORLD_SIZE": str(size), "THINWIRE_STORE": str(store), "GLOO_SOCKET_IFNAME": "lo"}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(list(map(str, command)), env=os.environ | team, text=True, **pipes)
+
+
+def wait_for(ranks):
+    """Each rank's exit status and errors."""
+    try:
+        return [(rank.wait(400), rank.stderr.read()) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.communicate()

@@ -1,0 +1,145 @@
+import errno
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from methods.cases import CONTRACT
+from support import timeless, train_file, write_experiment
+
+import thinwire as tw
+from thinwire.report import read_results
+from thinwire.testing.problem import shards
+from thinwire.training import files
+
+PROBLEM = tw.Problem("logistic", None, shards(5), l2=0.1)
+RELEASED = Path(__file__).with_name("format-1")
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    return write_experiment(tmp_path, steps=40, checkpoint_every=10, average_gradient=True)
+
+
+def saved(out):
+    return sorted(out.glob("checkpoints/*/*"))
+
+
+def assert_unbroken(out, experiment):
+    assert timeless(read_results(out).rows) == timeless(train_file(experiment).rows)
+
+
+def test_every_method_resumes_with_more_steps(tmp_path, no_report):
+    methods = [method.model_copy(update={"D": 0.1} if hasattr(method, "D") else {}) for method, _ in CONTRACT.values()]
+    options = {"graph": "ring", "eval_every": 10, "average_gradient": True}
+    tw.run(PROBLEM, methods, steps=15, out=tmp_path, **options)
+    resumed = tw.run(PROBLEM, methods, steps=30, out=tmp_path, resume=True, **options)
+    assert timeless(resumed.metrics) == timeless(tw.run(PROBLEM, methods, steps=30, **options).metrics)
+    assert read_results(tmp_path).rows == resumed.metrics
+
+
+def test_a_step_size_from_theory_is_kept_when_the_run_is_extended(tmp_path, no_report):
+    def root(**options):
+        return tw.run(PROBLEM, tw.CFGD1(target=1e3), **options).summary["methods"]["cfgd-1"]["runs"][0]["step_det_root"]
+
+    assert (
+        root(steps=50, out=tmp_path) == root(steps=200, out=tmp_path, resume=True) == pytest.approx(2 * root(steps=200))
+    )
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data[:-1] + b"\x55", lambda data: b"\xff" * 99]
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(experiment, tmp_path, caplog, damage):
+    train_file(experiment, "steps=30", out=tmp_path / "out")
+    older, newest = saved(tmp_path / "out")
+    assert "000000020" in older.name
+    newest.write_bytes(damage(newest.read_bytes()))
+    train_file(experiment, out=tmp_path / "out", resume=True)
+    assert "passing over the checkpoint of step 30" in caplog.text
+    assert_unbroken(tmp_path / "out", experiment)
+
+
+def test_with_no_whole_checkpoint_nothing_is_overwritten(experiment, tmp_path):
+    train_file(experiment, out=tmp_path / "out")
+    rows = (tmp_path / "out" / "metrics.csv").read_bytes()
+    for path in saved(tmp_path / "out"):
+        path.write_bytes(b"")
+    with pytest.raises(tw.InputError, match=r"no checkpoint in .* is whole"):
+        train_file(experiment, out=tmp_path / "out", resume=True)
+    assert (tmp_path / "out" / "metrics.csv").read_bytes() == rows
+
+
+@pytest.mark.parametrize("with_summary", [True, False])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("method.lr=0.1", "method.0.lr was 0.05 and is now 0.1"),
+        ("model.l2=0", "model.l2 was 0.01"),
+        ("seed=1", "seeds was"),
+        ("network.topology=star", "network.topology was 'ring'"),
+        ("steps=5", "steps is 5, and 'docom' has done 40"),
+    ],
+)
+def test_changed_settings_are_refused(experiment, tmp_path, change, message, with_summary):
+    train_file(experiment, out=tmp_path / "out")
+    if not with_summary:
+        (tmp_path / "out" / "summary.json").unlink()
+    with pytest.raises(tw.InputError, match=f"cannot resume: {message}"):
+        train_file(experiment, change, out=tmp_path / "out", resume=True)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(experiment, tmp_path, monkeypatch):
+    def save_until_full(tensors, path, metadata, save=files.save_file):
+        if "000000030" in path.name:
+            path.write_bytes(b"half a file")
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        save(tensors, path, metadata)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "save_file", save_until_full)
+        with pytest.raises(tw.RunError, match=r"No space left on device.*--resume"):
+            train_file(experiment, out=tmp_path / "out")
+    assert [path.name[5:14] for path in saved(tmp_path / "out")] == ["000000010", "000000020"]
+    train_file(experiment, out=tmp_path / "out", resume=True)
+    assert_unbroken(tmp_path / "out", experiment)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops(experiment, tmp_path, monkeypatch, number):
+    def begin(network, step, begin=tw.Network.begin):
+        begin(network, step)
+        if step == 17:
+            signal.raise_signal(number)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tw.Network, "begin", begin)
+        with pytest.raises(tw.RunError, match="stopped and saved at step 17"):
+            train_file(experiment, out=tmp_path / "out")
+    assert read_results(tmp_path / "out").summary["methods"]["docom"]["runs"][0]["status"] == "stopped"
+    train_file(experiment, out=tmp_path / "out", resume=True)
+    assert_unbroken(tmp_path / "out", experiment)
+
+
+def test_results_are_replaced_only_when_asked_and_other_files_stay(experiment, tmp_path):
+    train_file(experiment, out=tmp_path / "out")
+    (tmp_path / "out" / "models" / "mine.safetensors").write_text("mine")
+    with pytest.raises(tw.InputError, match="already holds results"):
+        train_file(experiment, out=tmp_path / "out")
+    with pytest.raises(tw.InputError, match="k = 99"):
+        train_file(experiment, "method.compressor=top-k:99", out=tmp_path / "out", overwrite=True)
+    assert len(saved(tmp_path / "out")) == 2
+    train_file(experiment, "steps=10", out=tmp_path / "out", overwrite=True)
+    assert (len(saved(tmp_path / "out")), len(read_results(tmp_path / "out").rows)) == (1, 2)
+    assert (tmp_path / "out" / "models" / "mine.safetensors").read_text() == "mine"
+
+
+def test_results_and_checkpoints_of_format_one_still_resume(tmp_path):
+    """The folder was written by the first release, and must never be written again."""
+    shutil.copytree(RELEASED / "out", tmp_path / "out")
+    before = read_results(tmp_path / "out").rows
+    resumed = train_file(RELEASED / "experiment.toml", "steps=20", out=tmp_path / "out", resume=True).rows
+    assert [row for row in resumed if row["step"] <= 10] == before
+    unbroken = train_file(RELEASED / "experiment.toml", "steps=20").rows
+    assert [row["loss"] for row in resumed] == pytest.approx([row["loss"] for row in unbroken], rel=1e-9)
