@@ -2,12 +2,12 @@
 
 import statistics
 import time
+from pathlib import Path
 
 from thinwire.experiments.experiment import make_experiment
 from thinwire.experiments.staging import make_stage
 from thinwire.network.team import Team
 from thinwire.training.run import Run
-from pathlib import Path
 
 
 def stage_of(source, agents, partition, model, method, **settings):

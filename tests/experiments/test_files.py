@@ -74,8 +74,8 @@ def test_a_users_model_loss_and_data_from_python_files(tmp_path):
     squared, absolute = train_file(path), train_file(path, "model.loss=mine.py:loss", "steps=1")
     assert (squared.models[0].weight.item(), squared.models[0].bias.item()) == pytest.approx((2, -1), abs=0.01)
     assert (squared.rows[0]["accuracy"], squared.rows[0]["loss"] != absolute.rows[0]["loss"]) == (None, True)
-    with pytest.raises(tw.InputError, match="1,000,000,000 agents"):
-        train_file(path, "data.agents=1000000000")
+    with pytest.raises(tw.InputError, match="1,000,000,000,000 agents"):
+        train_file(path, "data.agents=1_000_000_000_000")
 
 
 def test_the_model_is_saved_with_its_classes_columns_and_scaling(tmp_path):

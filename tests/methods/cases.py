@@ -17,7 +17,10 @@ CONTRACT = {
     "choco-sgd": (tw.ChocoSGD(lr=0.02, consensus_step=0.5, compressor="qsgd:4"), {"tolerance": 0.1}),
     "beer": (tw.BEER(**GOSSIP), {"zero_mean": tracks, "steps": 1500}),
     "motef": (tw.MoTEF(**GOSSIP, beta=0.5), {"zero_mean": tracks, "steps": 1500}),
-    "cedas": (tw.CEDAS(**GOSSIP, alpha=0.5), {"zero_mean": lambda state: state.z}),
+    "cedas": (
+        tw.CEDAS(lr=0.1, consensus_step=0.2, alpha=0.5, compressor="qsgd:4"),
+        {"zero_mean": lambda state: state.z},
+    ),
     "dsgd": (tw.DSGD(lr=0.05), {"tolerance": 0.05}),
     "gnsd": (tw.GNSD(lr=0.1), {"zero_mean": tracks}),
     "gt-hsgd": (tw.GTHSGD(lr=0.1), {"zero_mean": tracks}),

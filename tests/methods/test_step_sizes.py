@@ -86,11 +86,12 @@ def test_optimal_has_the_largest_determinant(agents, compressor):
 @pytest.mark.parametrize("preconditioner", SHAPES)
 def test_marinas_rule(preconditioner):
     D, _ = prepared(tw.DetMARINA(preconditioner=preconditioner, compressor="rand-k:3", p=0.2), 3)
-    L = np.mean(smoothness(3), 0)
-    b = np.mean([top(L_i) * top(L_i, L) for L_i in smoothness(3)])
+    L, own = np.mean(smoothness(3), 0), smoothness(3)
+    if preconditioner == "scalar":
+        L, own = top(L) * np.eye(8), [top(L_i) * np.eye(8) for L_i in own]
+    b = np.mean([top(L_i) * top(L_i, L) for L_i in own])
     used = top(((1 - 0.2) / (3 * 0.2) * b * top(over_all_sketches(D, 3) - D) + 1) * L, np.linalg.inv(D))
-    assert used <= 1 + 1e-9
-    assert preconditioner == "scalar" or used == pytest.approx(1)
+    assert used == pytest.approx(1)
 
 
 def test_another_unbiased_compressor_uses_its_variance_constant():

@@ -48,6 +48,13 @@ def test_the_contraction_form_of_an_unbiased_compressor(name):
     check_compressor(contraction, draws=100)
 
 
+def test_per_tensor_sends_a_small_tensor_whole():
+    context = tw.Context(((6, 5), (2,)), torch.float32)
+    assert make_compressor("rand-k:3,per-tensor").max_bytes(context) == 4 * (3 + 2)
+    with pytest.raises(tw.InputError, match="k = 33 is above the 32"):
+        make_compressor("rand-k:33,per-tensor").max_bytes(context)
+
+
 def test_the_contract_catches_a_bias():
     class Biased(RandK):
         def compress(self, rows, context):

@@ -93,7 +93,7 @@ def test_the_output_may_be_a_uniformly_chosen_iterate():
 
 
 def test_the_folder_holds_what_the_result_does(tmp_path):
-    method = DOCOM.model_copy(update={"label": '=cmd|"../x",\n<b>'})
+    method = DOCOM.model_copy(update={"label": '=cmd|"../x",\n<blink>'})
     result = tw.run(problem(), method, "ring", steps=5, out=tmp_path)
     with (tmp_path / "metrics.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
@@ -101,10 +101,14 @@ def test_the_folder_holds_what_the_result_does(tmp_path):
     assert (rows[0]["method"], rows[0]["test_accuracy"]) == ("'" + method.label, "")
     summary = json.loads((tmp_path / "summary.json").read_text())
     (run,) = summary["methods"][method.label]["runs"]
-    assert (summary["format"], run["status"], run["model"]) == (1, "finished", "models/1-cmd-x-b-seed-0.safetensors")
+    assert (summary["format"], run["status"], run["model"]) == (
+        1,
+        "finished",
+        "models/1-cmd-x-blink-seed-0.safetensors",
+    )
     assert summary["settings"]["method"][0]["consensus_step"] > 0
     torch.testing.assert_close(load_file(tmp_path / run["model"]), dict(result.model.state_dict()))
-    assert "<b>" not in (tmp_path / "report.html").read_text()
+    assert "<blink>" not in (tmp_path / "report.html").read_text()
 
 
 def test_a_diverged_method_keeps_its_rows_and_the_next_one_runs():

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -107,14 +107,6 @@ class Compressor(ABC):
 
         as_text = core_schema.plain_serializer_function_ser_schema(str)
         return core_schema.no_info_plain_validator_function(make_compressor, serialization=as_text)
-
-    if TYPE_CHECKING:  # and this tells type checkers so
-
-        def __get__(self, instance: object, owner: object) -> Self:
-            return self
-
-        def __set__(self, instance: object, value: "Compressor | str") -> None:
-            return None
 
 
 class Shrunk(Compressor):

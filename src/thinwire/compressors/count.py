@@ -23,9 +23,12 @@ class Count:
     def of(self, d: int) -> int:
         if self._share is not None:
             return max(1, d * self._share.numerator // self._share.denominator)
-        if int(self._text) > d:
+        if self.exceeds(d):
             raise InputError(f"k = {self} is above the {d} values to choose from. Use at most {d}, or a share like 5%")
         return int(self._text)
+
+    def exceeds(self, d: int) -> bool:
+        return self._share is None and int(self._text) > d
 
     def __str__(self) -> str:
         return self._text

@@ -1,5 +1,6 @@
 """Any compressor, applied to each parameter tensor by itself."""
 
+import copy
 import math
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from thinwire.compressors.base import Compressor, Context
+from thinwire.compressors.count import Count
 from thinwire.compressors.packing import split
 from thinwire.errors import InputError
 from thinwire.kernels.random import split_keys
@@ -21,7 +23,7 @@ class PerTensor(Compressor):
         self.inner, self.shrink = inner, shrink
 
     def compress(self, rows: Tensor, context: Context) -> Entries | None:
-        parts = [(span, inner.compress(rows[:, span], part)) for span, inner, part in self._parts(context)]
+        parts = [(span, inner.compress(rows[:, span], part)) for span, inner, part in self.parts(context)]
         values, positions = [], []
         for span, compressed in parts:
             if compressed is None:
@@ -32,43 +34,49 @@ class PerTensor(Compressor):
         return Entries(torch.cat(values, 1), torch.cat(positions, 1))
 
     def positions(self, context: Context) -> np.ndarray | None:
-        found = [(span.start, inner.positions(part)) for span, inner, part in self._parts(context)]
+        found = [(span.start, inner.positions(part)) for span, inner, part in self.parts(context)]
         known = [start + positions for start, positions in found if positions is not None]
         return np.hstack(known) if len(known) == len(found) else None
 
     def encode(self, x: Tensor, context: Context) -> bytes:
-        return b"".join(inner.encode(x[span], part) for span, inner, part in self._parts(context))
+        return b"".join(inner.encode(x[span], part) for span, inner, part in self.parts(context))
 
     def decode(self, data: bytes, context: Context) -> Tensor:
-        parts = list(self._parts(context))
+        parts = list(self.parts(context))
         pieces = split(data, *(inner.max_bytes(part) for _, inner, part in parts))
         return torch.cat([inner.decode(piece, part) for piece, (_, inner, part) in zip(pieces, parts, strict=True)])
 
     def max_bytes(self, context: Context) -> int:
-        return sum(inner.max_bytes(part) for _, inner, part in self._parts(context))
+        return sum(inner.max_bytes(part) for _, inner, part in self.parts(context))
 
     def delta(self, context: Context) -> float | None:
-        deltas = [inner.delta(part) for _, inner, part in self._parts(context)]
+        deltas = [inner.delta(part) for _, inner, part in self.parts(context)]
         return None if None in deltas else min(delta or 0.0 for delta in deltas)
 
     def omega(self, context: Context) -> float | None:
-        omegas = [inner.omega(part) for _, inner, part in self._parts(context)]
+        omegas = [inner.omega(part) for _, inner, part in self.parts(context)]
         return None if None in omegas else max(omega or 0.0 for omega in omegas)
 
     def initial_state(self, context: Context) -> dict[str, Tensor]:
-        states = (inner.initial_state(part) for _, inner, part in self._parts(context))
+        states = (inner.initial_state(part) for _, inner, part in self.parts(context))
         return {f"{index}.{name}": value for index, state in enumerate(states) for name, value in state.items()}
 
     def as_contraction(self, context: Context) -> Compressor:
         return PerTensor(self.inner, shrink=True)  # each tensor by its own 1 + ω
 
-    def _parts(self, context: Context) -> Iterator[tuple[slice, Compressor, Context]]:
+    def parts(self, context: Context) -> Iterator[tuple[slice, Compressor, Context]]:
+        """Each tensor's place in the row, its compressor and its context."""
         start = 0
         for index, shape in enumerate(context.shapes):
             prefix, stop = f"{index}.", start + math.prod(shape)
             state = {name.removeprefix(prefix): v for name, v in context.state.items() if name.startswith(prefix)}
             part = Context((shape,), context.dtype, context.step, split_keys(context.keys, index), state)
-            yield slice(start, stop), self.inner.as_contraction(part) if self.shrink else self.inner, part
+            inner = self.inner
+            if isinstance(count := getattr(inner, "k", None), Count) and count.exceeds(stop - start):
+                count.of(context.size)  # a small tensor is sent whole, but a count above them all is a mistake
+                inner = copy.copy(inner)
+                vars(inner)["k"] = Count("100%")
+            yield slice(start, stop), inner.as_contraction(part) if self.shrink else inner, part
             start = stop
 
     def __str__(self) -> str:

@@ -71,7 +71,7 @@ def _merged(base: Table, changes: Table) -> Table:
 
 
 def overridden(document: Table, assignments: Sequence[str]) -> Table:
-    """The document after each `KEY=VALUE`. `method.KEY` sets every method; `method.0.KEY` or `method.LABEL.KEY`, one."""
+    """After each `KEY=VALUE`. `method.KEY` sets all methods; `method.0.KEY` or `method.LABEL.KEY` sets one."""
     document = copy.deepcopy(document)
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))

@@ -36,9 +36,11 @@ def make_stage(experiment: Experiment, seed: int, team: Team) -> Stage:
     settings, folder, penalties = experiment.data, experiment.path.parent, experiment.model
     dtype = getattr(torch, experiment.settings.dtype or "float32")
     with team.sharing_errors():
-        if (settings.agents or 0) > MANY_SITES and is_plugin(settings.source):  # ask one before asking them all
+        if (
+            settings.agents and settings.agents > MANY_SITES and is_plugin(settings.source)
+        ):  # ask one before asking them all
             one = load_data(settings, folder, seed, lambda agents: team.block(agents)[:1])
-            require_room(_model(experiment, one.schema, seed)[0], one.agents, experiment.methods, team)
+            require_room(_model(experiment, one.schema, seed)[0], settings.agents, experiment.methods, team)
         data = load_data(settings, folder, seed, team.block, team.gather)
         module, model = _model(experiment, data.schema, seed)
         require_room(module, data.agents, experiment.methods, team)

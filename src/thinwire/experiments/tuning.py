@@ -158,7 +158,7 @@ class Search:
 
 def _space(method: Method, compression: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """The method's own settings, and ranges around them."""
-    start, space, between = {}, {}, optuna.distributions.FloatDistribution
+    start, space, between = dict[str, Any](), dict[str, Any](), optuna.distributions.FloatDistribution
     ranges = {"lr": (1 / 10, 100), "step_scale": (1 / 3, 1000), "consensus_step": (1 / 5, 10), "beta": (1 / 20, 100)}
     for key, (down, up) in ranges.items():
         schedule = getattr(method, key, None)

@@ -79,7 +79,7 @@ def fractional_gradients(
 
 @njit(cache=True, inline="always")
 def _own(points: np.ndarray, agent: int) -> np.ndarray:
-    return points[min(np.int64(agent), len(points) - 1)]
+    return points[np.minimum(np.int64(agent), len(points) - 1)]
 
 
 @njit(cache=True, fastmath=REORDER)

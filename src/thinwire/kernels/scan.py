@@ -17,7 +17,7 @@ def append_large(
     typing: Any, row: Any, minus: Any, start: Any, threshold: Any, table: Any, found: Any, count: Any
 ) -> Any:
     """For the LANES entries of `row - minus` from `start`: write the positions of those whose magnitude's bits reach
-    `threshold` to `found[count:]`, and return the new count. `found` needs LANES places to spare; `table` is SET_BITS."""
+    `threshold` to `found[count:]`, and return the new count. `found` needs LANES spare places; `table` is SET_BITS."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def vector_at(argument: int, index: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from numbers import Real
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, StrictInt, model_serializer, model_validator
 
@@ -42,12 +42,6 @@ class Schedule(Settings):
     @model_serializer(mode="wrap")
     def _as_number(self, serialize: Any) -> Any:
         return "auto" if self is AUTO else serialize(self) if self.warmup or self.decay_at else self.value
-
-    if TYPE_CHECKING:  # tells type checkers that a setting of this type also takes a number or a dict
-
-        def __get__(self, instance: object, owner: object) -> Self: ...
-
-        def __set__(self, instance: object, value: "Schedule | float | dict[str, Any]") -> None: ...
 
 
 def _at_most_one(schedule: Schedule) -> Schedule:

@@ -88,7 +88,7 @@ class CompressedGossip:
 def safe_consensus_step(network: Network, compressor: Compressor) -> float:
     """A consensus step in proportion to the share of a Gaussian vector's energy that the compressor passes on.
 
-    The worst-case δ is far too cautious. This rule gives the DoCoM paper's tuned steps for top-5% and top-10% on a ring.
+    The worst-case δ is far too cautious. This gives the DoCoM paper's tuned steps for top-5% and top-10% on a ring.
     """
     context = network.context
     contraction = compressor.as_contraction(context)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,7 +27,7 @@ class Processes(Team):
         self._store = dist.PrefixStore(self._meet(dist.PrefixStore("thinwire", store)), store)
         self._tags: dict[tuple[str, int], int] = {}
         with self._naming_the_lost():
-            self._group = dist.ProcessGroupGloo(self._store, rank, size, timedelta(seconds=timeout))
+            self._group: Any = dist.ProcessGroupGloo(self._store, rank, size, timedelta(seconds=timeout))
 
     def post(self, outgoing: dict[int, bytes], expected: dict[int, int]) -> Callable[[], dict[int, bytes]]:
         inbox = {rank: torch.zeros(length, dtype=torch.uint8) for rank, length in expected.items()}

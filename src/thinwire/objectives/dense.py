@@ -2,7 +2,7 @@
 
 The module's own `forward` runs once. Each linear layer in it becomes one batched product with the agents' weights, and
 its gradient goes straight into their rows. That is right only if no operation mixes rows, so any operation that is not
-known to be safe raises `NotDenseError`. `vmap` takes any operation, but its overhead is as large as such a network's work.
+known to be safe raises `NotDenseError`. `vmap` takes any, but its overhead is as large as such a network's work.
 """
 
 from typing import Any
@@ -31,18 +31,13 @@ class DenseLayers(TorchFunctionMode):
         self._layers: list[tuple[Tensor, Tensor, Tensor, Tensor | None]] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if function is F.linear:
-            return self._linear(*args, **(kwargs or {}))
-        result = function(*args, **(kwargs or {}))
-        if function in ASKING:
-            return result
-        is_safe = (
-            (function in ENTRYWISE and all(self._holds_rows(arg) and arg.shape == result.shape for arg in args))
-            or (function in RESHAPING and self._holds_rows(args[0]) and self._holds_rows(result))
-            or (function is F.log_softmax and kwargs["dim"] in (1, -1) and result.dim() > 1)
-            or (function is F.dropout and not (kwargs["training"] and kwargs["p"]))
-        )
-        if not is_safe:
+            return self._linear(*args, **kwargs)
+        if not self._is_safe(function, args, kwargs):  # asked first, as it might change a buffer or draw numbers
+            raise NotDenseError
+        result = function(*args, **kwargs)
+        if function in RESHAPING and not self._holds_rows(result):
             raise NotDenseError
         return result
 
@@ -70,6 +65,15 @@ class DenseLayers(TorchFunctionMode):
         offset = offset.expand(len(x), inputs.shape[1], len(weight)).requires_grad_()
         self._layers.append((offset, inputs.detach(), weight, bias))
         return torch.baddbmm(offset, inputs, self._parameters.view(x, weight).mT).view(*input.shape[:-1], -1)
+
+    def _is_safe(self, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        if function in ENTRYWISE:  # a plain number is refused too, as it may be the count of rows
+            return all(self._holds_rows(arg) and arg.shape == args[0].shape for arg in args) and "other" not in kwargs
+        if function is F.log_softmax:
+            return kwargs["dim"] in (1, -1) and args[0].dim() > 1
+        if function is F.dropout:
+            return not (kwargs["training"] and kwargs["p"])
+        return function in ASKING or (function in RESHAPING and self._holds_rows(args[0]))
 
     def _holds_rows(self, value: Any) -> bool:
         return type(value) is Tensor and value.shape[:1] == (self._rows,)

@@ -43,7 +43,7 @@ class Caputo:
         return (1 + roots) / 2, weights / weights.sum()
 
     def error_bound(self, smoothness: float) -> float:
-        """K |mu|: the most that a coordinate's fractional derivative differs from the ordinary one, as a share of it."""
+        """K |mu|: the most that a fractional derivative differs from the ordinary one, as a share of it."""
         return smoothness * ((1 - self.order) / (2 - self.order) + abs(self.delta)) * abs(self.mu)
 
     def of_sum(self, terms: Sequence[Function], x: Tensor, coordinates: Tensor, at_once: int) -> Tensor:

@@ -75,7 +75,11 @@ class ModuleObjective(SampledObjective):
         count = max(len(shards.sizes), len(x) if x.dim() == 2 else 1)
         points, statistics = x.expand(count, -1), statistics.expand(count, -1)
         scores, total = Scores(), torch.zeros_like(points[0]) if gradient else None
-        measures = {"loss": self.task.loss, "accuracy": partial(accuracy, loss=self.task.loss), **self.task.metrics}
+        measures: dict[str, Any] = {
+            "loss": self.task.loss,
+            "accuracy": partial(accuracy, loss=self.task.loss),
+            **self.task.metrics,
+        }
         _ = self._chunk_rows  # measured in training mode
         with self._call.evaluating(), torch.set_grad_enabled(gradient):
             for i, key in enumerate(random.make_keys(self.seed, self.local.start, count, 0, random.PROBE).tolist()):
@@ -112,7 +116,7 @@ class ModuleObjective(SampledObjective):
         if size > 1:
             try:
                 for agents in even_parts(len(x), size):
-                    self._group(agents, *(part[agents] for part in (x, rows, result, statistics)))
+                    self._group(agents, x[agents], rows[agents], result[agents], statistics[agents])
                 return True
             except Exception as error:
                 statistics.copy_(self._statistics_before)
@@ -223,7 +227,10 @@ class ModuleObjective(SampledObjective):
 
         def kept(rows: int) -> int:
             sizes: list[int] = []
-            hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t)
+            # Nothing is differentiated here, so the hook can keep a tensor's size in its place.
+            hooks = torch.autograd.graph.saved_tensors_hooks(
+                lambda saved: sizes.append(saved.nbytes), lambda kept: kept
+            )
             batch = self._call.convert(self.task.train.take(0, np.arange(rows) % self.sizes[0]))
             map_tensors(lambda value: sizes.append(getattr(value, "nbytes", 0)), batch)
             with hooks, torch.enable_grad():

@@ -21,7 +21,7 @@ CURVATURE_ROWS = 512
 
 @dataclass
 class Scores:
-    """Models on shards. `sums` holds, for "loss", "accuracy" and each user's metric, one sum over the rows per shard."""
+    """`sums` holds, for "loss", "accuracy" and each user's metric, each shard's sum over its rows."""
 
     sums: dict[str, np.ndarray] = field(default_factory=dict)
     gradient: Tensor | None = None

@@ -32,7 +32,6 @@ def sketches(compressor: Compressor, context: Context) -> list[Sketch]:
     """One for each parameter tensor if the compressor works per tensor, or else one in all."""
     compressor.as_unbiased(context)
     if isinstance(compressor, PerTensor):
-        parts = (Context((shape,), context.dtype) for shape in context.shapes)
-        return [sketches(compressor.inner, part)[0] for part in parts]
+        return [sketches(inner, part)[0] for _, inner, part in compressor.parts(context)]
     k = compressor.k.of(context.size) if isinstance(compressor, RandK) else None
     return [Sketch(context.size, compressor.omega(context) or 0.0, k)]

@@ -27,7 +27,7 @@ GUARANTEE_ENDS = 0.236  # √5 - 2, where the constant c of the paper's theorem 
 
 
 class StepSize:
-    """A block-diagonal `D`, whose blocks are diagonal (1-D) or dense. `D @ g` applies it to a vector, or to each row."""
+    """A block-diagonal `D` with diagonal (1-D) or dense blocks. `D @ g` applies it to a vector, or to each row."""
 
     def __init__(self, blocks: list[Tensor], like: Tensor, facts: dict[str, Any]) -> None:
         self.det_root = torch.tensor(det_root([Matrix.of(block.numpy()) for block in blocks]), dtype=torch.float64)

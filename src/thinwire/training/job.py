@@ -103,7 +103,9 @@ class Job:
             if self.out and not self.resume:
                 outputs.clear_folder(self.out)
         filled = {"eval_every": self.settings.interval(self.settings.steps), "dtype": str(stage.task.dtype)[6:]}
-        settings = {key: value for key, value in self._given.items() if key not in ("problem", "title")} | filled
+        settings: dict[str, Any] = {
+            key: value for key, value in self._given.items() if key not in ("problem", "title")
+        } | filled
         settings["method"] = list(map(describe_method, prepared))
         self.summary = {"format": outputs.FORMAT, "title": self.described.get("title", "thinwire"), "methods": {}}
         for method, described in zip(prepared, settings["method"], strict=True):
@@ -113,9 +115,8 @@ class Job:
         self.summary |= {"settings": settings, "given": self._given, **describe_stage(stage)}
 
     def _train(self, run: Run, name: str) -> nn.Module | None:
-        checkpoints = self.out and Checkpoints(
-            self.out / "checkpoints" / name, run.stage.task.agents, self._given, self.team
-        )
+        agents = run.stage.task.agents
+        checkpoints = Checkpoints(self.out / "checkpoints" / name, agents, self._given, self.team) if self.out else None
         if checkpoints and self.resume and (saved := checkpoints.load()):
             run.restore(saved)
             del saved
@@ -132,7 +133,9 @@ class Job:
         elif self.out:
             schema = run.stage.task.schema
             if self.team.leads:
-                outputs.write_model(self.out / "models" / f"{name}.safetensors", model, schema and schema.to_json())
+                outputs.write_model(
+                    self.out / "models" / f"{name}.safetensors", model, schema.to_json() if schema else None
+                )
             self._record(run, "finished", model=f"models/{name}.safetensors")
         else:
             self._record(run, "finished")

@@ -132,7 +132,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's own state, beside PyTorch's keys, which would cast it to the parameters' type."""
-        ours = {"format": FORMAT, "step": self._step, "bytes_sent": self.bytes_sent, "rank": self._team.rank}
+        ours: dict[str, Any] = {
+            "format": FORMAT,
+            "step": self._step,
+            "bytes_sent": self.bytes_sent,
+            "rank": self._team.rank,
+        }
         ours |= {"settings": json.dumps(self._described), "state": self._state and state.flatten(self._state)}
         return super().state_dict() | {"thinwire": copy.deepcopy(ours)}
 

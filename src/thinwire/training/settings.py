@@ -103,7 +103,7 @@ def require_unchanged(saved: dict[str, Any], settings: dict[str, Any]) -> None:
     for key, before, now in differences(saved, settings):
         if key.partition(".")[0] not in free and not key.endswith(".steps"):
             raise InputError(
-                f"cannot resume: {key} was {_short(before)} and is now {_short(now)}. Change it back, or use a new folder"
+                f"cannot resume: {key} was {_short(before)} and is now {_short(now)}. Undo that, or use a new folder"
             )
 
 

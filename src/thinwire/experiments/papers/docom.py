@@ -33,7 +33,7 @@ def synthetic(cases: dict[str, Results]) -> Findings:
     verdicts = [
         Verdict(
             "DoCoM needs the fewest bytes",
-            f"{format_bytes(ours)} to a worst loss of {level:.3g}, which all reach; {rival} needs {format_bytes(theirs)}",
+            f"{format_bytes(ours)} to a worst loss of {level:.3g}, which all reach; {rival}: {format_bytes(theirs)}",
             beats((ours, theirs)),
         ),
         Verdict(

@@ -63,7 +63,7 @@ class MatrixMethod(Method):
         Method.prepare(ready, x, objective, network)
         blocks, lr, scale = (
             sketches(ready.compressor, network.context),
-            self.lr and self.lr.value,
+            self.lr.value if self.lr else None,
             self.step_scale.value,
         )
         if self.D is not None:

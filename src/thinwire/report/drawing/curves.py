@@ -67,7 +67,7 @@ def figure_of(panels: Sequence[Panel], columns: int | None = None) -> Figure:
 
 
 def _plan(panel: Panel) -> Plot:
-    bands, diverged = {}, []
+    bands, diverged, from_start = {}, [], set()
     for label, series in panel.shown().items():
         band = series.band(panel.column, panel.against)
         if panel.column == "consensus_gap" and len(band.x) > 1 and band.y[0] < 1e-4 * band.y[1]:
@@ -75,7 +75,16 @@ def _plan(panel: Panel) -> Plot:
         if len(band.x):
             bands[label, series.name] = _thinned(band)
             diverged.append(series.diverged)
+            if (
+                len(band.x) > 2
+                and band.x[0] == series.band(panel.against, "step").y[0]
+                and series.seeds[0][0]["step"] == 0
+            ):
+                from_start.add(label)
     x = x_axis(describe(panel.against), [band.x for band in bands.values()], diverged, panel.x_scale)
+    if x.log:  # the start lies at or near zero, and a line from it would suggest progress that was never measured
+        bands = {key: Band(*(part[key[0] in from_start :] for part in band)) for key, band in bands.items()}
+        x = x_axis(describe(panel.against), [band.x for band in bands.values()], diverged, "log")
     parts = [part[band.x > 0] if x.log else part for band in bands.values() for part in (band.y, band.low, band.high)]
     in_view = values_in_view(parts, [flagged for flagged in diverged for _ in range(3)])
     return Plot(panel.title, bands, x, y_axis(describe(panel.column), in_view, panel.y_scale))
