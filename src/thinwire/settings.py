@@ -1,6 +1,6 @@
 """The base of all settings: frozen, checked on creation, and refused in plain words."""
 
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -10,11 +10,14 @@ from thinwire.errors import InputError, unknown
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
 
+    _table: ClassVar[str] = ""
+    """What messages put before a key, such as "model."."""
+
     def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            raise explain(error, type(self)) from None
+            raise explain(error, type(self), self._table) from None
 
     @model_validator(mode="before")
     @classmethod

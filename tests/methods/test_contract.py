@@ -1,39 +1,12 @@
 import itertools
 
 import pytest
-import torch
 from methods.cases import CONTRACT
+from methods.ragged import Ragged
 
 import thinwire as tw
 from thinwire.methods import METHODS
 from thinwire.testing import check_method, check_processes
-
-
-class Ragged(tw.Compressor):
-    """Keeps the entries above the mean magnitude, so its length varies. Every third message of a sender is empty."""
-
-    fixed_length = False
-
-    def initial_state(self, context):
-        return {"sent": torch.zeros((), dtype=torch.int64)}
-
-    def encode(self, x, context):
-        context.state["sent"] += 1
-        kept = (x.abs() >= x.abs().mean()).nonzero()[:, 0]
-        return torch.cat([kept.double(), x[kept].double()]).numpy().tobytes() if context.state["sent"] % 3 else b""
-
-    def decode(self, data, context):
-        x = torch.zeros(context.size, dtype=context.dtype)
-        if data:
-            kept, values = torch.frombuffer(bytearray(data), dtype=torch.float64).chunk(2)
-            x[kept.long()] = values.to(x.dtype)
-        return x
-
-    def max_bytes(self, context):
-        return 16 * context.size
-
-    def delta(self, context):
-        return 1 / context.size
 
 
 def test_every_registered_method_has_a_case():
@@ -51,7 +24,7 @@ def test_a_compressor_with_state_and_varying_length_keeps_the_contract():
 
 
 def test_one_two_and_three_processes_agree():
-    compressors = ("top-k:3", "top-k:3,16-bit", "sign-top-k:3", "sign", "qsgd:2,per-tensor", "none", Ragged())
+    compressors = ("top-k:3", "top-k:3,16-bit", "sign-top-k:3", "sign,dct", "qsgd:2,per-tensor", "none", Ragged())
     check_processes(
         *(method for method, _ in CONTRACT.values()),
         *(tw.DoCoM(lr=0.05, compressor=compressor) for compressor in compressors),

@@ -43,13 +43,18 @@ def test_what_a_step_costs(method, bytes_sent, rounds, samples):
     assert last["bytes_down_per_agent"] == (640 if method.family == "server" else None)
 
 
-def test_the_running_sum_equals_the_mixed_public_copies():
-    stage = make_stage(tw.Problem("logistic", None, shards(6)), "complete")
+@pytest.mark.parametrize(
+    ("graph", "dtype", "error"), [("complete", torch.float64, 1e-13), ("star", torch.float32, 1e-6)]
+)
+def test_the_running_sum_equals_the_mixed_public_copies(graph, dtype, error):
+    stage = make_stage(tw.Problem("logistic", None, shards(6)), graph, dtype)
     run = start_run(tw.DoCoM(lr=0.1, compressor="sign-top-k:3"), stage)
     run.advance()
     gossip, mixing = run.state.x_hat, torch.tensor(stage.graph.matrix.toarray() - np.eye(6))
-    assert torch.allclose(gossip.mixed, mixing @ gossip.public, atol=1e-13)
-    assert torch.allclose(gossip.mixed_increment, mixing @ gossip.increment, atol=1e-13)
+    assert torch.allclose(gossip.mixed, mixing @ gossip.public.double(), atol=error)
+    assert torch.allclose(gossip.mixed_increment, mixing @ gossip.increment.double(), atol=error)
+    gossip.pull(pulled := torch.zeros_like(run.x), 0.5)
+    assert torch.allclose(pulled.double(), 0.5 * gossip.mixed, atol=error)
     assert (gossip.increment != 0).sum(1).tolist() == [3] * 6
 
 

@@ -48,6 +48,19 @@ def test_the_contraction_form_of_an_unbiased_compressor(name):
     check_compressor(contraction, draws=100)
 
 
+@pytest.mark.parametrize("name", ["none,dct", "sign-top-k:30%,dct", "rand-k:3,per-tensor,dct"])
+def test_the_cosine_transform_keeps_the_contract(name):
+    check_compressor(name, draws=30)
+    assert str(make_compressor(name)) == name
+
+
+def test_the_cosine_transform_sends_a_smooth_matrix_in_few_values():
+    wave = torch.cos(torch.pi * 3 * (torch.arange(50) + 0.5) / 50)
+    x, context = torch.cat([wave, 2 * wave + 1, torch.tensor([0, 7])]), tw.Context(((2, 50), (2,)), torch.float32)
+    compressor = make_compressor("top-k:4,dct")
+    assert torch.allclose(compressor.decode(compressor.encode(x, context), context), x, atol=1e-5)
+
+
 def test_per_tensor_sends_a_small_tensor_whole():
     context = tw.Context(((6, 5), (2,)), torch.float32)
     assert make_compressor("rand-k:3,per-tensor").max_bytes(context) == 4 * (3 + 2)

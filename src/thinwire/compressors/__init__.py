@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from thinwire.compressors.base import Compressor, Context
+from thinwire.compressors.cosine import Cosine
 from thinwire.compressors.identity import Identity
 from thinwire.compressors.per_tensor import PerTensor
 from thinwire.compressors.qsgd import QSGD
@@ -22,7 +23,7 @@ COMPRESSORS: dict[str, type[Compressor]] = {
     "qsgd:B": QSGD,
     "sign": Sign,
 }
-OPTIONS = ("per-tensor", "16-bit")
+OPTIONS = ("per-tensor", "16-bit", "dct")
 
 
 def make_compressor(spec: Compressor | str, folder: Path = Path()) -> Compressor:
@@ -46,7 +47,8 @@ def make_compressor(spec: Compressor | str, folder: Path = Path()) -> Compressor
         if not isinstance(compressor, TopK):
             raise InputError(f"only top-k has the option 16-bit, not {name}")
         compressor.half = True
-    return PerTensor(compressor) if "per-tensor" in options else compressor
+    compressor = PerTensor(compressor) if "per-tensor" in options else compressor
+    return Cosine(compressor) if "dct" in options else compressor
 
 
 def _built_in(name: str, arguments: list[str]) -> Compressor:

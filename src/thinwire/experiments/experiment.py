@@ -26,6 +26,8 @@ T = TypeVar("T", bound=BaseModel)
 
 
 class ModelSettings(Settings):
+    _table = "model."
+
     name: str
     loss: str | None = None
     l2: float = Field(default=0.0, ge=0)
@@ -43,11 +45,15 @@ class ModelSettings(Settings):
 
 
 class NetworkSettings(Settings):
+    _table = "network."
+
     topology: str | list[list[float]]
     weights: Literal["metropolis", "fastest"] = "metropolis"
 
 
 class ReportSettings(Settings):
+    _table = "report."
+
     target: str | None = None
     bandwidth: str | None = None
     latency: str | None = None
@@ -134,7 +140,7 @@ def _table(kind: type[T], document: Table, key: str) -> T:
     if not isinstance(document.get(key), dict):
         raise InputError(f"the table [{key}] is missing" if key not in document else f"{key} must be a table, [{key}]")
     try:
-        return kind.__pydantic_validator__.validate_python(document[key], self_instance=kind.__new__(kind))
+        return kind(**document[key])
     except ValidationError as error:
         raise explain(error, kind, f"{key}.") from None
 

@@ -74,7 +74,7 @@ class Channel:
 
     def decode(self, message: Message, payloads: Sequence[tuple[int, bytes]]) -> Entries:
         """The local rows of `message`, followed by the rows that other agents sent at the same point."""
-        local = message.rows.values
+        local = message.rows.dense(self.network.context.size)
         remote = torch.empty(len(payloads), local.shape[1], dtype=local.dtype)
         for row, (agent, payload) in zip(remote, payloads, strict=True):
             keys = self._keys(range(agent, agent + 1), message.step, message.purpose)

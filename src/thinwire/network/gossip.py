@@ -29,9 +29,11 @@ class CompressedGossip:
         self._network = network
         self._channel = Channel(network, make_compressor(compressor).as_contraction(network.context))
         self.public = start.clone(memory_format=torch.contiguous_format)
-        # A simulator has the neighbours' copies at hand, and reading a few of them is quicker than keeping a sum.
+        # A simulator has the neighbours' copies at hand, and reading a few of them is quicker than keeping a sum. In
+        # float64 it keeps the sum all the same, so as to round as real processes do.
+        is_sparse = 2 * len(network.graph.links) <= FEW_NEIGHBOURS * network.agents
+        at_hand = network.team.size == 1 and is_sparse and start.dtype != torch.float64
         # Rounding error never leaves a running sum, and in float32 it makes long runs drift.
-        at_hand = network.team.size == 1 and 2 * len(network.graph.links) <= FEW_NEIGHBOURS * network.agents
         self._sum = None if at_hand else torch.zeros_like(self.public, dtype=torch.float64)
         self._wait: Callable[[], object] = lambda: None
         self._sent = self._heard = Entries(self.public.new_zeros(()).expand_as(start))

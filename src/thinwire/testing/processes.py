@@ -12,6 +12,7 @@ import numpy as np
 import tomli_w
 
 from thinwire.compressors import Compressor
+from thinwire.compressors.cosine import Cosine
 from thinwire.compressors.per_tensor import PerTensor
 from thinwire.methods.base import Method
 from thinwire.report import read_results
@@ -68,8 +69,8 @@ def _table(method: Method, number: int) -> dict[str, Any]:
 
 
 def _compressor_name(compressor: Compressor) -> str:
-    if isinstance(compressor, PerTensor):
-        return _compressor_name(compressor.inner) + ",per-tensor"
+    if isinstance(compressor, PerTensor | Cosine):
+        return _compressor_name(compressor.inner) + str(compressor).removeprefix(str(compressor.inner))
     if name := _class_name(compressor):
         return name + "".join(f":{getattr(compressor, key)}" for key in inspect.signature(type(compressor)).parameters)
     return str(compressor)

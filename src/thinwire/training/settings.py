@@ -100,11 +100,20 @@ def require_agreement(settings: dict[str, Any], team: Team) -> None:
 
 def require_unchanged(saved: dict[str, Any], settings: dict[str, Any]) -> None:
     free = ("steps", "checkpoint_every", "device", "timeout", "title", "report")
-    for key, before, now in differences(saved, settings):
+    for key, before, now in differences(saved, _within(settings, saved)):
         if key.partition(".")[0] not in free and not key.endswith(".steps"):
             raise InputError(
                 f"cannot resume: {key} was {_short(before)} and is now {_short(now)}. Undo that, or use a new folder"
             )
+
+
+def _within(settings: Any, saved: Any) -> Any:
+    """Without the keys that a later release has added."""
+    if isinstance(settings, dict) and isinstance(saved, dict):
+        return {key: _within(value, saved[key]) for key, value in settings.items() if key in saved}
+    if isinstance(settings, list) and isinstance(saved, list) and len(settings) == len(saved):
+        return list(map(_within, settings, saved))
+    return settings
 
 
 def _short(value: Any) -> str:

@@ -1,0 +1,54 @@
+"""The settings that `slow_link.py` races. `docs/performance.md` says how each was tuned."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import thinwire as tw
+
+
+class Contender(NamedTuple):
+    make: Callable
+    """From a model to the module to call and its optimizer."""
+    batch_size: int
+    eval_every: int
+    most_steps: int
+    first_batch: int = 0
+    rounds: int = 0
+    """Per step, for the estimate of the time."""
+
+
+def gossip(method):
+    return lambda model: (model, tw.Optimizer(model, method, "ring"))
+
+
+def all_reduce(kind, rank=None, **settings):
+    def make(model):
+        module = DistributedDataParallel(model)
+        if rank:  # the hook allows no fewer than two uncompressed steps
+            state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=rank, start_powerSGD_iter=2)
+            module.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        return module, kind(model.parameters(), **settings)
+
+    return make
+
+
+def schedule(value, *decay_at):
+    return tw.Schedule(value=value, warmup=20, decay_at=decay_at, decay=0.55)
+
+
+LEAN = {"consensus_step": 0.3, "tracker_consensus_step": 0.48, "beta": 0.035, "compressor": "sign-top-k:2%,dct"}
+LEAN_BEER = {"consensus_step": 0.25, "compressor": "sign-top-k:2%,dct"}
+PAPER = {"lr": 0.01, "consensus_step": 0.2, "beta": 0.01, "compressor": "top-k:5%"}
+
+CONTENDERS = {
+    "docom": Contender(gossip(tw.DoCoM(lr=schedule(0.16, 220, 300), **LEAN)), 64, 20, 800, first_batch=7000, rounds=2),
+    "beer": Contender(gossip(tw.BEER(lr=schedule(0.1, 350), **LEAN_BEER)), 128, 20, 1000, rounds=1),
+    "ddp": Contender(all_reduce(torch.optim.SGD, lr=1.0, momentum=0.8), 112, 5, 100),
+    "powersgd": Contender(all_reduce(torch.optim.SGD, rank=2, lr=1.0, momentum=0.8), 112, 5, 200),
+    # Not a race: this compares the interface's count with thinwire's, in the paper's setting.
+    "docom-paper": Contender(gossip(tw.DoCoM(**PAPER)), 16, 20, 20, rounds=2),
+}

@@ -1,0 +1,49 @@
+"""Any compressor, applied to the cosine transform of the weights."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import scipy.fft
+import torch
+from torch import Tensor
+
+from thinwire.compressors.base import Compressor, Context
+
+
+class Cosine(Compressor):
+    """Transforms each weight matrix along its inputs.
+
+    Where neighbouring inputs are alike, as pixels are, a layer's gradient is smooth along that axis, and a few
+    frequencies hold most of it. The transform is orthogonal, so the contraction constant stays.
+    """
+
+    def __init__(self, inner: Compressor) -> None:
+        self.inner, self.fixed_length = inner, inner.fixed_length
+
+    def encode(self, x: Tensor, context: Context) -> bytes:
+        return self.inner.encode(_transformed(scipy.fft.dct, x, context), context)
+
+    def decode(self, data: bytes, context: Context) -> Tensor:
+        return _transformed(scipy.fft.idct, self.inner.as_contraction(context).decode(data, context), context)
+
+    def max_bytes(self, context: Context) -> int:
+        return self.inner.max_bytes(context)
+
+    def delta(self, context: Context) -> float | None:
+        return self.inner.as_contraction(context).delta(context)
+
+    def initial_state(self, context: Context) -> dict[str, Tensor]:
+        return self.inner.initial_state(context)
+
+    def __str__(self) -> str:
+        return f"{self.inner},dct"
+
+
+def _transformed(transform: Callable[..., np.ndarray], x: Tensor, context: Context) -> Tensor:
+    result = x.clone()
+    for part, shape in zip(result.split(list(map(math.prod, context.shapes))), context.shapes, strict=True):
+        if len(shape) > 1 and part.numel():
+            matrix = part.view(shape[0], -1)
+            matrix.copy_(torch.from_numpy(transform(matrix.numpy(), norm="ortho", overwrite_x=True)))
+    return result
