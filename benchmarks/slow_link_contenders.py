@@ -41,7 +41,7 @@ def schedule(value, *decay_at):
 
 
 LEAN = {"consensus_step": 0.3, "tracker_consensus_step": 0.48, "beta": 0.035, "compressor": "sign-top-k:2%,dct"}
-LEAN_BEER = {"consensus_step": 0.25, "compressor": "sign-top-k:2%,dct"}
+LEAN_BEER = {"consensus_step": 0.18, "tracker_consensus_step": 0.35, "compressor": "sign-top-k:2%,dct"}
 PAPER = {"lr": 0.01, "consensus_step": 0.2, "beta": 0.01, "compressor": "top-k:5%"}
 
 CONTENDERS = {

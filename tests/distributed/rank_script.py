@@ -47,6 +47,16 @@ def one_rank_diverges():
     return [entry["runs"][0].get("message", "finished") for entry in result.summary["methods"].values()]
 
 
+def states_of_different_steps():
+    optimizer = tw.Optimizer(nn.Linear(1, 1), DOCOM, "ring")
+    state = optimizer.state_dict()
+    state["thinwire"]["step"] = RANK
+    try:
+        optimizer.load_state_dict(state)
+    except tw.InputError as error:
+        return str(error)
+
+
 def own_loop(case, method, steps):
     """The mean model after the simulator's batches and dropout masks, through `Optimizer` if there are ranks."""
     method = method.model_copy(update={"D": 0.1} if hasattr(method, "D") else {})
@@ -85,5 +95,6 @@ def every_loop():
 
 if __name__ == "__main__":
     found = {"models": every_model(), "divergence": one_rank_diverges(), "loops": every_loop() if SIZE != 2 else {}}
+    found["refusal"] = states_of_different_steps()
     if RANK == 0:
         torch.save(found, sys.argv[1])

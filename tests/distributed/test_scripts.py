@@ -24,6 +24,7 @@ def test_run_and_optimizer_on_real_processes(tmp_path, monkeypatch):
             torch.testing.assert_close(found["models"][name]["weights"], expected["weights"], rtol=1e-9, atol=1e-12)
             assert found["models"][name]["asked"] == ([0, 1] if size == 2 else [0])
         assert [message[:26] for message in found["divergence"]] == ["agent 2 diverged at step 3", "finished"]
+        assert "All must load the same step" in found["refusal"]
     for name, expected in loops.items():
         tolerance = {} if name == "bfloat16" else {"rtol": 1e-9, "atol": 1e-12}
         torch.testing.assert_close(

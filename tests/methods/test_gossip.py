@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -66,8 +68,10 @@ def test_docom_saves_nine_floats_per_agent_and_parameter():
 @pytest.mark.parametrize(("compressor", "expected"), [("top-k:5%", 0.2), ("top-k:10%", 0.3), ("none", 0.68)])
 def test_the_default_consensus_step_is_near_the_papers_tuned_one(compressor, expected):
     wide = [(torch.ones(1, 20_000), torch.ones(1, dtype=torch.long))] * 10
-    method = make_stage(tw.Problem("logistic", None, wide)).prepare(tw.DoCoM(lr=0.1, compressor=compressor))
-    assert method.consensus_step.value == pytest.approx(expected, abs=0.015)
+    method = make_stage(tw.Problem("logistic", None, wide)).prepare(
+        copy.deepcopy(tw.DoCoM(lr=0.1, compressor=compressor))
+    )
+    assert method.consensus_step.value == method.tracker_consensus_step.value == pytest.approx(expected, abs=0.015)
 
 
 @pytest.mark.parametrize("compressor", ["top-k:3", "qsgd:4", "none", "sign"])

@@ -124,7 +124,10 @@ def test_a_signal_saves_and_stops(experiment, tmp_path, monkeypatch, number):
 
 def test_results_are_replaced_only_when_asked_and_other_files_stay(experiment, tmp_path):
     train_file(experiment, out=tmp_path / "out")
-    (tmp_path / "out" / "models" / "mine.safetensors").write_text("mine")
+    (tmp_path / "out" / "figures").mkdir()
+    mine = [tmp_path / "out" / name for name in ("models/mine.safetensors", "figures/mine.png")]
+    for path in mine:
+        path.write_text("mine")
     with pytest.raises(tw.InputError, match="already holds results"):
         train_file(experiment, out=tmp_path / "out")
     with pytest.raises(tw.InputError, match="k = 99"):
@@ -132,7 +135,40 @@ def test_results_are_replaced_only_when_asked_and_other_files_stay(experiment, t
     assert len(saved(tmp_path / "out")) == 2
     train_file(experiment, "steps=10", out=tmp_path / "out", overwrite=True)
     assert (len(saved(tmp_path / "out")), len(read_results(tmp_path / "out").rows)) == (1, 2)
-    assert (tmp_path / "out" / "models" / "mine.safetensors").read_text() == "mine"
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+
+
+def test_a_finished_run_without_checkpoints_is_not_started_over(experiment, tmp_path):
+    train_file(experiment, out=tmp_path / "out")
+    shutil.rmtree(tmp_path / "out" / "checkpoints")
+    with pytest.raises(tw.InputError, match="has finished, but no whole checkpoint"):
+        train_file(experiment, out=tmp_path / "out", resume=True)
+    assert_unbroken(tmp_path / "out", experiment)
+
+
+def test_a_restart_by_torchrun_resumes_only_its_own_launch(experiment, tmp_path, monkeypatch):
+    train_file(experiment, out=tmp_path / "earlier")
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "0")
+    first = train_file(experiment, out=tmp_path / "ours").rows
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    assert train_file(experiment, out=tmp_path / "ours").rows == first
+    with pytest.raises(tw.InputError, match="already holds results"):
+        train_file(experiment, out=tmp_path / "earlier")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"problem": tw.Problem("logistic", None, [(2 * x, y) for x, y in shards(5)], l2=0.1)}, "checksum of the data"),
+        ({"graph": tw.Graph("path", 5, weights="fastest")}, "checksum of the graph"),
+        ({"steps": 200}, 'with output = "random", steps cannot change'),
+    ],
+)
+def test_changes_that_no_setting_names_are_refused(tmp_path, no_report, changes, message):
+    arguments = {"problem": PROBLEM, "method": tw.DSGD(lr=0.1), "graph": "path", "steps": 20, "output": "random"}
+    tw.run(**arguments, out=tmp_path)
+    with pytest.raises(tw.InputError, match=message):
+        tw.run(**arguments | changes, out=tmp_path, resume=True)
 
 
 def test_results_and_checkpoints_of_format_one_still_resume(tmp_path):

@@ -35,6 +35,16 @@ def train(model, optimizer, steps, scheduler=None):
     return losses
 
 
+class PlainRate(tw.Method):
+    lr: float
+
+    def init(self, x, objective, network):
+        return {"x": x}
+
+    def step(self, s, t, objective, network):
+        return {"x": s["x"] - self.lr * objective.gradient(s["x"], t)}
+
+
 def groups(model):
     return [{"params": model[4].parameters(), "lr": 0.01, "weight_decay": 0.3}, {"params": model[0].parameters()}]
 
@@ -43,6 +53,7 @@ def groups(model):
     ("method", "reference"),
     [
         (tw.DSGD(lr=0.1), lambda params: torch.optim.SGD(params, 0.1)),
+        (PlainRate(lr=0.1), lambda params: torch.optim.SGD(params, 0.1)),
         (tw.DetCGD1(lr=0.1, preconditioner="identity", compressor="none"), lambda params: torch.optim.SGD(params, 0.1)),
         (tw.ChocoSGD(lr=0.1, local="momentum"), lambda params: torch.optim.SGD(params, 0.1, momentum=0.9)),
         (tw.ChocoSGD(lr=0.1, local="adamw", weight_decay=0.01), lambda params: torch.optim.AdamW(params, 0.1)),
@@ -103,8 +114,16 @@ def test_a_smoothness_that_the_user_supplies_sets_the_step():
 
 def test_divergence_is_an_error():
     model = network()
-    with pytest.raises(tw.RunError, match="agent 0 diverged at step"):
-        train(model, tw.Optimizer(model, tw.ChocoSGD(lr=10.0, weight_decay=1.0)), range(50))
+    optimizer = tw.Optimizer(model, tw.ChocoSGD(lr=100.0, weight_decay=1.0))
+    weights, state = copy.deepcopy(model.state_dict()), optimizer.state_dict()
+    train(model, optimizer, range(49))
+    for attempt in (optimizer.mean_model, lambda: train(model, optimizer, [0])):
+        with pytest.raises(tw.RunError, match="agent 0 diverged at step"):
+            attempt()
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+    optimizer.param_groups[0]["lr"] = 0.01
+    assert train(model, optimizer, range(50))[-1] < 1.2
 
 
 @pytest.mark.parametrize(

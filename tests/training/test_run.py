@@ -79,6 +79,15 @@ def test_evaluating_does_not_change_the_run():
     assert timeless(often[-1:]) == timeless(once[-1:])
 
 
+def test_a_built_in_model_takes_whole_floats_as_classes():
+    def accuracy(shift):
+        data = [(inputs, labels.double() + shift) for inputs, labels in SHARDS]
+        return tw.run(tw.Problem("softmax", None, data), DOCOM, "ring", steps=20).metrics[-1]["accuracy"]
+
+    assert accuracy(0) > 0.8
+    assert accuracy(0.5) is None
+
+
 def test_each_seed_is_its_own_run():
     both = tw.run(problem(), DOCOM, "ring", steps=5, seeds=[0, 1]).metrics
     assert timeless(both[6:]) == timeless(tw.run(problem(), DOCOM, "ring", steps=5, seed=1).metrics)
@@ -141,6 +150,11 @@ def test_a_run_that_cannot_fit_is_refused_before_any_data_is_asked_for():
         (lambda: tw.run(problem(), DOCOM, "ring", steps=1, device="cuda:99"), "CUDA devices"),
         (lambda: tw.run(problem(metrics={"loss": F.mse_loss}), DOCOM, "ring", steps=1), "column is taken"),
         (lambda: tw.run(problem(test=TESTS[:2]), DOCOM, "ring", steps=1), "2 sets for 3 agents"),
+        (
+            lambda: make_stage(tw.Problem("logistic", None, SHARDS, test=(np.ones((1, 9)), np.ones(1)))),
+            "test rows have",
+        ),
+        (lambda: make_stage(tw.Problem("softmax", None, SHARDS, test=(np.ones((1, 8)), -np.ones(1)))), "from -1 to 1"),
         (lambda: tw.Problem(nn.Linear(1, 1), F.mse_loss, SHARDS[0]), "one entry per agent"),
         (
             lambda: make_stage(tw.Problem("mlp", None, [(np.ones((3, 2)), np.ones(2))])),

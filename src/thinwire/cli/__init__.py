@@ -22,7 +22,7 @@ def main() -> None:
         app(prog_name="thinwire")
     except (InputError, RunError) as error:
         # Ranks on one machine share a terminal, and one of them is enough to say what all know.
-        if not (is_launched() and isinstance(error, InputError) and os.environ["RANK"] != "0"):
+        if not (is_launched() and isinstance(error, InputError) and error.known_to_all and os.environ["RANK"] != "0"):
             print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except OSError as error:

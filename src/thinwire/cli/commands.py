@@ -66,10 +66,10 @@ def run(
     overwrite: Overwrite = False,
 ) -> None:
     """Run an experiment file. Under torchrun, join the job."""
-    spread(processes)
     from thinwire.experiments.experiment import load_experiments
 
-    experiments = load_experiments(file, assignments or (), case or ())
+    experiments = load_experiments(file, assignments or (), case or ())  # first, so that a bad file is refused once
+    spread(processes)
     finished = train(experiments, out, resume, overwrite)
     printing.report_each([out / name for name in experiments])
     raise typer.Exit(0 if finished else 1)

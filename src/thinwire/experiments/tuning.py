@@ -15,6 +15,7 @@ from typing import Any
 import optuna
 import tomli_w
 
+from thinwire.data import NAMED_SETS
 from thinwire.errors import InputError, RunError, unknown
 from thinwire.experiments.document import Table, swept, tables
 from thinwire.experiments.experiment import FORMAT, Experiment, make_method
@@ -206,7 +207,8 @@ def _moved(value: Any, old: Path, new: Path, key: str = "") -> Any:
     if isinstance(value, list):
         return [_moved(part, old, new) for part in value]
     if isinstance(value, str) and key not in ("label", "title"):
-        names_file = key in ("source", "test", "topology") and ("{agent}" in value or (old / value).exists())
-        if is_plugin(value) or names_file:
+        is_named = value.lower().removesuffix(".t") in NAMED_SETS or key == "topology"
+        names_file = key in ("source", "test", "topology") and (not is_named or (old / value).is_file())
+        if (is_plugin(value) or names_file) and not value.startswith("~"):
             return Path(os.path.relpath(old.resolve(), new.resolve()), value).as_posix()
     return value

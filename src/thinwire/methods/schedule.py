@@ -41,7 +41,7 @@ class Schedule(Settings):
 
     @model_serializer(mode="wrap")
     def _as_number(self, serialize: Any) -> Any:
-        return "auto" if self is AUTO else serialize(self) if self.warmup or self.decay_at else self.value
+        return "auto" if isinstance(self, Auto) else serialize(self) if self.warmup or self.decay_at else self.value
 
 
 def _at_most_one(schedule: Schedule) -> Schedule:
@@ -53,5 +53,8 @@ def _at_most_one(schedule: Schedule) -> Schedule:
 Share = Annotated[Schedule, AfterValidator(_at_most_one)]
 """A schedule within (0, 1]."""
 
-AUTO = Schedule(value=1.0)
-"""Stands for a value that `Method.prepare` works out."""
+
+class Auto(Schedule):
+    """Stands for a value that `Method.prepare` works out."""
+
+    value: float = 1.0

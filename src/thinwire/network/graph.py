@@ -1,5 +1,6 @@
 """Who talks to whom, and with what weight."""
 
+import zlib
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,11 @@ class Graph:
     def spread(self) -> float:
         """`ω = |W - I|`."""
         return float(1 - self._extremes.min(initial=1))
+
+    @property
+    def checksum(self) -> int:
+        """Of the links and their weights, by which processes and attempts tell that they have the same graph."""
+        return zlib.crc32(self.links.astype("<i8").tobytes() + self.matrix.data.astype("<f4").tobytes())
 
     @cached_property
     def _extremes(self) -> np.ndarray:

@@ -18,6 +18,7 @@ from thinwire.objectives.models import Loss, built_in
 from thinwire.objectives.shards import Pool, Shards, is_pair, make_shards
 
 Metric = Callable[[Any, Any], Tensor | float]
+MOST_CLASSES = 10**6
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ def make_task(problem: Problem, team: Team, seed: int, dtype: torch.dtype | None
     tests = None if test is None else make_shards([test], 0, dtype) if shared else local_shards(test)
     link, loss, schema = None, problem.loss, None
     if isinstance(model, str):
-        schema = _describe(train, team)
+        schema = _describe(train, tests, team)
         chosen = built_in(model.lower(), schema.input_shape, schema.classes, "the data")
         with seeded(seed, torch.device("cpu")):
             module, loss, link = chosen.build(schema.input_shape, len(schema.classes or "1")), chosen.loss, chosen.link
@@ -124,12 +125,25 @@ def make_task(problem: Problem, team: Team, seed: int, dtype: torch.dtype | None
     )
 
 
-def _describe(train: Shards, team: Team) -> Schema:
-    if not isinstance(train, Pool) or train.targets.ndim != 1:
-        raise InputError("a built-in model needs shards that are pairs of arrays, with one target per row")
-    if np.issubdtype(train.targets.dtype, np.floating):
-        return Schema(train.inputs.shape[1:])
-    if train.targets.min(initial=0) < 0:
-        raise InputError("a built-in model needs class numbers from 0 as its targets, and one is negative")
-    classes = max(2, 1 + max(team.gather(int(train.targets.max(initial=0)))))
-    return Schema(train.inputs.shape[1:], tuple(map(str, range(classes))))
+def _describe(train: Shards, test: Shards | None, team: Team) -> Schema:
+    """Targets that are all whole numbers are classes, whatever their type."""
+    pools = [pool for pool in (train, test) if isinstance(pool, Pool) and pool.targets.ndim == 1]
+    if len(pools) < 1 + (test is not None):
+        raise InputError(
+            "a built-in model needs shards and test sets that are pairs of arrays, with one target per row"
+        )
+    shape, targets = pools[0].inputs.shape[1:], np.concatenate([pool.targets for pool in pools])
+    if pools[-1].inputs.shape[1:] != shape:
+        raise InputError(f"test rows have the shape {pools[-1].inputs.shape[1:]}, and training rows {shape}")
+    summaries = team.gather([bool((targets % 1).any()), float(targets.min(initial=0)), float(targets.max(initial=1))])
+    has_fractions, lowest, highest = zip(*summaries, strict=True)
+    if any(has_fractions):
+        return Schema(shape)
+    if min(lowest) < 0 or max(highest) >= MOST_CLASSES:
+        raise InputError(
+            f"a built-in model takes whole targets as class numbers from 0, and these run from {min(lowest):g} to "
+            f"{max(highest):g}. Renumber them, or for regression pass your own module and loss"
+        )
+    for pool in pools:
+        pool.targets = pool.targets.astype(np.int64)
+    return Schema(shape, tuple(map(str, range(int(max(highest)) + 1))))

@@ -1,5 +1,6 @@
 """The local agents' data, and batches of it."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -59,6 +60,15 @@ class Pool(Shards):
     def take_stacked(self, agents: range, rows: np.ndarray) -> Batch:
         inputs, targets = self._take((self.bounds[agents.start : agents.stop, None] + rows).ravel())
         return inputs.unflatten(0, rows.shape), targets.unflatten(0, rows.shape)
+
+    def checksum(self, agent: int) -> int:
+        first, last = self.bounds[agent : agent + 2]
+        if isinstance(self.inputs, np.ndarray):
+            parts = [self.inputs[first:last]]
+        else:
+            entries = slice(*self.inputs.indptr[[first, last]])
+            parts = [self.inputs.data[entries], self.inputs.indices[entries].astype(np.int64)]
+        return zlib.crc32(b"".join(part.tobytes() for part in (*parts, self.targets[first:last])))
 
     def _take(self, rows: np.ndarray | slice) -> Batch:
         picked = self.inputs[rows]

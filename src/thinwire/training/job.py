@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import signal
 import threading
 import time
@@ -79,10 +78,9 @@ class Job:
 
     def check_start(self) -> None:
         """Refuse ranks that differ, and a folder that is taken. Call this before `train`."""
-        restarts = self.team.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
-        self.resume |= any(restarts) and self.out is not None
-        require_agreement(self._given | {"resume": self.resume, "writes results": self.out is not None}, self.team)
+        self.resume |= any(self.team.gather(bool(self.out and outputs.is_restart(self.out))))
         with self.team.sharing_errors():
+            require_agreement(self._given | {"resume": self.resume, "writes results": self.out is not None}, self.team)
             if self.out:
                 outputs.claim_folder(self.out, resume=self.resume, overwrite=self.overwrite)
             elif self.resume:
@@ -102,6 +100,8 @@ class Job:
         with self.team.sharing_errors():
             if self.out and not self.resume:
                 outputs.clear_folder(self.out)
+        if self.out:
+            outputs.mark_launch(self.out)
         filled = {"eval_every": self.settings.interval(self.settings.steps), "dtype": str(stage.task.dtype)[6:]}
         settings: dict[str, Any] = {
             key: value for key, value in self._given.items() if key not in ("problem", "title")
@@ -117,9 +117,8 @@ class Job:
     def _train(self, run: Run, name: str) -> nn.Module | None:
         agents = run.stage.task.agents
         checkpoints = Checkpoints(self.out / "checkpoints" / name, agents, self._given, self.team) if self.out else None
-        if checkpoints and self.resume and (saved := checkpoints.load()):
-            run.restore(saved)
-            del saved
+        if checkpoints and self.resume:
+            self._restore(run, checkpoints)
         with self._stopping_on_signals(), self.display.showing(run):
             stopped = self._loop(run, checkpoints)
         self.rows += [dict.fromkeys(self.columns) | row for row in run.rows]
@@ -140,6 +139,18 @@ class Job:
         else:
             self._record(run, "finished")
         return model
+
+    def _restore(self, run: Run, checkpoints: Checkpoints) -> None:
+        saved = checkpoints.load()
+        with self.team.sharing_errors():
+            earlier = [other for other in self.summary["methods"][run.label]["runs"] if other["seed"] == run.stage.seed]
+            if saved:
+                run.restore(saved)
+            elif earlier and earlier[0]["status"] == "finished":
+                raise InputError(
+                    f"{run.label!r} has finished, but no whole checkpoint of it is left, so resuming would start it "
+                    "over. Use --overwrite for that, or another folder"
+                )
 
     def _loop(self, run: Run, checkpoints: Checkpoints | None) -> bool:
         """Returns whether a signal stopped the run."""
@@ -163,7 +174,7 @@ class Job:
                 if table:
                     table.add(row)
             self.display.update(run)
-            due = (run.step == run.steps and every != 0) or (every and run.step % every == 0)
+            due = run.step == run.steps or (every and run.step % every == 0)
             if checkpoints and not run.divergence and (stop or save or due):
                 checkpoints.save(run.snapshot())
                 saved_at = time.monotonic()

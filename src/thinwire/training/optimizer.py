@@ -15,7 +15,7 @@ from thinwire.errors import InputError, RunError
 from thinwire.methods.base import Method
 from thinwire.methods.schedule import Schedule
 from thinwire.network.graph import Graph
-from thinwire.network.network import Network
+from thinwire.network.network import NO_FAULT, Network
 from thinwire.network.processes import join
 from thinwire.network.team import Team
 from thinwire.objectives.closure import ClosureObjective
@@ -55,10 +55,9 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         _require_suited(model, method)
         # A scheduler scales the method's own step size: `lr`, or `step_scale` where theory sets it.
-        self._knob = next(
-            (key for key in ("lr", "step_scale") if isinstance(getattr(method, key, None), Schedule)), None
-        )
-        lr = getattr(method, self._knob).value if self._knob else 1.0
+        self._knob = next((key for key in ("lr", "step_scale") if getattr(method, key, None)), None)
+        knob: Any = getattr(method, self._knob) if self._knob else 1.0
+        lr = knob.value if isinstance(knob, Schedule) else knob
         defaults = {"lr": lr, "weight_decay": getattr(method, "weight_decay", 0.0)}
         super().__init__(model.parameters() if params is None else params, defaults)
         is_alone = getattr(graph, "agents", None) == 1 and not (dist.is_available() and dist.is_initialized())
@@ -73,8 +72,13 @@ class Optimizer(torch.optim.Optimizer):
                     f"the graph has {graph.agents} agents, but there are {self._team.size} processes. Start one per "
                     "agent with torchrun, or simulate them with thinwire.run"
                 )
-        self._described = {"method": describe_method(method), "seed": seed, "parameters": list(self._layout.tensors)}
-        require_agreement(self._described | {"graph": graph and graph.links.tolist()}, self._team)
+        self._described: dict[str, Any] = {
+            "method": describe_method(method),
+            "seed": seed,
+            "parameters": list(self._layout.tensors),
+        }
+        self._described["network"] = {"ranks": self._team.size, "checksum of the graph": graph and graph.checksum}
+        require_agreement(self._described, self._team)
         start_alike(model, self._team)
         objective = self._objective = ClosureObjective(self._layout, lambda: saved_buffers(model), smoothness)
         context = Context(objective.shapes, objective.dtype)
@@ -116,13 +120,14 @@ class Optimizer(torch.optim.Optimizer):
         self._state = self._begin(closure).step(self._state, self._step, self._objective, self._network) or self._state
         self._network.settle()
         self._layout.load(self._x)
-        if self._step % CHECK_EVERY == 0 and (fault := periodic_check(self._x, self._network)[0]):
-            raise RunError(f"{fault}. {remedy(self._method)}")
+        if self._step % CHECK_EVERY == 0:
+            self._check()
         return self._objective.loss
 
     @torch.no_grad()
     def mean_model(self) -> nn.Module:
         """A copy of the model at the agents' mean point, in eval mode. Every rank must call this."""
+        self._check()
         team, module, buffers = self._team, copy.deepcopy(self._model), saved_buffers(self._model)
         x = self._layout.flatten(self._objective.dtype) if self._state is None else self._x
         copies = dict(module.named_parameters())
@@ -145,15 +150,13 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank must call this, each with the state that it saved. The trained weights are restored too."""
         ours = state_dict.get("thinwire", {})
-        if not 1 <= ours.get("format", 0) <= FORMAT:
-            raise InputError("this state was saved by another optimizer, or by a newer thinwire")
-        saved = json.loads(ours["settings"])
-        if (saved["method"]["name"], saved["parameters"]) != (self._method.name, list(self._layout.tensors)):
-            raise InputError(f"this state was saved for {saved['method']['name']}, or for other parameters")
-        if ours["rank"] != self._team.rank:
-            raise InputError(f"rank {self._team.rank} was given rank {ours['rank']}'s state. Each must load its own")
+        with self._team.sharing_errors():
+            self._require_ours(ours)
+            if len(steps := set(self._team.gather(ours["step"]))) > 1:
+                raise InputError(f"the ranks' states are from the steps {sorted(steps)}. All must load the same step")
         super().load_state_dict({key: value for key, value in state_dict.items() if key != "thinwire"})
         self._state, self._step = None, ours["step"]
+        self._network.faults.fill_(NO_FAULT)
         if ours["state"]:
             self.start(None)
             state.restore(self._state, ours["state"], self._objective.device)
@@ -169,6 +172,21 @@ class Optimizer(torch.optim.Optimizer):
     def _x(self) -> Tensor:
         return state.fields(self._state)["x"].view(-1)
 
+    def _require_ours(self, saved: dict[str, Any]) -> None:
+        if not 1 <= saved.get("format", 0) <= FORMAT:
+            raise InputError("this state was saved by another optimizer, or by a newer thinwire")
+        settings = json.loads(saved["settings"])
+        if (settings["method"]["name"], settings["parameters"]) != (self._method.name, list(self._layout.tensors)):
+            raise InputError(f"this state was saved for {settings['method']['name']}, or for other parameters")
+        if settings["network"] != self._described["network"]:
+            raise InputError("this state was saved on another graph, or with another number of ranks")
+        if saved["rank"] != self._team.rank:
+            raise InputError(f"rank {self._team.rank} was given rank {saved['rank']}'s state. Each must load its own")
+
+    def _check(self) -> None:
+        if self._state is not None and (fault := periodic_check(self._x, self._network)[0]):
+            raise RunError(f"{fault}. {remedy(self._method)}")
+
     def _trained_parameters(self) -> Layout:
         self._group_of = {parameter: i for i, group in enumerate(self.param_groups) for parameter in group["params"]}
         if self._group_of.keys() - set(self._model.parameters()):
@@ -182,8 +200,9 @@ class Optimizer(torch.optim.Optimizer):
         """The method with this step's `lr` and `weight_decay`, which schedulers and users may have changed."""
         changes: dict[str, Any] = {}
         if self._knob:
-            scale = self._per_value("lr") / self.defaults["lr"]
-            changes[self._knob] = _Scaled.model_construct(**dict(getattr(self._method, self._knob)), scale=scale)
+            knob, scale = getattr(self._method, self._knob), self._per_value("lr") / self.defaults["lr"]
+            is_schedule = isinstance(knob, Schedule)
+            changes[self._knob] = _Scaled.model_construct(**dict(knob), scale=scale) if is_schedule else knob * scale
         if "weight_decay" in type(self._method).model_fields:
             changes["weight_decay"] = self._per_value("weight_decay")
         self._objective.begin(closure, 0.0 if "weight_decay" in changes else self._per_value("weight_decay"))

@@ -3,12 +3,14 @@
 import csv
 import io
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 from torch import Tensor, nn
 
 from thinwire.errors import InputError
@@ -22,6 +24,7 @@ COLUMNS = (
     *("accuracy", "test_accuracy", "worst_accuracy", "worst_test_accuracy"),
     *("local_loss", "local_test_accuracy", "average_gradient"),
 )
+RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 OURS = ("metrics.csv", "summary.json", "report.html", "figures", "models", "checkpoints")
 
 
@@ -40,11 +43,31 @@ def claim_folder(folder: Path, *, resume: bool, overwrite: bool, names: Sequence
 
 def clear_folder(folder: Path) -> None:
     """Remove the results, and nothing else that the folder holds."""
-    patterns = ("figures/*.png", "figures/*.pdf", "models/*-seed-*.safetensors")
+    figures = (
+        f"figures/{name}.{kind}" for name in (*COLUMNS, "graph", "classes", "metric-*") for kind in ("png", "pdf")
+    )
+    patterns = (*figures, "models/*-seed-*.safetensors")
     for path in (*(folder / name for name in OURS[:3]), *(path for p in patterns for path in folder.glob(p))):
         path.unlink(missing_ok=True)
     for run in folder.glob("checkpoints/*-seed-*"):
         shutil.rmtree(run, ignore_errors=True)
+
+
+def mark_launch(folder: Path) -> None:
+    """Under `torchrun`, note that the folder is this launch's, so that a restart may resume it unasked."""
+    if RESTARTS in os.environ:
+        with writing(folder):
+            (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+            _launch_mark(folder).touch()
+
+
+def is_restart(folder: Path) -> bool:
+    return os.environ.get(RESTARTS, "0") != "0" and _launch_mark(folder).exists()
+
+
+def _launch_mark(folder: Path) -> Path:
+    launcher = psutil.Process(os.getppid())
+    return folder / "checkpoints" / f".launch-{launcher.pid}-{launcher.create_time():.0f}"
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:

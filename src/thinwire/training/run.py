@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from thinwire.training.stage import Stage
 from thinwire.training.stopwatch import Stopwatch
 
 CHECK_EVERY = 50
+MILLISECONDS_BETWEEN_CHECKS = 5000
 RUNAWAY = 1e12  # a weight this large means divergence, though float64 would stay finite for much longer
 
 
@@ -32,6 +34,7 @@ class Run:
         self.objective, self.network = stage.objective, stage.network()
         self.evaluator, self.stopwatch = Evaluator(self.objective, self.team), Stopwatch(self.objective.device)
         self.step, self.evaluation_bytes, self._gradient_sum = 0, 0, 0.0
+        self._check_every = CHECK_EVERY if self.team.size == 1 else 5
         self.rows: list[Metrics] = []
         self.divergence: str | None = None
         self.objective.restart(method.batch_size)
@@ -63,8 +66,9 @@ class Run:
     @torch.no_grad()
     def advance(self, wishes: Any = lambda: (), pause_every: int | None = None) -> list[bool]:
         """Step up to the next periodic check. Returns, for each of `wishes()`, whether any process has it."""
-        periods = (CHECK_EVERY, self.settings.interval(self.steps), pause_every or self.steps, self.steps)
+        periods = (self._check_every, self.settings.interval(self.steps), pause_every or self.steps, self.steps)
         end = min(self.step - self.step % period + period for period in periods)
+        began, first = time.monotonic(), self.step
         while self.step < end:
             if self.step == self.output_step:
                 self._output = [tensor.clone() for tensor in self.evaluator.mean_model(self.x)]
@@ -76,7 +80,7 @@ class Run:
             )
             if self.team.size == 1 and any(wishes()):
                 break
-        return self._check(wishes())
+        return self._check(wishes(), (time.monotonic() - began) / max(1, self.step - first))
 
     @torch.no_grad()
     def evaluate(self) -> Metrics:
@@ -122,12 +126,17 @@ class Run:
         saved = {f"state.{name}": value for name, value in state.flatten(self.state).items()}
         saved |= {f"output.{i}": tensor for i, tensor in enumerate(self._output)}
         progress = {"step": self.step, "rows": self.rows, "rounds": self.network.rounds, "counts": self.counts()}
+        progress["output_step"] = self.output_step
         return saved | progress | {"buffers": self.objective.statistics, "gradient_sum": self._gradient_sum}
 
     @torch.no_grad()
     def restore(self, saved: state.Flat) -> None:
         if saved["step"] > self.steps:
             raise InputError(f"cannot resume: steps is {self.steps}, and {self.label!r} has done {saved['step']}")
+        if saved.get("output_step") != self.output_step:
+            raise InputError(
+                'cannot resume: with output = "random", steps cannot change, as the draw was for the old count'
+            )
         device, counts, network = self.objective.device, saved["counts"], self.network
         ours = {name.removeprefix("state."): value for name, value in saved.items() if name.startswith("state.")}
         network.settle()
@@ -169,22 +178,24 @@ class Run:
         self._gradient_sum += float(g @ (D @ g)) / float(D.det_root) if D else float(g @ g)
         self.evaluation_bytes += self.team.traffic - traffic
 
-    def _check(self, wishes: Any) -> list[bool]:
-        fault, granted = periodic_check(self.x, self.network, wishes)
+    def _check(self, wishes: Any, seconds_per_step: float) -> list[bool]:
+        fault, (slowest, *granted) = periodic_check(self.x, self.network, [int(1000 * seconds_per_step), *wishes])
+        if self.team.size > 1:  # processes hear of a signal only here, and may be killed soon after it
+            self._check_every = min(max(1, MILLISECONDS_BETWEEN_CHECKS // (slowest + 1)), CHECK_EVERY)
         if fault:
             self.divergence = f"{fault}. {remedy(self.method)}"
-        return granted
+        return list(map(bool, granted))
 
 
-def periodic_check(x: Tensor, network: Network, wishes: Any = ()) -> tuple[str | None, list[bool]]:
-    """The one exchange in which all processes learn of a divergence, and of each other's wishes."""
+def periodic_check(x: Tensor, network: Network, wishes: Any = ()) -> tuple[str | None, list[int]]:
+    """The one exchange in which all processes learn of a divergence, and of the largest of their `wishes`."""
     runaway = ~(torch.maximum(x.amax(-1), -x.amin(-1)) < RUNAWAY)
     step, place = torch.where(runaway, network.faults.clamp(max=network.step), network.faults).min(0)
     first = int(step) * network.agents + network.local[int(place)] if step < NO_FAULT else NO_FAULT
     negated, *granted = network.team.reduce(torch.tensor([-first, *wishes]), "max").tolist()
     step, agent = divmod(-negated, network.agents)
     fault = f"agent {agent} diverged at step {step}" if -negated < NO_FAULT else None
-    return fault, list(map(bool, granted))
+    return fault, granted
 
 
 def remedy(method: Method) -> str:

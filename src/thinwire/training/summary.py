@@ -1,5 +1,6 @@
 """What `summary.json` says of a job's setting: the data, the graph and the machine."""
 
+import json
 import os
 import platform
 import zlib
@@ -31,8 +32,17 @@ def fingerprint(stage: Stage) -> dict[str, Any]:
         "rows per agent": objective.all_sizes,
         "parameter shapes": [list(shape) for shape in objective.shapes],
         "dtype": str(objective.dtype),
-        "links": graph and zlib.crc32(graph.links.astype("<i8").tobytes()),
+        "checksum of the graph": graph and graph.checksum,
+        "checksum of the data": _data_checksum(stage),
     }
+
+
+def _data_checksum(stage: Stage) -> int:
+    """Of the schema and of the training rows, as far as they are held in memory."""
+    train, schema = stage.task.train, stage.task.schema
+    ours = [train.checksum(agent) for agent in range(len(train.sizes))] if isinstance(train, Pool) else []
+    everyones = [checksum for block in stage.team.gather(ours) for checksum in block]
+    return zlib.crc32(json.dumps([everyones, schema and (schema.classes, schema.columns)]).encode())
 
 
 def describe_stage(stage: Stage) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def two_layer(cases: dict[str, Results]) -> Findings:
     )
     measured = f"final G {ours:.3g}, against {theirs:.3g} for {rival} and {final(results, 'CGD', G):.3g} for CGD"
     verdict = Verdict("CFGD 1 and 2 beat the rest", measured, beats((ours, theirs)))
-    return Findings([verdict], [Panel(results, G), Panel(results, "loss")], 2)
+    return Findings([verdict], [Panel(results, G), Panel(results, "loss", x_scale="log")], 2)
 
 
 def order(cases: dict[str, Results]) -> Findings:
@@ -78,5 +78,5 @@ def order(cases: dict[str, Results]) -> Findings:
         ),
         Verdict("The order matters little", f"final G varies by {span(spreads, '.1%')}", max(spreads) <= 2 * MARGIN),
     ]
-    panels = [Panel(results, G, title=name.replace("-", " ")) for name, results in cases.items()]
+    panels = [Panel(results, G, title=name.replace("-", " "), y_scale="log") for name, results in cases.items()]
     return Findings(verdicts, panels, len(panels))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.methods.base import Method, State
-from thinwire.methods.schedule import AUTO, Schedule, Share
+from thinwire.methods.schedule import Auto, Schedule, Share
 from thinwire.network.gossip import CompressedGossip, safe_consensus_step
 from thinwire.network.network import Network
 from thinwire.objectives.objective import Objective
@@ -18,7 +18,7 @@ class CompressedMethod(Method):
 
     lr: Schedule
     compressor: Compressor = make_compressor("top-k:5%")
-    consensus_step: Share = AUTO
+    consensus_step: Share = Auto()
 
     @model_validator(mode="before")
     @classmethod
@@ -29,7 +29,7 @@ class CompressedMethod(Method):
 
     def prepare(self, x: Tensor, objective: Objective, network: Network) -> Self:
         super().prepare(x, objective, network)
-        if self.consensus_step is not AUTO:
+        if not isinstance(self.consensus_step, Auto):
             return self
         return self.model_copy(update={"consensus_step": Schedule(value=safe_consensus_step(network, self.compressor))})
 
@@ -40,13 +40,15 @@ class TrackingMethod(CompressedMethod):
     copies = 14
 
     tracker_compressor: Compressor | None = None
-    tracker_consensus_step: Share = AUTO
+    tracker_consensus_step: Share = Auto()
 
     def prepare(self, x: Tensor, objective: Objective, network: Network) -> Self:
         ready, step = super().prepare(x, objective, network), self.tracker_consensus_step
-        if step is AUTO and self.tracker_compressor and self.consensus_step is AUTO:
+        if isinstance(step, Auto) and self.tracker_compressor and isinstance(self.consensus_step, Auto):
             step = Schedule(value=safe_consensus_step(network, self.tracker_compressor))
-        return ready.model_copy(update={"tracker_consensus_step": ready.consensus_step if step is AUTO else step})
+        return ready.model_copy(
+            update={"tracker_consensus_step": ready.consensus_step if isinstance(step, Auto) else step}
+        )
 
     def start(self, x: Tensor, gradient: Tensor, network: Network) -> State:
         """`V = Y = gradient`, `Xh = X`, `Yh = 0`."""
