@@ -26,17 +26,21 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 def report_each(folders: Sequence[Path]) -> None:
     """A report for each case. The verdicts, which they share, are printed once."""
     for folder in folders:
-        report([folder], folder, skip="" if folder == folders[-1] else "claims")
+        report([folder], folder, verdicts=folder == folders[-1])
 
 
 def report(
-    folders: Sequence[Path], out: Path, target: "Target | None" = None, link: "Link | None" = None, skip: str = ""
+    folders: Sequence[Path],
+    out: Path,
+    target: "Target | None" = None,
+    link: "Link | None" = None,
+    verdicts: bool = True,
 ) -> None:
     """Write the report, then print its tables and its path."""
     from thinwire.report import read_results, tables, write_report
 
     page = write_report(folders, out, target, link)
     for table in tables(list(map(read_results, folders)), target, link):
-        if not (skip and skip in table.title):
+        if verdicts or table.title != "Verdicts":
             print_table(table.title, table.header, table.rows)
     print(f"Report: {page}")
