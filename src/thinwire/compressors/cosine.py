@@ -1,4 +1,4 @@
-"""Any compressor, applied to the cosine transform of the weights."""
+"""Any compressor, applied to the cosine transform of the first layer's weights."""
 
 import math
 from collections.abc import Callable
@@ -12,10 +12,10 @@ from thinwire.compressors.base import Compressor, Context
 
 
 class Cosine(Compressor):
-    """Transforms each weight matrix along its inputs.
+    """Transforms the first parameter tensor along its inputs.
 
-    Where neighbouring inputs are alike, as pixels are, a layer's gradient is smooth along that axis, and a few
-    frequencies hold most of it. The transform is orthogonal, so the contraction constant stays.
+    Where neighbouring features are alike, as pixels are, that layer's gradient is smooth along this axis, and a few
+    frequencies hold most of it. Hidden units have no such order. The transform is orthogonal, so δ stays.
     """
 
     def __init__(self, inner: Compressor) -> None:
@@ -41,9 +41,7 @@ class Cosine(Compressor):
 
 
 def _transformed(transform: Callable[..., np.ndarray], x: Tensor, context: Context) -> Tensor:
-    result = x.clone()
-    for part, shape in zip(result.split(list(map(math.prod, context.shapes))), context.shapes, strict=True):
-        if len(shape) > 1 and part.numel():
-            matrix = part.view(shape[0], -1)
-            matrix.copy_(torch.from_numpy(transform(matrix.numpy(), norm="ortho", overwrite_x=True)))
+    result, shape = x.clone(), context.shapes[0]
+    matrix = result[: math.prod(shape)].view(shape[0] if len(shape) > 1 else 1, -1)
+    matrix.copy_(torch.from_numpy(transform(matrix.numpy(), norm="ortho", overwrite_x=True)))
     return result
