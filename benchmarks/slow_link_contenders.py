@@ -41,12 +41,12 @@ def schedule(value, *decay_at):
 
 
 LEAN = {"consensus_step": 0.3, "tracker_consensus_step": 0.48, "beta": 0.035, "compressor": "sign-top-k:2%,dct"}
-LEAN_BEER = {"consensus_step": 0.18, "tracker_consensus_step": 0.35, "compressor": "sign-top-k:2%,dct"}
+LEAN_BEER = {"consensus_step": 0.3, "tracker_consensus_step": 0.4, "compressor": "sign-top-k:2%,dct"}
 PAPER = {"lr": 0.01, "consensus_step": 0.2, "beta": 0.01, "compressor": "top-k:5%"}
 
 CONTENDERS = {
     "docom": Contender(gossip(tw.DoCoM(lr=schedule(0.16, 220, 300), **LEAN)), 64, 20, 800, first_batch=7000, rounds=2),
-    "beer": Contender(gossip(tw.BEER(lr=schedule(0.1, 350), **LEAN_BEER)), 128, 20, 1000, rounds=1),
+    "beer": Contender(gossip(tw.BEER(lr=schedule(0.11, 300), **LEAN_BEER)), 128, 20, 1000, rounds=1),
     "ddp": Contender(all_reduce(torch.optim.SGD, lr=1.0, momentum=0.8), 112, 5, 100),
     "powersgd": Contender(all_reduce(torch.optim.SGD, rank=2, lr=1.0, momentum=0.8), 112, 5, 200),
     # Not a race: this compares the interface's count with thinwire's, in the paper's setting.
