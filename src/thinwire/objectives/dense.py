@@ -43,7 +43,7 @@ class DenseLayers(TorchFunctionMode):
 
     def write_gradient(self, losses: Tensor, weights: Tensor, l2: float, result: Tensor) -> None:
         """Fill each agent's row of `result` with the gradient of its loss, times its weight, plus `l2 x`."""
-        slopes = torch.autograd.grad(losses, [offset for offset, *_ in self._layers], weights, allow_unused=True)
+        slopes = torch.autograd.grad(losses @ weights, [offset for offset, *_ in self._layers], allow_unused=True)
         found: dict[Tensor | None, Tensor] = {}
         for slope, (_, inputs, weight, bias) in zip(slopes, self._layers, strict=True):
             if slope is not None:

@@ -146,7 +146,7 @@ class ModuleObjective(SampledObjective):
             warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop, and more slowly
             losses, buffers = torch.vmap(loss)(self._tensors(leaves, statistics), batch)
         weights = self._weights[agents].to(losses.dtype)
-        slopes = torch.autograd.grad(losses, list(leaves.values()), weights, materialize_grads=True)
+        slopes = torch.autograd.grad(losses @ weights, list(leaves.values()), materialize_grads=True)
         for slope, leaf, part in zip(slopes, leaves.values(), self.parameters.views(result).values(), strict=True):
             torch.add(slope, leaf.detach(), alpha=self.task.l2, out=part)
         if buffers:

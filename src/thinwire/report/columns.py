@@ -70,6 +70,7 @@ METRICS = {
     "worst_test_accuracy": Column("Worst test accuracy", "Worst test", "fraction", _WORST),
     "worst_accuracy": Column("Worst training accuracy", "Worst train", "fraction", _WORST),
     "worst_grad_norm": Column("Worst gradient norm", "Worst grad.", meaning=_WORST),
+    "test_loss": Column("Test loss", "Test loss", meaning="At the agents' mean point, without the penalties."),
     "local_loss": Column("Local loss", "Local loss", meaning=_LOCAL),
     "local_test_accuracy": Column("Local test accuracy", "Local test", "fraction", _LOCAL),
 }
