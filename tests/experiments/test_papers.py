@@ -1,7 +1,9 @@
+import json
 import math
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from thinwire.experiments.papers import PAPERS, cfgd
@@ -16,18 +18,30 @@ OFFLINE = {
         f"--case={name}" for name in ("nonconvex-1000", "nonconvex-3000", "convex-1000", "convex-3000", "exact")
     ],
 }
+OFFLINE["docom-mnist"] = [*SHORT, "--set", "data.source=digits"]
+OFFLINE["docom-femnist"] = [*SHORT, "--set", "data.agents=2"]
 REAL = {name: SHORT for name in PAPERS if name not in OFFLINE}
-REAL["docom-mnist"] = [*SHORT, "--set", "worst_agent=['loss', 'test_accuracy']", "--set", "eval_every=4"]
-REAL["docom-femnist"] = ["--set", "method.steps=1", "--set", "method.batch_size=2"]
+
+
+def write_writers(folder):
+    """Two writers in LEAF's form, whose images are noise."""
+    generator = np.random.default_rng(0)
+    for part in ("train", "test"):
+        users = {user: {"x": generator.integers(2, size=(6, 784)).tolist(), "y": [0, 1, 2] * 2} for user in "ab"}
+        (folder / part).mkdir(parents=True)
+        leaf = {"users": list(users), "num_samples": [6, 6], "user_data": users}
+        (folder / part / "all_data_0.json").write_text(json.dumps(leaf))
+    return folder
 
 
 @pytest.mark.parametrize("name", PAPERS)
 def test_each_experiment_ends_with_verdicts_and_a_figure(cli, tmp_path, no_report, request, name):
     if name in REAL:
         request.getfixturevalue("real_data")
-    status, output, errors = cli(
-        "reproduce", name, "--quick", "--out", tmp_path, "--set", "seed=0", *(OFFLINE | REAL)[name]
-    )
+    options = (OFFLINE | REAL)[name]
+    if name == "docom-femnist":
+        options = [*options, "--set", f"data.source={write_writers(tmp_path / 'writers')}"]
+    status, output, errors = cli("reproduce", name, "--quick", "--out", tmp_path, "--set", "seed=0", *options)
     assert status == 0, errors
     verdicts = read_results(next(tmp_path.rglob("summary.json")).parent).summary["verdicts"]
     assert output.count("Verdicts") == 1
