@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thinwire.data.rows import gather_lists
 from thinwire.errors import InputError
 from thinwire.kernels import random
 from thinwire.network.team import Team
@@ -32,7 +33,7 @@ class SampledObjective(Objective):
     def __init__(self, task: Task, team: Team, seed: int, device: torch.device, cyclic: bool) -> None:
         self.task, self.seed, self.device, self.dtype, self._cyclic = task, seed, device, task.dtype, cyclic
         self.local, self.sizes = team.block(task.agents), task.train.sizes
-        self.all_sizes = [size for block in team.gather(self.sizes.tolist()) for size in block]
+        self.all_sizes = gather_lists(team.gather, self.sizes.tolist())
         if 0 in self.all_sizes:
             raise InputError(f"agent {self.all_sizes.index(0)} has no training rows. Give it some, or use fewer agents")
         self._rows = int(self.sizes.sum())

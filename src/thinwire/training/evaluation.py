@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thinwire.data.rows import gather_lists
 from thinwire.kernels.rows import norms
 from thinwire.network.team import Team
 from thinwire.objectives.flat import mean_buffers
@@ -98,7 +99,7 @@ class Evaluator:
         correct = self._objective.scores(points, self._objective.statistics, test=True).sums.get("accuracy")
         sizes = np.broadcast_to(self._task.test.sizes, len(points))
         ours = [] if correct is None else (correct[sizes > 0] / sizes[sizes > 0]).tolist()
-        shares = [share for block in self._team.gather(ours) for share in block]
+        shares = gather_lists(self._team.gather, ours)
         if not shares:
             return {}
         worst = {"worst_test_accuracy": min(shares)} if self._task.shared_test else {}

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from thinwire.data.rows import gather_lists
 from thinwire.methods.base import Method
 from thinwire.network.graph import Graph
 from thinwire.objectives.shards import Pool
@@ -41,7 +42,7 @@ def _data_checksum(stage: Stage) -> int:
     """Of the schema and of the training rows, as far as they are held in memory."""
     train, schema = stage.task.train, stage.task.schema
     ours = [train.checksum(agent) for agent in range(len(train.sizes))] if isinstance(train, Pool) else []
-    everyones = [checksum for block in stage.team.gather(ours) for checksum in block]
+    everyones = gather_lists(stage.team.gather, ours)
     return zlib.crc32(json.dumps([everyones, schema and (schema.classes, schema.columns)]).encode())
 
 
@@ -51,7 +52,7 @@ def describe_stage(stage: Stage) -> dict[str, Any]:
     if classes and len(classes) <= MOST_CLASSES and isinstance(task.train, Pool):
         shards = np.split(task.train.targets, task.train.bounds[1:-1])
         ours = [np.bincount(targets, minlength=len(classes)).tolist() for targets in shards]
-        counts = [row for block in stage.team.gather(ours) for row in block]
+        counts = gather_lists(stage.team.gather, ours)
     data = {"agents": task.agents, "parameters": objective.size, "sizes": objective.all_sizes}
     return {
         "versions": {name: version(name) for name in ("thinwire", "torch", "numpy", "scipy", "numba")},
