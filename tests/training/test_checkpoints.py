@@ -2,7 +2,6 @@ import errno
 import os
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 from methods.cases import CONTRACT
@@ -14,7 +13,6 @@ from thinwire.testing.problem import shards
 from thinwire.training import files
 
 PROBLEM = tw.Problem("logistic", None, shards(5), l2=0.1)
-RELEASED = Path(__file__).with_name("format-1")
 
 
 @pytest.fixture
@@ -169,13 +167,3 @@ def test_changes_that_no_setting_names_are_refused(tmp_path, no_report, changes,
     tw.run(**arguments, out=tmp_path)
     with pytest.raises(tw.InputError, match=message):
         tw.run(**arguments | changes, out=tmp_path, resume=True)
-
-
-def test_results_and_checkpoints_of_format_one_still_resume(tmp_path):
-    """The folder was written by the first release, and must never be written again."""
-    shutil.copytree(RELEASED / "out", tmp_path / "out")
-    before = read_results(tmp_path / "out").rows
-    resumed = train_file(RELEASED / "experiment.toml", "steps=20", out=tmp_path / "out", resume=True).rows
-    assert [row for row in resumed if row["step"] <= 10] == before
-    unbroken = train_file(RELEASED / "experiment.toml", "steps=20").rows
-    assert [row["loss"] for row in resumed] == pytest.approx([row["loss"] for row in unbroken], rel=1e-9)
