@@ -30,6 +30,20 @@ class Settings(BaseModel):
             for key, value in settings.items()
         }
 
+    @model_validator(mode="before")
+    @classmethod
+    def _numpy_as_python(cls, settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        untyped = {key for key, field in cls.model_fields.items() if field.annotation is Any}
+        return {key: value if key in untyped else _from_numpy(value) for key, value in settings.items()}
+
+
+def _from_numpy(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_from_numpy, value))
+    return value.tolist() if type(value).__module__ == "numpy" and hasattr(value, "tolist") else value
+
 
 def _choices(annotation: Any) -> list[Any]:
     parts = get_args(annotation)

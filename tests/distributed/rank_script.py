@@ -5,6 +5,7 @@ import os
 import sys
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from methods.cases import CONTRACT
 from objectives.zoo import Custom, call, make_zoo, rows_of
@@ -57,6 +58,54 @@ def states_of_different_steps():
         return str(error)
 
 
+def linear_loop(method, prepare, steps=50):
+    """How far apart the ranks' weights end, and rank 0's, or else the refusal."""
+    model = nn.Linear(2, 1, bias=False)
+    try:
+        optimizer = tw.Optimizer(model, method, "ring")
+        call = prepare(model, optimizer) or model
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := 0 * call(torch.ones(2)).sum()).backward()
+            return loss
+
+        for step in range(steps):
+            optimizer.step(closure)
+            if step == 3 and method.family == "server":
+                nn.init.constant_(model.weight, RANK)
+        return optimizer.mean_model().weight.tolist(), model.weight.tolist()
+    except (tw.InputError, tw.RunError) as error:
+        return str(error)
+
+
+def loops_that_go_wrong():
+    def load_later(model, optimizer):
+        nn.init.constant_(model.weight, 5 + RANK)
+
+    def wrap_later(model, optimizer):
+        return nn.parallel.DistributedDataParallel(model)
+
+    store = dist.FileStore(os.environ["THINWIRE_STORE"] + "-ddp", SIZE)
+    dist.init_process_group("gloo", store=store, rank=RANK, world_size=SIZE)
+    found = {"loaded later": linear_loop(DOCOM, load_later), "wrapped later": linear_loop(DOCOM, wrap_later)}
+    found["edited under a server"] = linear_loop(tw.EF21(lr=0.1), lambda *_: None)
+    try:
+        tw.Optimizer(wrap_later(nn.Linear(2, 1), None), DOCOM, "ring")
+    except tw.InputError as error:
+        found["wrapped"] = str(error)
+    return found
+
+
+def bad_row_at_the_last_rank():
+    inputs = torch.ones(3, 4, 2)
+    inputs[2, 3, 1] = torch.nan
+    try:
+        tw.run(tw.Problem(nn.Linear(2, 2), F.mse_loss, [(x, torch.ones(4, 2)) for x in inputs]), DOCOM, "ring", steps=1)
+    except tw.InputError as error:
+        return str(error)
+
+
 def own_loop(case, method, steps):
     """The mean model after the simulator's batches and dropout masks, through `Optimizer` if there are ranks."""
     method = method.model_copy(update={"D": 0.1} if hasattr(method, "D") else {})
@@ -95,6 +144,7 @@ def every_loop():
 
 if __name__ == "__main__":
     found = {"models": every_model(), "divergence": one_rank_diverges(), "loops": every_loop() if SIZE != 2 else {}}
-    found["refusal"] = states_of_different_steps()
+    found["refusal"], found["bad row"] = states_of_different_steps(), bad_row_at_the_last_rank()
+    found["wrong"] = loops_that_go_wrong()
     if RANK == 0:
         torch.save(found, sys.argv[1])

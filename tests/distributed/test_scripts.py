@@ -25,6 +25,10 @@ def test_run_and_optimizer_on_real_processes(tmp_path, monkeypatch):
             assert found["models"][name]["asked"] == ([0, 1] if size == 2 else [0])
         assert [message[:26] for message in found["divergence"]] == ["agent 2 diverged at step 3", "finished"]
         assert "All must load the same step" in found["refusal"]
+        assert "row 3 of agent 2's data has NaN" in found["bad row"]
+        assert found["wrong"]["loaded later"] == ([[pytest.approx(5)] * 2],) * 2
+        assert all("wrapped in DistributedDataParallel" in found["wrong"][key] for key in ("wrapped", "wrapped later"))
+        assert "the ranks' weights differ" in found["wrong"]["edited under a server"]
     for name, expected in loops.items():
         tolerance = {} if name == "bfloat16" else {"rtol": 1e-9, "atol": 1e-12}
         torch.testing.assert_close(

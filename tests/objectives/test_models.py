@@ -9,6 +9,8 @@ from torch import nn
 
 import thinwire as tw
 from thinwire.kernels import random
+from thinwire.objectives import batching
+from thinwire.objectives.replica import Caller
 
 ZOO = make_zoo()
 DOCOM = tw.DoCoM(lr=0.02, batch_size=4, compressor="top-k:30%")
@@ -16,6 +18,11 @@ DOCOM = tw.DoCoM(lr=0.02, batch_size=4, compressor="top-k:30%")
 
 def problem(name, **options):
     return tw.Problem(*ZOO[name][:3], **options)
+
+
+def path_of(objective, batch_size):
+    path = objective._together.path(batch_size)
+    return {"dense": "dense", "vmapped": "vmap"}[path.__name__] if path else "loop"
 
 
 def plain_loop(case, x, rows, keys):
@@ -44,7 +51,7 @@ def test_gradients_are_those_of_a_plain_loop(name, caplog):
         for i, (gradient, buffers) in enumerate(plain_loop(ZOO[name], x, rows, keys)):
             torch.testing.assert_close(gradients[i], gradient)
             torch.testing.assert_close(objective.statistics[i], objective.buffers.flatten(torch.float64, buffers))
-    assert ("dense" if objective._is_dense else "loop" if objective._loops else "vmap") == ZOO[name].path
+    assert path_of(objective, 5) == ZOO[name].path
     assert caplog.text.count("runs in a loop") == (ZOO[name].path == "loop")
 
 
@@ -145,12 +152,59 @@ def test_a_dataset_is_read_a_batch_at_a_time_and_augmented_alike():
 def test_a_whole_shard_runs_in_chunks(monkeypatch):
     stage = make_stage(problem("dataset"))
     whole = stage.objective.gradient(stage.start(), 1, "full")
-    monkeypatch.setattr("thinwire.objectives.module.CHUNK_ROWS", 16)
-    objective = make_stage(problem("dataset")).objective
-    assert len(list(objective._chunks(objective.task.train, 2, None))) == 7
+    monkeypatch.setattr("thinwire.objectives.passes.CHUNK_BYTES", stage.objective._traits.whole.of(16))
+    objective, sizes = make_stage(problem("dataset")).objective, []
+    objective.replica.module.head.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
     assert torch.allclose(objective.gradient(stage.start(), 1, "full"), whole)
+    assert max(sizes) == 15
 
 
 def test_a_model_that_does_not_fit_its_data_is_refused():
     with pytest.raises(tw.InputError, match=r"the model or its loss failed.*shapes cannot be multiplied"):
         tw.run(tw.Problem(nn.Linear(5, 3), F.cross_entropy, ZOO["plain"].shards), DOCOM, "ring", steps=1)
+
+
+def test_one_large_batch_leaves_the_others_batched(caplog):
+    stage = make_stage(problem("batch norm"))
+    for size in (10**5, 5, 10**5):
+        stage.objective.gradient(stage.start(), 1, size)
+    assert [path_of(stage.objective, size) for size in (10**5, 5)] == ["loop", "vmap"]
+    assert caplog.text.count("a batch of 100000 fills the cache") == 1
+
+
+def test_a_batched_path_that_is_wrong_is_found_out(monkeypatch, caplog):
+    monkeypatch.setitem(batching._FASTER, F.linear, lambda x, weight, bias: F.linear(x, weight, bias.detach()))
+    assert path_of(make_stage(problem("batch norm")).objective, 5) == "loop"
+    assert "batching would change its result" in caplog.text
+
+
+def test_a_padded_embedding_stays_batched():
+    model = nn.Sequential(nn.Embedding(9, 2, padding_idx=0), nn.Flatten(), nn.Linear(8, 3))
+    shards = [(torch.randint(9, (20, 4)), torch.randint(3, (20,)))] * 3
+    assert path_of(make_stage(tw.Problem(model, F.cross_entropy, shards)).objective, 5) == "vmap"
+
+
+def test_a_lazy_module_takes_its_weights_from_the_seed():
+    model = nn.Sequential(nn.LazyLinear(5), nn.LazyBatchNorm1d(), nn.LazyLinear(3))
+    lazy = tw.Problem(model, F.cross_entropy, ZOO["plain"].shards)
+    first, again, other = (tw.run(lazy, DOCOM, "ring", steps=2, seed=seed).model for seed in (0, 0, 1))
+    assert (torch.equal(first[0].weight, again[0].weight), torch.equal(first[0].weight, other[0].weight)) == (
+        True,
+        False,
+    )
+    assert (first[1].num_batches_tracked, model[0].has_uninitialized_params()) == (2, True)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", ["batch norm", "tuple", "dict"])
+def test_a_scripted_module_trains_as_its_source(name):
+    model, *rest = ZOO[name][:3]
+    ours, plain = (tw.run(tw.Problem(m, *rest), DOCOM, "ring", steps=3).model for m in (torch.jit.script(model), model))
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
+
+
+def test_on_cuda_a_recurrent_layer_is_evaluated_without_cudnn_and_without_dropout():
+    layer = nn.LSTM(2, 2, 2, dropout=0.5)
+    with Caller(layer, torch.float32, torch.device("cuda")).evaluating():
+        assert (layer.training, torch.backends.cudnn.enabled) == (False, False)
+    assert (layer.training, torch.backends.cudnn.enabled) == (True, True)

@@ -96,8 +96,9 @@ def test_a_saved_state_continues_exactly(method, dtype):
     assert train(fresh, resumed, range(5, 10)) == train(model, optimizer, range(5, 10))
 
 
-def test_a_change_to_the_weights_between_steps_is_kept():
-    model = network()
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
+def test_a_change_to_the_weights_between_steps_is_kept(dtype):
+    model = network(dtype)
     optimizer = tw.Optimizer(model, tw.DSGD(lr=1e-9))
     train(model, optimizer, range(1))
     nn.init.constant_(model[4].bias, 7)

@@ -152,9 +152,12 @@ def test_a_run_that_cannot_fit_is_refused_before_any_data_is_asked_for():
         (lambda: tw.run(problem(test=TESTS[:2]), DOCOM, "ring", steps=1), "2 sets for 3 agents"),
         (
             lambda: make_stage(tw.Problem("logistic", None, SHARDS, test=(np.ones((1, 9)), np.ones(1)))),
-            "test rows have",
+            r"the test data has rows of the shape \(9,\), but agent 0's data has \(8,\)",
         ),
-        (lambda: make_stage(tw.Problem("softmax", None, SHARDS, test=(np.ones((1, 8)), -np.ones(1)))), "from -1 to 1"),
+        (
+            lambda: make_stage(tw.Problem("softmax", None, SHARDS, test=(np.ones((1, 8)), -np.ones(1)))),
+            "row 0 of the test data has the target -1",
+        ),
         (lambda: tw.Problem(nn.Linear(1, 1), F.mse_loss, SHARDS[0]), "one entry per agent"),
         (
             lambda: make_stage(tw.Problem("mlp", None, [(np.ones((3, 2)), np.ones(2))])),

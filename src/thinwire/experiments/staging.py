@@ -47,7 +47,9 @@ def make_stage(experiment: Experiment, seed: int, team: Team) -> Stage:
         if penalties.init == "unit":
             parameters = trained_parameters(module.to(dtype))
             parameters.load(torch.full((size := sum(parameters.sizes),), 1 / math.sqrt(size), dtype=dtype))
-        train, test = _shards(data.train, data, team, dtype), data.test and _shards(data.test, data, team, dtype)
+        first = team.block(data.agents).start
+        train = _shards(data.train, data, dtype, first, "data")
+        test = data.test and _shards(data.test, data, dtype, None if data.shared_test else first, "test data")
         task = Task(
             *(module, model.loss, data.agents, train, test or None, data.shared_test, dtype),
             *(penalties.l2, penalties.nonconvex, penalties.weighting, {}, model.link, data.schema),
@@ -77,10 +79,10 @@ def _model(experiment: Experiment, schema: Schema, seed: int) -> tuple[nn.Module
     return module, model
 
 
-def _shards(rows: Rows | list[Any], data: Data, team: Team, dtype: torch.dtype) -> Shards:
+def _shards(rows: Rows | list[Any], data: Data, dtype: torch.dtype, first_agent: int | None, kind: str) -> Shards:
     if isinstance(rows, Rows):
-        return Pool(rows, dtype, data.schema.pixel_scale)
-    return Separate(rows, team.block(data.agents).start)
+        return Pool(rows, dtype, data.schema.pixel_scale).of(first_agent, kind)
+    return Separate(rows, first_agent, kind)
 
 
 def _graph(experiment: Experiment, agents: int, seed: int) -> Graph | None:

@@ -49,6 +49,7 @@ def tune_experiment(
     if goal != "loss" and not target:
         raise InputError(f"the goal {goal} needs a target to reach, such as --target 'accuracy>=0.9'")
     stage = make_stage(experiment, experiment.settings.seeds[0], Team())
+    stage.check_data()
     given = [table for method in tables(experiment.document, "method") for table in swept(method)]
     searches = [Search(table, experiment.path.parent, stage, GOALS[goal], target, compression) for table in given]
     optuna.logging.set_verbosity(optuna.logging.ERROR)

@@ -1,4 +1,4 @@
-"""Faster forms of common layers for when `vmap` runs many agents' models at once. Results do not change."""
+"""Forms of common layers for when `vmap` runs many models at once: right where its own are wrong, and faster."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +9,42 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 
-class BatchedLayers(TorchFunctionMode):
+class NotBatchableError(RuntimeError):
+    pass
+
+
+class SafeLayers(TorchFunctionMode):
+    """Covers what a probe could miss, as it shows on some rows only."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _FASTER.get(function, function)(*args, **(kwargs or {}))
+        if function in _AUTOGRAD:
+            raise NotBatchableError("it looks at autograd, or goes around it")
+        return _SAFER.get(function, function)(*args, **(kwargs or {}))
+
+
+class BatchedLayers(SafeLayers):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return super().__torch_function__(_FASTER.get(function, function), types, args, kwargs)
+
+
+def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
+    """`vmap` stacks the agents' tables into one, where `padding_idx` is a row of the first only."""
+    _refuse_options(options)
+    output = F.embedding(input, weight)
+    if padding_idx is None:
+        return output
+    return torch.where((input == padding_idx % len(weight))[..., None], output.detach(), output)
+
+
+def _embedding_bag(*args: Any, **options: Any) -> Tensor:
+    _refuse_options(options)
+    return F.embedding_bag(*args, **options)
+
+
+def _refuse_options(options: dict[str, Any]) -> None:
+    for key in ("max_norm", "scale_grad_by_freq"):
+        if options.get(key):
+            raise NotBatchableError(f"an embedding has {key}")
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -77,4 +110,6 @@ class _AsChannels(torch.autograd.Function):
         return output.unflatten(1, (info.batch_size, -1)), 1
 
 
+_AUTOGRAD = {Tensor.register_hook, Tensor.requires_grad.__get__, Tensor.data.__get__, Tensor.data.__set__}  # type: ignore[attr-defined]
+_SAFER: dict[Any, Callable[..., Tensor]] = {F.embedding: _embedding, F.embedding_bag: _embedding_bag}
 _FASTER: dict[Any, Callable[..., Tensor]] = {F.linear: _linear, F.conv2d: _conv2d, F.max_pool2d: _max_pool2d}

@@ -24,6 +24,11 @@ class Layout:
     def __contains__(self, tensor: Tensor) -> bool:
         return id(tensor) in self._places
 
+    @property
+    def precision(self) -> torch.dtype:
+        """The coarsest of the tensors' types."""
+        return max((tensor.dtype for tensor in self.tensors.values()), key=lambda dtype: torch.finfo(dtype).eps)
+
     def view(self, rows: Tensor, tensor: Tensor) -> Tensor:
         """The part of each row that stands for one of the module's tensors."""
         start, strides = self._places[id(tensor)]
@@ -52,6 +57,22 @@ class Layout:
         for name, value in self.views(flat).items():
             self.tensors[name].copy_(value)
 
+    @torch.no_grad()
+    def change_from(self, flat: Tensor) -> Tensor | None:
+        """How the tensors have been changed since `load(flat)`, if they have. Rounding to their type is no change."""
+        pairs = list(zip(self.tensors.values(), self.views(flat).values(), strict=True))
+        if flat.is_cpu and all(torch.equal(now, was.to(now.dtype)) for now, was in pairs):  # a GPU would have to wait
+            return None
+        return self.flatten(flat.dtype, [torch.where(now == was.to(now.dtype), 0, now - was) for now, was in pairs])
+
+    def mean(self, rows: Tensor) -> Tensor:
+        """The mean of several flat copies, in which constants stay exact and counters whole."""
+        mean = torch.where((rows == rows[0]).all(0), rows[0], rows.mean(0))
+        for name, value in self.views(mean).items():
+            if not self.tensors[name].is_floating_point():
+                value.round_()
+        return mean
+
 
 def trained_parameters(module: nn.Module) -> Layout:
     """Tied parameters come once, and frozen ones not at all."""
@@ -67,6 +88,22 @@ def saved_buffers(module: nn.Module) -> Layout:
     """Buffers such as BatchNorm's statistics, which each agent keeps to itself."""
     saved = module.state_dict().keys()
     return Layout({name: buffer for name, buffer in module.named_buffers() if name in saved})
+
+
+def varying_buffers(module: nn.Module, team: Team) -> Layout:
+    """The saved buffers, and those others that have one shape but not the same values at every process."""
+    saved = saved_buffers(module).tensors
+    unsaved = {
+        name: buffer
+        for name, buffer in module.named_buffers()
+        if name not in saved and buffer.layout == torch.strided and not buffer.is_complex()
+    }
+    everyones = team.gather({name: [list(b.shape), zlib.crc32(raw_bytes(b))] for name, b in unsaved.items()})
+    for name in everyones[0]:
+        shapes, checksums = zip(*(theirs.get(name, [None, None]) for theirs in everyones), strict=True)
+        if shapes.count(shapes[0]) == len(shapes) and len(set(checksums)) > 1:
+            saved[name] = unsaved[name]
+    return Layout(saved)
 
 
 def mean_buffers(buffers: Layout, rows: Tensor, agents: int, team: Team) -> Tensor:
@@ -89,10 +126,10 @@ def mean_buffers(buffers: Layout, rows: Tensor, agents: int, team: Team) -> Tens
 
 
 @torch.no_grad()
-def start_alike(module: nn.Module, team: Team) -> None:
-    """Give every process rank 0's weights, sending only the tensors that differ."""
+def start_alike(module: nn.Module, team: Team, only_if_weights_differ: bool = False) -> list[str]:
+    """Give every process rank 0's weights and buffers. Sends only the tensors that differ, and returns their names."""
     if team.size == 1:
-        return
+        return []
     tensors = {name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)}
     trained = {name for name, parameter in module.named_parameters() if parameter.requires_grad}
     ours = {
@@ -106,5 +143,13 @@ def start_alike(module: nn.Module, team: Team) -> None:
                     f"the models of rank 0 and rank {rank} differ in the shape, type or freezing of {name!r}"
                 )
     differing = {name: tensors[name].clone() for name in first if any(theirs[name] != first[name] for theirs in others)}
+    if only_if_weights_differ and differing.keys().isdisjoint(dict(module.named_parameters())):
+        return []
     for name, value in team.broadcast_tensors(differing).items():
         tensors[name].copy_(value)
+    return list(differing)
+
+
+def require_usable(tensors: Iterable[Tensor], what: str) -> None:
+    for kind in {tensor.device.type for tensor in tensors} & {"mps", "meta"}:
+        raise InputError(f'{what} is on "{kind}", and thinwire runs on the CPU and CUDA only. Call .cpu() on it')

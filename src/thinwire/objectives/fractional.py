@@ -57,6 +57,16 @@ class Caputo:
         integrand = sum(self._integrand(term, x.detach(), moved, shifts, reach, at_once) for term in terms)
         return torch.as_tensor(integrand).view(len(coordinates), len(u)) @ weights
 
+    def of_gradient(self, gradient: Function, x: Tensor, slope: Tensor, coordinates: Sequence[int]) -> Tensor:
+        """The same from whole gradients, of which `slope` is the one at `x`. It leaves `delta` out."""
+        result = x.new_zeros(len(coordinates))
+        for place, j in enumerate(coordinates):
+            for node, weight in zip(*self.quadrature, strict=True):
+                moved = x.clone()
+                moved[j] += node * self.mu * slope[j]
+                result[place] += weight * gradient(moved)[j]
+        return result
+
     def _integrand(self, term: Function, x: Tensor, moved: Tensor, shifts: Tensor, h: Tensor, at_once: int) -> Tensor:
         axes = torch.arange(len(x), device=x.device)
 

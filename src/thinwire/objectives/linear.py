@@ -21,6 +21,13 @@ from thinwire.objectives.smoothness import Smoothness
 class LinearObjective(ModuleObjective):
     """Off the CPU, and for a user's own metrics, these models run as the modules that they also are."""
 
+    def rehearse(self) -> None:
+        pass
+
+    def plan_batches(self, batch_size: BatchSize) -> None:
+        if self.device.type != "cpu":
+            super().plan_batches(batch_size)
+
     def gradient(self, x: Tensor, t: int, batch_size: BatchSize | None = None) -> Tensor:
         if not kernels.is_compiled(x):
             return super().gradient(x, t, batch_size)
@@ -47,9 +54,9 @@ class LinearObjective(ModuleObjective):
             sums = np.vstack([linear.losses(design, terms, point[None]) for point in points])
         else:
             sums = linear.losses(design, terms, points)
-        return Scores(
-            {"loss": sums[:, 0], "accuracy": sums[:, 1]}, self.full_gradient(x, statistics) if gradient else None
-        )
+        labels = np.broadcast_to(np.diff(terms.bounds), len(sums))
+        slope = self.full_gradient(x, statistics) if gradient else None
+        return Scores({"loss": sums[:, 0], "accuracy": sums[:, 1]}, labels, slope)
 
     def full_gradient(self, x: Tensor, statistics: Tensor) -> Tensor:
         if not kernels.is_compiled(x):

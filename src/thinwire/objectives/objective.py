@@ -1,5 +1,6 @@
 """What a method sees of the data."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from typing import Literal
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from thinwire.objectives.fractional import Caputo
 from thinwire.objectives.smoothness import Smoothness
+
+log = logging.getLogger("thinwire")
 
 BatchSize = int | Literal["full"]
 
@@ -25,10 +28,24 @@ class Objective(ABC):
     """The shapes of the trained parameter tensors, which a point holds end to end."""
     dtype: torch.dtype
     device: torch.device
+    edits: Tensor | None = None
+    """What each agent's module did to its own weights in the last gradient, as an embedding's `max_norm` does."""
+
+    _has_warned = False
 
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes))
+
+    def keep_edits(self, x: Tensor, agents: int) -> None:
+        """After a step, let them count, as they do in a plain loop."""
+        if self.edits is not None and (x.dim() == 2 or agents == 1):
+            x += self.edits.view(x.shape)
+        elif self.edits is not None and not self._has_warned:
+            self._has_warned = True
+            if self.edits.any():
+                log.warning("the model changes its own weights, and with a server that counts for the gradient only")
+        self.edits = None
 
     @abstractmethod
     def gradient(self, x: Tensor, t: int, batch_size: BatchSize | None = None) -> Tensor:

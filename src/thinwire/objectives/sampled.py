@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,9 +12,10 @@ from thinwire.data.rows import gather_lists
 from thinwire.errors import InputError
 from thinwire.kernels import random
 from thinwire.network.team import Team
-from thinwire.objectives.flat import saved_buffers, trained_parameters
+from thinwire.objectives.diagnosis import bad_row, naming_bad_rows
 from thinwire.objectives.objective import BatchSize, Objective
 from thinwire.objectives.problem import Task
+from thinwire.objectives.replica import Replica
 from thinwire.objectives.smoothness import GivenSmoothness, Smoothness, estimate_curvature
 
 CURVATURE_ROWS = 512
@@ -22,9 +23,11 @@ CURVATURE_ROWS = 512
 
 @dataclass
 class Scores:
-    """`sums` holds, for "loss", "accuracy" and each user's metric, each shard's sum over its rows."""
+    """`sums` holds, for "loss", "accuracy" and each user's metric, each shard's sum. An unknown accuracy is NaN."""
 
-    sums: dict[str, np.ndarray] = field(default_factory=dict)
+    sums: dict[str, np.ndarray]
+    labels: np.ndarray
+    """How many labels each shard's "accuracy" is a sum over. The others are sums over its rows."""
     gradient: Tensor | None = None
     """The sum of the local agents' `∇f_i`."""
 
@@ -39,20 +42,42 @@ class SampledObjective(Objective):
         self._rows = int(self.sizes.sum())
         by_size = self.sizes * task.agents / sum(self.all_sizes)
         self.weights = by_size if task.weighting == "size" else np.ones(len(self.sizes))
-        # Half-precision weights stay so in the module, under a float32 state.
-        widen = torch.float64 if self.dtype == torch.float64 else None
-        is_double = any(parameter.dtype == torch.float64 for parameter in task.module.parameters())
-        self.module = task.module.to(device, self.dtype if is_double else widen)
-        self.parameters, self.buffers = trained_parameters(self.module), saved_buffers(self.module)
-        self.shapes = self.parameters.shapes
+        self.replica = Replica(task.module, task.loss, task.dtype, device)
+        self.parameters, self.shapes = self.replica.parameters, self.replica.parameters.shapes
         self._curvature: np.ndarray | None = None
+        self.rehearse()
+        self.buffers = self.replica.buffers
         self.restart("full")
+
+    def rehearse(self) -> None:
+        """Find out what must be known of the model before it has any state."""
+
+    def plan_batches(self, batch_size: BatchSize) -> None:
+        """Settle how such batches will run, off the first step's clock."""
 
     def restart(self, batch_size: BatchSize) -> None:
         """Get ready for a new run."""
-        self.batch_size, self.samples = batch_size, 0
-        self.statistics = self.buffers.flatten(torch.float64).to(self.device).repeat(len(self.local), 1)
+        self.batch_size, self.samples, self.edits = batch_size, 0, None
+        self.statistics = self.replica.start_statistics.repeat(len(self.local), 1)
         """Each local agent's buffers."""
+
+    def check_data(self) -> None:
+        """Run the starting model on every local row, and name the first that it cannot take."""
+        replica = self.replica
+        for test, shards in ((False, self.task.train), (True, self.task.test)):
+            if shards is None:
+                continue
+            with naming_bad_rows(replica, shards):
+                scores = self.scores(replica.start, replica.start_statistics, test=test, gradient=not test)
+            spoilt = np.flatnonzero(~np.isfinite(scores.sums["loss"])).tolist()
+            if not spoilt and (scores.gradient is None or scores.gradient.isfinite().all()):
+                continue
+            if fault := bad_row(replica, shards, spoilt or None):
+                raise InputError(fault)
+            if spoilt and not test:
+                raise InputError(
+                    f"agent {self.local[spoilt[0]]}'s loss is not finite before any step. Are all its labels ignored?"
+                )
 
     def draw(self, t: int, batch_size: BatchSize | None) -> np.ndarray | None:
         """Each agent's rows at step `t`, or None for all of them. They count as samples."""
@@ -89,7 +114,7 @@ class SampledObjective(Objective):
     def smoothness(self, x: Tensor, layerwise: bool) -> Smoothness:
         if self._curvature is None:
             size: BatchSize = "full" if max(self.all_sizes) <= CURVATURE_ROWS else CURVATURE_ROWS
-            precision = max(torch.finfo(parameter.dtype).eps for parameter in self.parameters.tensors.values())
+            precision = torch.finfo(self.parameters.precision).eps
             points = x.expand(len(self.local), -1)
             self._curvature = estimate_curvature(lambda p: self.gradient(p, 0, size), points, self.shapes, precision)
         return GivenSmoothness(self._curvature, list(map(math.prod, self.shapes)) if layerwise else [self.size])

@@ -12,9 +12,10 @@ from thinwire.data.rows import gather_lists
 from thinwire.kernels.rows import norms
 from thinwire.network.team import Team
 from thinwire.objectives.flat import mean_buffers
-from thinwire.objectives.sampled import SampledObjective
+from thinwire.objectives.sampled import SampledObjective, Scores
 
 Metrics = dict[str, Any]
+ACCURACIES = ("accuracy", "test_accuracy")
 
 
 class Evaluator:
@@ -76,31 +77,25 @@ class Evaluator:
         objective, task, sums, metrics = self._objective, self._task, {}, {}
         if train:
             scores = objective.scores(x, buffers, gradient=gradient)
-            sums = {name: values.sum() for name, values in scores.sums.items()}
-            sums |= {"loss": self._loss(scores.sums["loss"], x), " rows": objective.sizes.sum()}
+            sums = _totals(scores, objective.sizes, "") | {"loss": self._loss(scores.sums["loss"], x)}
             if scores.gradient is not None:
                 metrics["grad_norm"] = norms(self._team.reduce(scores.gradient)[None], 2).item() / task.agents
         if test and task.test and (self._team.leads or not task.shared_test):
-            sums |= {
-                f"test_{name}": values.sum() for name, values in objective.scores(x, buffers, test=True).sums.items()
-            }
-            sums[" test rows"] = task.test.sizes.sum()
+            sums |= _totals(objective.scores(x, buffers, test=True), task.test.sizes, "test_")
         totals = self._sums(sums)
-        for name in ("loss", "accuracy", *task.metrics):
-            if name in totals:
-                metrics[name] = totals[name] / (task.agents if name == "loss" else totals[" rows"])
-            if f"test_{name}" in totals and totals[" test rows"]:
-                metrics[f"test_{name}"] = totals[f"test_{name}"] / totals[" test rows"]
+        for column in (prefix + name for name in ("loss", "accuracy", *task.metrics) for prefix in ("", "test_")):
+            count = task.agents if column == "loss" else totals.get(f" {column}")
+            if column in totals and count and not (math.isnan(totals[column]) and column in ACCURACIES):
+                metrics[column] = totals[column] / count
         return metrics
 
     def _own_tests(self, points: Tensor) -> Metrics:
         """Each agent's own model on its own test data. No model travels."""
-        assert self._task.test is not None
-        correct = self._objective.scores(points, self._objective.statistics, test=True).sums.get("accuracy")
-        sizes = np.broadcast_to(self._task.test.sizes, len(points))
-        ours = [] if correct is None else (correct[sizes > 0] / sizes[sizes > 0]).tolist()
+        scores = self._objective.scores(points, self._objective.statistics, test=True)
+        counted = (scores.labels > 0) | np.isnan(scores.sums["accuracy"])
+        ours = (scores.sums["accuracy"][counted] / scores.labels[counted].clip(1)).tolist()
         shares = gather_lists(self._team.gather, ours)
-        if not shares:
+        if not shares or any(map(math.isnan, shares)):
             return {}
         worst = {"worst_test_accuracy": min(shares)} if self._task.shared_test else {}
         return {"local_test_accuracy": math.fsum(shares) / len(shares), **worst}
@@ -128,3 +123,9 @@ class Evaluator:
     def _sums(self, ours: dict[str, Any]) -> dict[str, float]:
         parts = self._team.gather({name: float(value) for name, value in ours.items()})
         return {name: sum(part.get(name, 0.0) for part in parts) for name in {name for part in parts for name in part}}
+
+
+def _totals(scores: Scores, sizes: np.ndarray, prefix: str) -> dict[str, float]:
+    """Each column's sum, and under its name with a space in front, what the sum is over."""
+    counts = {f" {prefix}{name}": (scores.labels if name == "accuracy" else sizes).sum() for name in scores.sums}
+    return {prefix + name: values.sum() for name, values in scores.sums.items()} | counts

@@ -65,6 +65,8 @@ class Job:
         try:
             for seed in self.settings.seeds:
                 stage = self.stage(seed)
+                self.columns = _columns(stage)
+                stage.check_data()
                 prepared = [(stage.prepare(method), self._take_notes()) for method in self.methods]
                 if seed == self.settings.seeds[0]:
                     self._open(stage, [method for method, _ in prepared])
@@ -90,7 +92,6 @@ class Job:
         """Nothing is written or removed until every setting has passed."""
         self._given["problem"] = fingerprint(stage)
         require_agreement(self._given, self.team)
-        self.columns = _columns(stage)
         earlier = None
         with self.team.sharing_errors():
             if self.out and self.resume:

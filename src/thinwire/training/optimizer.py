@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable
+import logging
 from typing import Any
 
 import torch
@@ -13,20 +13,30 @@ from thinwire import kernels
 from thinwire.compressors import Context
 from thinwire.errors import InputError, RunError
 from thinwire.methods.base import Method
-from thinwire.methods.schedule import Schedule
 from thinwire.network.graph import Graph
 from thinwire.network.network import NO_FAULT, Network
 from thinwire.network.processes import join
 from thinwire.network.team import Team
-from thinwire.objectives.closure import ClosureObjective
-from thinwire.objectives.flat import Layout, mean_buffers, saved_buffers, start_alike, trained_parameters
+from thinwire.objectives.closure import Closure, ClosureObjective
+from thinwire.objectives.copying import copy_module, ready_for_use
+from thinwire.objectives.flat import (
+    Layout,
+    mean_buffers,
+    require_usable,
+    start_alike,
+    trained_parameters,
+    varying_buffers,
+)
 from thinwire.training import state
+from thinwire.training.groups import Groups, group_defaults
+from thinwire.training.loop_faults import SCALED, refuse_ddp, watched
 from thinwire.training.run import CHECK_EVERY, periodic_check, remedy
 from thinwire.training.settings import require_agreement
 from thinwire.training.summary import describe_method
 
+log = logging.getLogger("thinwire")
+
 FORMAT = 1
-Closure = Callable[[], Any]
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -36,11 +46,13 @@ class Optimizer(torch.optim.Optimizer):
         model: its weights become rank 0's.
         method: without a `batch_size`, as the closure owns the batches.
         graph: a `Graph` over the ranks, or anything that `Graph` takes. Server methods need none.
-        params: PyTorch's parameter groups, with their own `lr` and `weight_decay`. By default, all of the model.
+        params: PyTorch's parameter groups, with their own `lr` and so on. By default, all of the model.
         seed: for the compressors' draws.
         smoothness: this agent's smoothness (a number, a diagonal or a matrix), for a step size that theory sets.
         timeout: the seconds after which a silent peer counts as lost.
     """
+
+    _step_supports_amp_scaling = True  # so that `GradScaler.step` shows itself, by setting `grad_scale`
 
     def __init__(
         self,
@@ -54,16 +66,13 @@ class Optimizer(torch.optim.Optimizer):
         timeout: float = 300.0,
     ) -> None:
         _require_suited(model, method)
-        # A scheduler scales the method's own step size: `lr`, or `step_scale` where theory sets it.
-        self._knob = next((key for key in ("lr", "step_scale") if getattr(method, key, None)), None)
-        knob: Any = getattr(method, self._knob) if self._knob else 1.0
-        lr = knob.value if isinstance(knob, Schedule) else knob
-        defaults = {"lr": lr, "weight_decay": getattr(method, "weight_decay", 0.0)}
-        super().__init__(model.parameters() if params is None else params, defaults)
+        super().__init__(model.parameters() if params is None else params, group_defaults(method))
         is_alone = getattr(graph, "agents", None) == 1 and not (dist.is_available() and dist.is_initialized())
         self._model, self._team = model, Team() if is_alone else join(timeout)
         kernels.share_threads()
         with self._team.sharing_errors():
+            for module in model.modules():
+                refuse_ddp(module, self)
             self._layout = self._trained_parameters()
             if not isinstance(graph, Graph) and (graph is not None or self._team.size == 1):
                 graph = Graph("ring" if graph is None else graph, self._team.size, seed=seed)
@@ -80,7 +89,8 @@ class Optimizer(torch.optim.Optimizer):
         self._described["network"] = {"ranks": self._team.size, "checksum of the graph": graph and graph.checksum}
         require_agreement(self._described, self._team)
         start_alike(model, self._team)
-        objective = self._objective = ClosureObjective(self._layout, lambda: saved_buffers(model), smoothness)
+        objective = self._objective = ClosureObjective(model, self._layout, smoothness)
+        self._groups().settings(method)
         context = Context(objective.shapes, objective.dtype)
         self._network = Network(self._team.size, graph, context, objective.device, seed, self._team)
         try:
@@ -88,7 +98,7 @@ class Optimizer(torch.optim.Optimizer):
         except InputError as error:
             raise InputError(f"{method.name}: {error}") from None
         self._state: Any = None
-        self._step = 0
+        self._step, self._is_watching, self._is_midway = 0, True, False
 
     @property
     def bytes_sent(self) -> int:
@@ -100,26 +110,25 @@ class Optimizer(torch.optim.Optimizer):
         """Take the method's first gradient from `closure`, usually on a large batch. Else the first step's serves."""
         if self._state is not None:
             raise InputError("start comes once, before the first step, and not after load_state_dict")
-        method = self._begin(closure)
-        self._state = method.init(self._layout.flatten(self._objective.dtype)[None], self._objective, self._network)
-        self._objective.restore_buffers()
-        self._layout.load(self._x)
+        if changed := start_alike(self._model, self._team, only_if_weights_differ=True):
+            log.warning("the ranks' weights have come to differ, as in %r, so all start from rank 0's", changed[0])
+        self._start(closure)
 
     @torch.no_grad()
     def step(self, closure: Closure | None = None) -> Any:
         """One step. The closure may run more than once, and the loss of its last run is returned."""
-        if closure is None:
-            raise InputError("step needs a closure that computes the loss on this step's batch and calls backward()")
+        self._require_steppable(closure)
         if self._state is None:
             self.start(closure)
-        for parameter, ours in zip(self._layout.tensors.values(), self._layout.views(self._x).values(), strict=True):
-            if parameter.dtype == ours.dtype:  # keep what the user did to the weights between steps
-                ours.copy_(parameter)
-        self._step += 1
+        self._take_edits()
+        method = self._begin(closure)
+        self._step, self._is_midway = self._step + 1, self._team.size > 1
         self._network.begin(self._step)
-        self._state = self._begin(closure).step(self._state, self._step, self._objective, self._network) or self._state
+        self._state = method.step(self._state, self._step, self._objective, self._network) or self._state
         self._network.settle()
-        self._layout.load(self._x)
+        self._objective.keep_edits(state.fields(self._state)["x"], self._team.size)
+        self._objective.load(self._x)
+        self._is_watching = self._is_midway = False
         if self._step % CHECK_EVERY == 0:
             self._check()
         return self._objective.loss
@@ -127,13 +136,15 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def mean_model(self) -> nn.Module:
         """A copy of the model at the agents' mean point, in eval mode. Every rank must call this."""
-        self._check()
-        team, module, buffers = self._team, copy.deepcopy(self._model), saved_buffers(self._model)
+        if self._state is not None:
+            self._take_edits()
+            self._check()
+        team, module = self._team, copy_module(self._model)
         x = self._layout.flatten(self._objective.dtype) if self._state is None else self._x
-        copies = dict(module.named_parameters())
+        copies, buffers = dict(module.named_parameters()), varying_buffers(module, team)
         Layout({name: copies[name] for name in self._layout.tensors}).load(team.reduce(x / team.size))
-        saved_buffers(module).load(mean_buffers(buffers, buffers.flatten(torch.float64)[None], team.size, team))
-        return module.eval()
+        buffers.load(mean_buffers(buffers, buffers.flatten(torch.float64)[None], team.size, team))
+        return ready_for_use(module)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's own state, beside PyTorch's keys, which would cast it to the parameters' type."""
@@ -155,12 +166,16 @@ class Optimizer(torch.optim.Optimizer):
             if len(steps := set(self._team.gather(ours["step"]))) > 1:
                 raise InputError(f"the ranks' states are from the steps {sorted(steps)}. All must load the same step")
         super().load_state_dict({key: value for key, value in state_dict.items() if key != "thinwire"})
+        for group in self.param_groups:  # an older state has fewer keys
+            group.update(self.defaults | group)
+        self._is_midway = False
         self._state, self._step = None, ours["step"]
         self._network.faults.fill_(NO_FAULT)
         if ours["state"]:
-            self.start(None)
+            self._start(None)
             state.restore(self._state, ours["state"], self._objective.device)
             self._layout.load(self._x)
+            torch.clear_autocast_cache()
         self._network.bytes_sent = ours["bytes_sent"]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -183,45 +198,60 @@ class Optimizer(torch.optim.Optimizer):
         if saved["rank"] != self._team.rank:
             raise InputError(f"rank {self._team.rank} was given rank {saved['rank']}'s state. Each must load its own")
 
-    def _check(self) -> None:
-        if self._state is not None and (fault := periodic_check(self._x, self._network)[0]):
-            raise RunError(f"{fault}. {remedy(self._method)}")
+    def _require_steppable(self, closure: Closure | None) -> None:
+        if hasattr(self, "grad_scale"):
+            del self.grad_scale, self.found_inf  # type: ignore[attr-defined]
+            raise InputError(SCALED)
+        if closure is None:
+            raise InputError("step needs a closure that computes the loss on this step's batch and calls backward()")
+        if self._is_midway:
+            raise RunError("the last step failed halfway, so the ranks are out of step. Load a saved state at each")
+        for name, parameter in self._frozen.items():
+            if parameter.requires_grad:
+                raise InputError(
+                    f"{name!r} was frozen when the Optimizer was made, so neighbours hold no copy of it. Make a new "
+                    "Optimizer after unfreezing, or make it first and freeze then"
+                )
 
-    def _trained_parameters(self) -> Layout:
-        self._group_of = {parameter: i for i, group in enumerate(self.param_groups) for parameter in group["params"]}
-        if self._group_of.keys() - set(self._model.parameters()):
-            raise InputError("params holds a tensor that is no parameter of the model")
-        chosen = {name: p for name, p in trained_parameters(self._model).tensors.items() if p in self._group_of}
-        if not chosen:
-            raise InputError("no parameter in params requires a gradient, so there is nothing to train")
-        return Layout(chosen)
+    def _start(self, closure: Closure | None) -> None:
+        method = self._begin(closure)
+        self._state = method.init(self._layout.flatten(self._objective.dtype)[None], self._objective, self._network)
+        self._objective.undo()
+        self._objective.load(self._x)
 
     def _begin(self, closure: Closure | None) -> Method:
-        """The method with this step's `lr` and `weight_decay`, which schedulers and users may have changed."""
-        changes: dict[str, Any] = {}
-        if self._knob:
-            knob, scale = getattr(self._method, self._knob), self._per_value("lr") / self.defaults["lr"]
-            is_schedule = isinstance(knob, Schedule)
-            changes[self._knob] = _Scaled.model_construct(**dict(knob), scale=scale) if is_schedule else knob * scale
-        if "weight_decay" in type(self._method).model_fields:
-            changes["weight_decay"] = self._per_value("weight_decay")
-        self._objective.begin(closure, 0.0 if "weight_decay" in changes else self._per_value("weight_decay"))
-        return self._method.model_copy(update=changes)
+        """The method with this step's settings."""
+        method, sign, weight_decay = self._groups().settings(self._method)
+        self._objective.begin(watched(closure, self) if closure and self._is_watching else closure, sign, weight_decay)
+        return method
 
-    def _per_value(self, key: str) -> Tensor | float:
-        """The groups' setting, as one number if they agree, and else for each of the `d` values."""
-        values = [float(self.param_groups[self._group_of[p]][key]) for p in self._layout.tensors.values()]
-        if len(set(values)) == 1:
-            return values[0]
-        kind: dict[str, Any] = {"dtype": self._objective.dtype, "device": self._objective.device}
-        return torch.cat([torch.full((size,), v, **kind) for size, v in zip(self._layout.sizes, values, strict=True)])
+    def _groups(self) -> Groups:
+        return Groups(self.param_groups, self.defaults, self._layout, self._objective.dtype)
 
+    def _take_edits(self) -> None:
+        """Keep what the user did to the weights between steps, and the state's finer digits where they did nothing."""
+        for parameter, ours in zip(self._layout.tensors.values(), self._layout.views(self._x).values(), strict=True):
+            is_finer = parameter.dtype != ours.dtype
+            ours.copy_(torch.where(parameter == ours.to(parameter.dtype), ours, parameter) if is_finer else parameter)
 
-class _Scaled(Schedule):
-    scale: Any
+    def _check(self) -> None:
+        if fault := periodic_check(self._x, self._network)[0]:
+            raise RunError(f"{fault}. {remedy(self._method)}")
+        if state.fields(self._state)["x"].dim() == 1 and self._team.size > 1:
+            ours = torch.stack([self._x.sum(dtype=torch.float64), self._x.abs().sum(dtype=torch.float64)])
+            highest, lowest = self._team.reduce(torch.stack([ours, -ours]), "max")
+            if (highest + lowest).max() > 1e-4 * highest[1]:
+                raise RunError("the ranks' weights differ, which a server never mends. Edit or load them alike at all")
 
-    def factor(self, t: int) -> float:
-        return super().factor(t) * self.scale
+    def _trained_parameters(self) -> Layout:
+        given = {parameter for group in self.param_groups for parameter in group["params"]}
+        if given - set(self._model.parameters()):
+            raise InputError("params holds a tensor that is no parameter of the model")
+        chosen = {name: p for name, p in trained_parameters(self._model).tensors.items() if p in given}
+        if not chosen:
+            raise InputError("no parameter in params requires a gradient, so there is nothing to train")
+        self._frozen = {name: p for name, p in self._model.named_parameters() if p in given and name not in chosen}
+        return Layout(chosen)
 
 
 def _require_suited(model: nn.Module, method: Method) -> None:
@@ -229,6 +259,7 @@ def _require_suited(model: nn.Module, method: Method) -> None:
         raise InputError(
             "Optimizer takes the model itself (groups go in params=), then a method such as DoCoM(lr=0.01)"
         )
+    require_usable(model.parameters(), "the model")
     for key in method.model_fields_set & {"batch_size", "initial_batch_size"}:
         raise InputError(f"remove {key}: the closure owns the batches. For a large first one, call start(closure)")
     if getattr(method, "delta", 0) and method.family == "server":

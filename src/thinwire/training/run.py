@@ -1,6 +1,5 @@
 """One method with one seed, from its first step to its last."""
 
-import copy
 import math
 import time
 from typing import Any
@@ -12,7 +11,6 @@ from thinwire.errors import InputError
 from thinwire.kernels import random
 from thinwire.methods.base import Method
 from thinwire.network.network import NO_FAULT, Network
-from thinwire.objectives.flat import saved_buffers, trained_parameters
 from thinwire.stepsizes.step_size import StepSize
 from thinwire.training import state
 from thinwire.training.evaluation import Evaluator, Metrics
@@ -114,11 +112,7 @@ class Run:
     @torch.no_grad()
     def model(self) -> nn.Module:
         """A new module with the run's output: the mean model, in eval mode."""
-        x, buffers = self._output or self.evaluator.mean_model(self.x)
-        module = copy.deepcopy(self.objective.module)
-        trained_parameters(module).load(x)
-        saved_buffers(module).load(buffers)
-        return module.eval()
+        return self.objective.replica.model_at(*(self._output or self.evaluator.mean_model(self.x)))
 
     def snapshot(self) -> state.Flat:
         """All that `restore` needs. A matrix has a row per local agent, and the rest is the same everywhere."""
@@ -142,7 +136,7 @@ class Run:
         network.settle()
         state.restore(self.state, ours, device)
         self._output = [saved[f"output.{i}"].to(device) for i in range(len(self._output))]
-        self.objective.statistics = saved["buffers"].to(device)
+        self.objective.statistics[:, : saved["buffers"].shape[1]] = saved["buffers"]  # format 1 lacks unsaved ones
         self.step, self._gradient_sum, self.stopwatch.seconds = saved["step"], saved["gradient_sum"], counts["seconds"]
         # The row of a shorter run's last step is none of this run's.
         self.rows = [row for row in saved["rows"] if row["step"] < self.step or self.evaluation_is_due]
@@ -167,6 +161,8 @@ class Run:
             for t in range(self.step + 1, stop + 1):
                 self.network.begin(t)
                 self.state = self.method.step(self.state, t, self.objective, self.network) or self.state
+                if self.objective.edits is not None:
+                    self.objective.keep_edits(self.x, self.network.agents)
                 self.step = t
                 if alone and any(wishes()):
                     break

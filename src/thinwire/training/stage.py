@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Iterable
-from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from thinwire import kernels
 from thinwire.compressors import Context
@@ -18,6 +18,7 @@ from thinwire.network.team import Team
 from thinwire.objectives.flat import start_alike
 from thinwire.objectives.linear import LinearObjective
 from thinwire.objectives.module import ModuleObjective
+from thinwire.objectives.placing import place
 from thinwire.objectives.problem import Task
 from thinwire.objectives.shards import Pool
 from thinwire.training.settings import RunSettings
@@ -27,6 +28,9 @@ class Stage:
     def __init__(self, task: Task, graph: Graph | None, settings: RunSettings, seed: int, team: Team) -> None:
         self.task, self.graph, self.settings, self.seed, self.team = task, graph, settings, seed, team
         kernels.share_threads()
+        with team.sharing_errors():
+            device = choose_device(settings.device)
+            place(task, device, seed)
         start_alike(task.module, team)
         with team.sharing_errors():
             if graph and graph.agents != task.agents:
@@ -34,11 +38,19 @@ class Stage:
             # Pixels stay bytes, which the closed forms cannot read.
             closed = task.link is not None and isinstance(task.train, Pool) and not task.train.pixel_scale
             kind = LinearObjective if closed else ModuleObjective
-            self.objective = kind(task, team, seed, choose_device(settings.device), settings.sampling == "cyclic")
+            self.objective = kind(task, team, seed, device, settings.sampling == "cyclic")
+            first, *others = map(set, team.gather(list(self.objective.buffers.tensors)))
+            for name in (name for theirs in others for name in first ^ theirs):
+                raise InputError(f"the buffer {name!r} changes at some ranks only. Register it with persistent=True")
+
+    def check_data(self) -> None:
+        """Refuse rows that the model cannot take. It costs a pass over the data."""
+        with self.team.sharing_errors():
+            self.objective.check_data()
 
     def start(self) -> Tensor:
         """The starting point, once for each local agent."""
-        return self._start.repeat(len(self.objective.local), 1)
+        return self.objective.replica.start.repeat(len(self.objective.local), 1)
 
     def network(self) -> Network:
         context = Context(self.objective.shapes, self.task.dtype)
@@ -54,8 +66,10 @@ class Stage:
                 if method.family == "gossip":
                     _ = network.graph
             self.objective.restart(method.batch_size)
+            self.objective.plan_batches(method.batch_size)
             with torch.no_grad():
-                return method.prepare(self._start.expand(len(network.local), -1), self.objective, network)
+                start = self.objective.replica.start.expand(len(network.local), -1)
+                return method.prepare(start, self.objective, network)
         except InputError as error:
             error.args = (f"method {method.label or method.name!r}: {error}",)
             raise
@@ -66,17 +80,13 @@ class Stage:
         batch = self.objective.batch_bytes(max(size if isinstance(size, int) else 1 for size in sizes))
         return method.copies * len(self.objective.local) * self.objective.size * self.task.dtype.itemsize + batch
 
-    @cached_property
-    def _start(self) -> Tensor:
-        return self.objective.parameters.flatten(self.task.dtype)
-
 
 _REMEDY = "Use fewer agents, a smaller model or batch, or more hosts"
 
 
 def require_room(module: torch.nn.Module, agents: int, methods: Iterable[Method], team: Team) -> None:
     """A first estimate, which can be made before the agents' data and their graph exist."""
-    size = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+    size = sum(p.numel() for p in module.parameters() if p.requires_grad and not is_lazy(p))
     here = len(team.block(agents)) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     needed = max(method.copies for method in methods) * here * size * 4
     require_memory(needed, f"training {here:,} agents with {size:,} parameters each", _REMEDY)
