@@ -25,7 +25,7 @@ class Context:
     keys: np.ndarray = field(default_factory=lambda: np.zeros(1, np.uint64))
     """The message's random key; in `compress`, one for each row."""
     state: dict[str, Tensor] = field(default_factory=dict)
-    """The sender's own state, to change in place while encoding. Receivers see none of it."""
+    """The sender's own state, to change or assign while encoding. Receivers see none of it."""
 
     @property
     def size(self) -> int:

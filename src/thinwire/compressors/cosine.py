@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from thinwire.compressors.base import Compressor, Context
+from thinwire.kernels.rows import Entries
 
 
 class Cosine(Compressor):
@@ -20,6 +21,12 @@ class Cosine(Compressor):
 
     def __init__(self, inner: Compressor) -> None:
         self.inner, self.fixed_length = inner, inner.fixed_length
+
+    def compress(self, rows: Tensor, context: Context) -> Entries | None:
+        if not rows.is_cpu:
+            return None
+        compressed = self.inner.as_contraction(context).compress(_transformed(scipy.fft.dct, rows, context), context)
+        return compressed and Entries(_transformed(scipy.fft.idct, compressed.dense(context.size), context))
 
     def encode(self, x: Tensor, context: Context) -> bytes:
         return self.inner.encode(_transformed(scipy.fft.dct, x, context), context)
@@ -41,7 +48,8 @@ class Cosine(Compressor):
 
 
 def _transformed(transform: Callable[..., np.ndarray], x: Tensor, context: Context) -> Tensor:
+    """Of one row, or of each in a block."""
     result, shape = x.clone(), context.shapes[0]
-    matrix = result[: math.prod(shape)].view(shape[0] if len(shape) > 1 else 1, -1)
+    matrix = result[..., : math.prod(shape)].unflatten(-1, (shape[0] if len(shape) > 1 else 1, -1))
     matrix.copy_(torch.from_numpy(transform(matrix.numpy(), norm="ortho", overwrite_x=True)))
     return result

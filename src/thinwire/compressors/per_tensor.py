@@ -39,7 +39,12 @@ class PerTensor(Compressor):
         return np.hstack(known) if len(known) == len(found) else None
 
     def encode(self, x: Tensor, context: Context) -> bytes:
-        return b"".join(inner.encode(x[span], part) for span, inner, part in self.parts(context))
+        pieces, state = [], {}
+        for index, (span, inner, part) in enumerate(self.parts(context)):
+            pieces.append(inner.encode(x[span], part))
+            state |= {f"{index}.{name}": value for name, value in part.state.items()}
+        context.state = state  # with what was assigned rather than changed in place
+        return b"".join(pieces)
 
     def decode(self, data: bytes, context: Context) -> Tensor:
         parts = list(self.parts(context))

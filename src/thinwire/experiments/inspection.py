@@ -9,6 +9,8 @@ from thinwire.experiments.experiment import Experiment
 from thinwire.experiments.staging import make_stage
 from thinwire.memory import format_bytes, memory_limit
 from thinwire.methods.base import Method
+from thinwire.methods.gossip.cedas import CEDAS
+from thinwire.methods.gossip.detag import DeTAG
 from thinwire.methods.gossip.docom import DoCoM
 from thinwire.methods.server.matrix import MatrixMethod
 from thinwire.network.team import Team
@@ -60,6 +62,10 @@ def _costs(method: Method, stage: Stage) -> Facts:
             facts[key] = f"{value}: {value.max_bytes(context):,} bytes a message, {known}"
     if step := getattr(method, "consensus_step", None):
         facts["consensus_step"] = f"{step.value:g}"
+    if isinstance(method, CEDAS):
+        facts["alpha"] = f"{method.alpha:.4g}" + ", with Q as a contraction" * (not method.unbiased)
+    if isinstance(method, DeTAG):
+        facts["rounds"], facts["kappa"] = str(method.rounds), f"{method.kappa:.4g}"
     # Methods count no bytes themselves, so a step is taken and thrown away.
     run = Run(method.model_copy(update={"initial_batch_size": 1} if isinstance(method, DoCoM) else {}), stage)
     before = run.counts()

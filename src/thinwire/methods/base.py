@@ -49,13 +49,16 @@ class Method(Settings):
 
     def prepare(self, x: Tensor, objective: Objective, network: Network) -> Self:
         """Refuse settings that do not suit the problem, and work out those that depend on it, before any training."""
+        self._check_compressors(network)
+        return self
+
+    def _check_compressors(self, network: Network) -> None:
         for key, value in self:
             if isinstance(value, Compressor):
                 try:
                     value.max_bytes(network.context)
                 except InputError as error:
                     raise InputError(f"{key}: {error}") from None
-        return self
 
     @abstractmethod
     def init(self, x: Tensor, objective: Objective, network: Network) -> State:

@@ -28,27 +28,37 @@ class Message(NamedTuple):
 
 
 class Channel:
-    def __init__(self, network: "Network", compressor: Compressor) -> None:
-        self.network, self.compressor = network, compressor
-        self.max_bytes = compressor.max_bytes(network.context)
+    """Carries the rows that `context` describes, which by default are the model's."""
+
+    def __init__(self, network: "Network", compressor: Compressor, context: Context | None = None) -> None:
+        self.network, self.compressor, self.context = network, compressor, context or network.context
+        self.max_bytes = compressor.max_bytes(self.context)
+        self._promised: dict[int, int] = {}
+        """By step, the purpose whose draws `positions` has shown."""
         keys = self._keys(network.local, 0, random.PROBE)
         self.state: dict[str, Tensor] = {}
-        if compressor.initial_state(network.context):
+        if compressor.initial_state(self.context):
             states = [compressor.initial_state(self._context(key[None], 0)) for key in keys]
             # The extra axis makes even a scalar a row of a matrix, which is what marks state as an agent's own.
             self.state = {name: torch.stack([state[name][None] for state in states]) for name in states[0]}
 
     def positions(self) -> np.ndarray | None:
-        """The only entries that the network's next message will read, if the compressor knows them."""
-        network = self.network
-        keys = self._keys(network.local, network.step, network.next_purpose)
-        return self.compressor.positions(self._context(keys, network.step))
+        """The only entries that this channel's next message of this step will read, if the compressor knows them."""
+        network, step = self.network, self.network.step
+        purpose = self._promised.get(step, network.next_purpose)
+        positions = self.compressor.positions(self._context(self._keys(network.local, step, purpose), step))
+        if positions is not None and step not in self._promised:
+            self._promised = {step: network.take_purpose()}
+        return positions
+
+    @property
+    def has_promised(self) -> bool:
+        return self.network.step in self._promised
 
     def compress(self, rows: Tensor, base: Tensor | None = None) -> Message:
         """Compress `rows - base`. Rows that are not finite go out as zeros, and are recorded as faults."""
-        network = self.network
-        step, purpose = network.step, network.next_purpose
-        network.next_purpose += 1
+        network, step = self.network, self.network.step
+        purpose = self._promised.pop(step) if step in self._promised else network.take_purpose()
         keys = self._keys(network.local, step, purpose)
         if network.team.size == 1 and not self.state and self.compressor.fixed_length:
             codec, context = self.compressor, self._context(keys, step)
@@ -74,7 +84,7 @@ class Channel:
 
     def decode(self, message: Message, payloads: Sequence[tuple[int, bytes]]) -> Entries:
         """The local rows of `message`, followed by the rows that other agents sent at the same point."""
-        local = message.rows.dense(self.network.context.size)
+        local = message.rows.dense(self.context.size)
         remote = torch.empty(len(payloads), local.shape[1], dtype=local.dtype)
         for row, (agent, payload) in zip(remote, payloads, strict=True):
             keys = self._keys(range(agent, agent + 1), message.step, message.purpose)
@@ -88,10 +98,10 @@ class Channel:
 
     def _round_trip(self, row: Tensor, key: np.ndarray, step: int, index: int) -> tuple[bytes, Tensor]:
         context = self._context(key, step)
-        context.state = {name: value[index, 0] for name, value in self.state.items()}
+        own = {name: value[index, 0] for name, value in self.state.items()}
+        context.state = dict(own)
         payload = bytes(self.compressor.encode(row, context))
-        for name, value in self.state.items():  # in case the compressor assigned rather than changed in place
-            value[index, 0] = context.state[name]
+        self._keep_state(own, context.state)
         if len(payload) > self.max_bytes or (self.compressor.fixed_length and len(payload) < self.max_bytes):
             raise InputError(
                 f"{self.compressor} packed {len(payload)} bytes, but its max_bytes is {self.max_bytes}. Correct that, "
@@ -99,11 +109,28 @@ class Channel:
             )
         return payload, self.compressor.decode(payload, self._context(key, step))
 
+    def _keep_state(self, own: dict[str, Tensor], left: dict[str, Tensor]) -> None:
+        """Store what the compressor assigned rather than changed in place."""
+        for name in left.keys() ^ own.keys():
+            raise InputError(f"{self.compressor} added or removed the state {name!r}. Keep the keys of initial_state")
+        # All are copied before any is stored, as one may be a view of another.
+        assigned = {
+            name: torch.asarray(value, dtype=own[name].dtype, copy=True)
+            for name, value in left.items()
+            if value is not own[name]
+        }
+        for name, value in assigned.items():
+            own[name][...] = value
+
     def _keys(self, agents: range, step: int, purpose: int) -> np.ndarray:
         return random.make_keys(self.network.seed, agents.start, len(agents), step, purpose)
 
     def _context(self, keys: np.ndarray, step: int) -> Context:
-        return Context(self.network.context.shapes, self.network.context.dtype, step, keys)
+        return Context(self.context.shapes, self.context.dtype, step, keys)
+
+
+def dense_copy(rows: Entries, width: int) -> Tensor:
+    return rows.values.clone() if rows.positions is None else rows.dense(width)
 
 
 def _finite(row: Tensor) -> bool:

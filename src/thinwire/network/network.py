@@ -41,6 +41,7 @@ class Network:
         """The first step at which each local agent had a value that was not finite to send."""
         self.bytes_sent = self.bytes_down = self.rounds = self.rounds_done = 0
         self.under_way: list[Exchange] = []
+        self._plain_channels: dict[tuple[torch.Size, torch.dtype], Channel] = {}
         self.begin(0)
 
     @property
@@ -55,11 +56,14 @@ class Network:
 
     def mix_later(self, x: Tensor) -> Callable[[], Tensor]:
         """Start `mix(x)`, so that other work can overlap it. Call the result to wait for it."""
-        return self.to_neighbours(self._plain, self._plain.compress(x), lambda rows: self.mixer.mix(rows.values))
+        channel = self._plain(x)
+        return self.to_neighbours(channel, channel.compress(x), lambda rows: self.mixer.mix(rows.values))
 
     def average(self, rows: Tensor) -> Tensor:
         """The mean of all agents' rows, uncompressed, by way of the server."""
-        return self.to_server(self._plain, rows)[1]
+        if rows.dim() > 2:
+            return self.average(rows.flatten(1)).view(rows.shape[1:])
+        return self.to_server(self._plain(rows), rows)[1]
 
     def coin(self, probability: float) -> bool:
         """This step's coin, which falls the same way for all agents."""
@@ -67,6 +71,22 @@ class Network:
 
     def begin(self, step: int) -> None:
         self.step, self.next_purpose = step, random.MESSAGE
+
+    def take_purpose(self) -> int:
+        """Each message of a step has its own draws, in the order of asking."""
+        self.next_purpose += 1
+        return self.next_purpose - 1
+
+    def context_of(self, rows: Tensor) -> Context:
+        """Rows as wide as the model hold its parameter tensors, and any other row is one tensor."""
+        is_matrix = rows.dim() == 2 and len(rows) == len(self.local) and rows.numel()
+        if not is_matrix or rows.dtype not in (torch.float32, torch.float64):
+            raise InputError(
+                f"a message is a float32 or float64 matrix with a row for each of the {len(self.local)} local agents, "
+                f"not {rows.dtype} of shape {list(rows.shape)}. Cast it, or reshape it to [agents, values]"
+            )
+        width = rows.shape[1]
+        return Context(self.context.shapes if width == self.context.size else ((width,),), rows.dtype)
 
     def settle(self) -> None:
         """Wait for every message that is under way."""
@@ -123,9 +143,10 @@ class Network:
     def _uplinks(self) -> Routes:
         return Routes.to_server(self.team, self.agents)
 
-    @cached_property
-    def _plain(self) -> Channel:
-        return Channel(self, Identity())
+    def _plain(self, rows: Tensor) -> Channel:
+        if (layout := (rows.shape, rows.dtype)) not in self._plain_channels:
+            self._plain_channels[layout] = Channel(self, Identity(), self.context_of(rows))
+        return self._plain_channels[layout]
 
 
 class Exchange(Generic[T]):

@@ -1,9 +1,34 @@
 """What format 1 left unsaid."""
 
+from typing import Any
+
+from thinwire.compressors import Compressor
 from thinwire.methods.base import Method
+from thinwire.methods.gossip.cedas import CEDAS
+from thinwire.methods.gossip.compressed import CompressedMethod, TrackingMethod
+from thinwire.methods.gossip.detag import DeTAG
+from thinwire.methods.schedule import Auto, Schedule
 from thinwire.network.network import Network
+from thinwire.stepsizes.acceleration import best_momentum
+from thinwire.stepsizes.consensus import probe
 
 
 def as_first_released(method: Method, network: Network) -> Method:
     """The unprepared method, with its automatic settings as format 1 worked them out. That format saved "auto"."""
-    return method
+    pinned: dict[str, Any] = {}
+    if isinstance(method, CompressedMethod) and isinstance(method.consensus_step, Auto):
+        pinned["consensus_step"] = _first_step(method.compressor, network)
+        if isinstance(method, TrackingMethod) and isinstance(method.tracker_consensus_step, Auto):
+            tracker = method.tracker_compressor
+            pinned["tracker_consensus_step"] = _first_step(tracker, network) if tracker else pinned["consensus_step"]
+    if isinstance(method, CEDAS) and method.unbiased is None:
+        pinned["unbiased"] = False
+    if isinstance(method, DeTAG):
+        pinned["rounds"] = method.rounds or 1
+        pinned["kappa"] = best_momentum(network.graph) if method.kappa is None else method.kappa
+    return method.model_copy(update=pinned)
+
+
+def _first_step(compressor: Compressor, network: Network) -> Schedule:
+    step = 0.9 * probe(compressor, network.context).energy / max(network.graph.spread, 0.9)
+    return Schedule(value=float(f"{min(1.0, step):.2g}"))

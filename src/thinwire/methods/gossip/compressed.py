@@ -8,9 +8,10 @@ from torch import Tensor
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.methods.base import Method, State
 from thinwire.methods.schedule import Auto, Schedule, Share
-from thinwire.network.gossip import CompressedGossip, safe_consensus_step
+from thinwire.network.gossip import CompressedGossip
 from thinwire.network.network import Network
 from thinwire.objectives.objective import Objective
+from thinwire.stepsizes.consensus import consensus_step
 
 
 class CompressedMethod(Method):
@@ -31,7 +32,10 @@ class CompressedMethod(Method):
         super().prepare(x, objective, network)
         if not isinstance(self.consensus_step, Auto):
             return self
-        return self.model_copy(update={"consensus_step": Schedule(value=safe_consensus_step(network, self.compressor))})
+        return self.model_copy(update={"consensus_step": Schedule(value=self.automatic_step(self.compressor, network))})
+
+    def automatic_step(self, compressor: Compressor, network: Network) -> float:
+        return consensus_step(compressor, network.context, network.graph)
 
 
 class TrackingMethod(CompressedMethod):
@@ -45,7 +49,7 @@ class TrackingMethod(CompressedMethod):
     def prepare(self, x: Tensor, objective: Objective, network: Network) -> Self:
         ready, step = super().prepare(x, objective, network), self.tracker_consensus_step
         if isinstance(step, Auto) and self.tracker_compressor and isinstance(self.consensus_step, Auto):
-            step = Schedule(value=safe_consensus_step(network, self.tracker_compressor))
+            step = Schedule(value=self.automatic_step(self.tracker_compressor, network))
         return ready.model_copy(
             update={"tracker_consensus_step": ready.consensus_step if isinstance(step, Auto) else step}
         )

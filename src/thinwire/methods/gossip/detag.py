@@ -1,6 +1,5 @@
 """DeTAG."""
 
-import math
 from typing import Self
 
 from torch import Tensor
@@ -9,6 +8,7 @@ from thinwire.methods.base import Count, Decay, State
 from thinwire.methods.gossip.gnsd import GNSD
 from thinwire.network.network import Network
 from thinwire.objectives.objective import Objective
+from thinwire.stepsizes.acceleration import enough_rounds, safe_momentum
 
 
 class DeTAG(GNSD):
@@ -16,22 +16,21 @@ class DeTAG(GNSD):
 
         X = AG(X - η Y);   V' = g(X);   Y = AG(Y + V' - V)
 
-    `AG` repeats `Z_next = (1 + κ) W Z - κ Z_previous` for `rounds` rounds. κ is `kappa`, which by default follows from
-    the spectral gap.
+    `AG` repeats `Z_next = (1 + κ) W Z - κ Z_previous` for `rounds` rounds. κ is `kappa`. Left out, both follow from
+    the spectral gap. κ is 0 if the given `rounds` are too few for that, and a given κ alone gets one round.
 
     Lu and De Sa, 2021.
     """
 
     name = "detag"
 
-    rounds: Count = 1
+    rounds: Count | None = None
     kappa: Decay | None = None
 
     def prepare(self, x: Tensor, objective: Objective, network: Network) -> Self:
-        if self.kappa is not None:
-            return self
-        s = math.sqrt(1 - (1 - network.graph.spectral_gap) ** 2)
-        return self.model_copy(update={"kappa": (1 - s) / (1 + s)})
+        rounds = self.rounds or (enough_rounds(network.graph) if self.kappa is None else 1)
+        kappa = safe_momentum(network.graph, rounds) if self.kappa is None else self.kappa
+        return self.model_copy(update={"rounds": rounds, "kappa": kappa})
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
         s.x = self._gossip(s.x - self.lr(t) * s.y, network)
@@ -41,6 +40,6 @@ class DeTAG(GNSD):
     def _gossip(self, z: Tensor, network: Network) -> Tensor:
         assert self.kappa is not None
         previous = z
-        for _ in range(self.rounds):
+        for _ in range(self.rounds or 1):
             previous, z = z, previous.lerp(network.mix(z), 1 + self.kappa)
         return z

@@ -1,0 +1,111 @@
+"""The automatic consensus step γ of compressed gossip.
+
+Between two messages about an entry, an agent keeps pulling on the same stale public copy. With `w` the weight that it
+gives its neighbours, it overshoots by `γ w` for each step that the entry waits. So the limit on γ is set by the agent
+with the largest `w`, and by how seldom an entry is sent.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from thinwire.compressors import Compressor, Context
+from thinwire.compressors.cosine import Cosine
+from thinwire.compressors.per_tensor import PerTensor
+from thinwire.kernels import random
+from thinwire.network.graph import Graph
+
+
+class Probe(NamedTuple):
+    """What a compressor's contraction form does to a Gaussian vector. Neither share is below the worst case, δ."""
+
+    energy: float
+    """The share of the energy that it passes on."""
+    entries: float
+    """The share of the entries that it sends."""
+    delta: float
+    omega: float | None
+
+
+def consensus_step(compressor: Compressor, context: Context, graph: Graph) -> float:
+    """In proportion to the energy that is passed on, and below the limit of each part that is compressed by itself.
+
+    The worst-case δ is far too cautious. This gives the DoCoM paper's tuned steps for top-5% and top-10% on a ring.
+    """
+    if graph.agents == 1:
+        return 1.0
+    parts = probe_parts(compressor, context)
+    whole = probe(compressor, context) if isinstance(compressor, Cosine | PerTensor) else parts[0]
+    proportional = 0.9 * whole.energy / max(graph.spread, 0.9)
+    return _rounded(min(proportional, *(_limit(part, graph) for part in set(parts))))
+
+
+def diffusion_step(compressor: Compressor, context: Context, graph: Graph, alpha: float) -> float:
+    """γ for CEDAS, where gossip drives the velocity of `X`, so that the error of each message is summed twice.
+
+    With an unbiased compressor that error feeds itself from about `γ w = 2 α² / ω` on. A biased one has `1 - δ` for ω.
+    """
+    error = max(1 - part.delta if part.omega is None else part.omega for part in probe_parts(compressor, context))
+    limit = 0.5 * alpha**2 / (error * _largest_weight(graph)) if error and graph.agents > 1 else math.inf
+    return _rounded(min(limit, consensus_step(compressor, context, graph)))
+
+
+def probe(compressor: Compressor, context: Context) -> Probe:
+    """The draws are fixed, so that every process and every seed finds the same."""
+    contraction, errors, entries = compressor.as_contraction(context), [], []
+    for key in random.make_keys(0, 0, max(1, min(16, 10_000 // context.size)), 0, random.PROBE):
+        message = Context(context.shapes, context.dtype, keys=key[None])
+        message.state = contraction.initial_state(message)
+        x = torch.randn(context.size, generator=message.generator(), dtype=context.dtype)
+        received = contraction.decode(contraction.encode(x, message), message)
+        errors.append(float((x - received).norm() / x.norm()) ** 2)
+        entries.append(int(received.count_nonzero()) / context.size)
+    delta = contraction.delta(context) or 0.0
+    energy, sent = 1 - sum(errors) / len(errors), sum(entries) / len(entries)
+    return Probe(max(energy, delta), max(sent, delta), delta, compressor.omega(context))
+
+
+def probe_parts(compressor: Compressor, context: Context) -> list[Probe]:
+    return [probe(*part) for part in _parts(compressor, context)]
+
+
+def _parts(compressor: Compressor, context: Context) -> Iterator[tuple[Compressor, Context]]:
+    if isinstance(compressor, Cosine):  # an orthogonal change of basis, which gossip does not notice
+        yield from _parts(compressor.inner, context)
+    elif isinstance(compressor, PerTensor):
+        for inner, part in {part.shapes: (inner, part) for _, inner, part in compressor.parts(context)}.values():
+            yield from _parts(inner, part)
+    else:
+        yield compressor, context
+
+
+def _limit(part: Probe, graph: Graph) -> float:
+    if part.omega is not None:
+        # Entries wait a random number of steps T, with mean 1 / p, and E (1 - γ w T)² < 1 up to γ w = 2 p / (2 - p).
+        p = min(part.energy, part.entries)
+        return 0.9 * 2 * p / (2 - p) / _largest_weight(graph)
+    # The largest entries are sent in turn, so each waits about 1 / p - 1 steps, and the overshoot must stay below 2.
+    wait = 1 / part.entries - 1
+    return 1.2 / (wait * _stiffness(graph)) if wait else math.inf
+
+
+def _largest_weight(graph: Graph) -> float:
+    return float(1 - graph.matrix.diagonal().min())
+
+
+def _stiffness(graph: Graph) -> float:
+    """The largest `w`, less one link's weight, as on a long, thin graph an agent's neighbours give way to it.
+
+    That allowance is measured, not derived. It ends where the spectral gap shows that all agents hold each other.
+    """
+    own, gap = graph.matrix.diagonal(), graph.spectral_gap
+    weights = 1 - own
+    one_link = (graph.matrix.power(2).sum(1) - own**2) / weights
+    return float(max((weights - one_link).max(), min(2 * gap, weights.max()), gap))
+
+
+def _rounded(step: float) -> float:
+    """To two digits, by way of nine, so that hosts whose eigenvalues differ by round-off agree on a tie."""
+    return float(f"{float(f'{min(step, 1.0):.9g}'):.2g}")
