@@ -26,9 +26,8 @@ LR, RADIUS, BATCH_SIZE = 0.02, 10.0, 4
 GOSSIP = [name for name, method in METHODS.items() if method.family == "gossip"]
 GRAPHS = ["ring", "star", "tree", "torus", "exponential"]
 COMPRESSORS = [
-    *("none", "top-k:20%", "top-k:5%", "top-k:1%", "sign-top-k:10%", "sign-top-k:1%", "sign"),
-    *("rand-k:10%", "rand-k:2%", "qsgd:4", "qsgd:1"),
-    *("top-k:5%,16-bit", "top-k:5%,per-tensor", "rand-k:8,per-tensor", "sign-top-k:5%,dct"),
+    *("none", "top-k:20%", "top-k:5%,16-bit", "top-k:1%", "sign-top-k:10%,per-tensor", "sign-top-k:2%,dct", "sign"),
+    *("rand-k:8,per-tensor", "rand-k:2%", "qsgd:4", "qsgd:1"),
 ]
 
 
@@ -82,8 +81,10 @@ def verdicts(model, agents, graphs, names, compressors, steps):
             continue
         fall = (linked_losses[0] - losses[-1]) / (linked_losses[0] - linked_losses[-1])
         gap, growth = gaps[-1] / lonely_gaps[-1], max(gaps[6:]) / max(*gaps[:6], 1e-30)
-        verdict = "stable" if fall >= 0.5 and gap < 1 and growth <= 2 else "unstable"
-        yield case, verdict, f"fall {fall:.2f}, gap {gap:.2g}, growth {growth:.2f}"
+        met = {"the loss falls too little": fall >= 0.5, "the gap is wide": gap < 1, "the gap grows": growth <= 2}
+        faults = [fault for fault, is_met in met.items() if not is_met]
+        figures = f"fall {fall:.2f}, gap {gap:.2g}, growth {growth:.2f}"
+        yield case, "unstable" if faults else "stable", "; ".join([*faults, figures])
 
 
 if __name__ == "__main__":
@@ -93,7 +94,7 @@ if __name__ == "__main__":
     parser.add_argument("--graphs", nargs="+", default=GRAPHS)
     parser.add_argument("--methods", nargs="+", default=GOSSIP)
     parser.add_argument("--compressors", nargs="+", default=COMPRESSORS)
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--all", action="store_true", help="print the stable cases too")
     asked, counts = parser.parse_args(), Counter()
     for agents in asked.agents:

@@ -54,6 +54,16 @@ def test_the_cosine_transform_keeps_the_contract(name):
     assert str(make_compressor(name)) == name
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["sign-top-k:30%,dct", "qsgd:2,dct", "rand-k:3,per-tensor,dct"])
+def test_the_cosine_transform_of_a_block_is_that_of_its_rows(name, dtype):
+    compressor, context = make_compressor(name), tw.Context(((3, 49), (3,)), dtype, 1, make_keys(0, 0, 7, 1, 16))
+    block = torch.randn(7, 150, generator=context.generator(), dtype=dtype)
+    for row, key, found in zip(block, context.keys, compressor.compress(block, context).dense(150), strict=True):
+        own = tw.Context(context.shapes, dtype, 1, key[None])
+        assert torch.equal(found, compressor.decode(compressor.encode(row, own), own))
+
+
 def test_the_cosine_transform_sends_a_smooth_matrix_in_few_values():
     wave = torch.cos(torch.pi * 3 * (torch.arange(50) + 0.5) / 50)
     x, context = torch.cat([wave, 2 * wave + 1, torch.tensor([0, 7])]), tw.Context(((2, 50), (2,)), torch.float32)
