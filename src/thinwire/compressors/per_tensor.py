@@ -39,7 +39,7 @@ class PerTensor(Compressor):
         return np.hstack(known) if len(known) == len(found) else None
 
     def encode(self, x: Tensor, context: Context) -> bytes:
-        pieces, state = [], {}
+        pieces, state = [], dict[str, Tensor]()
         for index, (span, inner, part) in enumerate(self.parts(context)):
             pieces.append(inner.encode(x[span], part))
             state |= {f"{index}.{name}": value for name, value in part.state.items()}
