@@ -1,136 +1,140 @@
-"""CSV and TSV files, as people and spreadsheets save them."""
+"""CSV and TSV files, as people and spreadsheets save them.
 
-import csv
+Arrow splits the cells. It cannot tell a row's line, and lets a stray quote swallow rows, so rows are found here.
+"""
+
+import io
 import re
 import unicodedata
-from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import csv
 
-from thinwire.data.features import column_key
+from thinwire.data.header import LINES_SEARCHED, find_first_row, find_header, require_no_rows_above, split_cells
+from thinwire.data.samples import column_key
 from thinwire.data.settings import DataSettings
-from thinwire.data.table import USUAL_LABELS, Table, missing_label
+from thinwire.data.table import Table
 from thinwire.errors import InputError
 
-_DELIMITERS = "\t;,|"
-_LINES_SEARCHED = 100  # for the header
-_CELLS_AT_ONCE = 500_000  # as Python strings, which take ten times the room
+_BLANK = ' \t\xa0\u3000"'
+_BLOCK = 1 << 23  # the bytes that Arrow parses at once, unless a row is longer
 
 
 def parse_delimited(text: str, path: Path, settings: DataSettings) -> Table:
-    text = unicodedata.normalize("NFC", text)  # an accent may be stored with its letter or after it
-    *top, _ = (text + "\n").split("\n", _LINES_SEARCHED)
-    above, delimiter = _find_header(top, path, settings)
-    records = _records(text, above, delimiter, path)
-    header_line, header = next(records)
-    names = [" ".join(name.split()) for name in header]
-    while not names[-1]:
-        names.pop()
-    _require_no_rows_above(top[:above], delimiter, len(names), path)
-    for position, name in enumerate(keys := [column_key(name) for name in names]):
-        if name and keys.index(name) < position:
-            raise InputError(f"{path}, line {header_line}, column {position + 1}: {name!r} is repeated. Rename one")
+    lines = unicodedata.normalize("NFC", text).split("\n")  # an accent may be stored with its letter or after it
+    top = lines[:LINES_SEARCHED]
+    columns = settings.columns
+    above, delimiter = find_first_row(top, path, len(columns)) if columns else find_header(top, path, settings)
+    rows = _rows(lines, above, delimiter, path)
+    first = next(iter(rows), 0)
+    header = [" ".join(name.split()) for name in split_cells(rows.get(first, ""), delimiter)]
+    while header and not header[-1]:
+        header.pop()
+    names = [unicodedata.normalize("NFC", name) for name in columns] if columns else header
+    keys = list(map(column_key, names))
+    if keys == list(map(column_key, header)):
+        del rows[first]
+    if not columns:
+        require_no_rows_above(top[:above], delimiter, len(names), path)
+        _require_distinct(keys, f"{path}, line {first}")
+    if not rows:
+        raise InputError(f"{path} has no rows. Every data file needs at least one")
 
-    lines: list[int] = []
-    chunks: list[list[pa.Array]] = [[] for _ in names]
-    while batch := list(islice(records, _CELLS_AT_ONCE // len(names) + 1)):
-        for line, cells in batch:
-            if len(cells) != len(names):
-                _fit(cells, names, f"{path}, line {line}", delimiter)
-            lines.append(line)
-        for chunk, column in zip(chunks, zip(*(cells for _, cells in batch), strict=True), strict=True):
-            chunk.append(pa.array(column, pa.string()))
-
-    columns = {}
-    for position, (name, chunk) in enumerate(zip(names, chunks, strict=True)):
-        values = pa.chunked_array(chunk, pa.string())
+    named = {}
+    for position, (name, cells) in enumerate(zip(names, _split(rows, names, delimiter, path), strict=True)):
         if name:
-            columns[name] = values
-        elif not _carries_nothing(values, position):
-            raise InputError(f"{path}, line {header_line}, column {position + 1}: the column has no name. Give it one")
-    return Table(str(path), columns, np.array(lines, np.int64), delimiter)
+            named[name] = cells
+        elif not _carries_nothing(cells, position):
+            raise InputError(f"{path}, line {first}, column {position + 1}: the column has no name. Give it one")
+    return Table(str(path), named, np.fromiter(rows, np.int64), "line", delimiter)
 
 
-def _find_header(top: list[str], path: Path, settings: DataSettings) -> tuple[int, str]:
-    """The number of lines above the header, and the delimiter. The header is the first line to name the label."""
-    wanted = {column_key(settings.label)} if settings.label else set(USUAL_LABELS)
-    widest: list[str] = []
-    for number, line in enumerate(top):
-        for delimiter in _DELIMITERS:
-            names = _filled_cells(line, delimiter)
-            if len(names) > 1 and wanted & set(map(column_key, names)):
-                return number, delimiter
-            if len(names) > len(widest) and not any(map(_is_numeric, names)):
-                widest = names
-    if len(widest) < 2:
-        raise InputError(
-            f"{path} has no header. A table needs a line that names its columns, "
-            "between commas, semicolons or tabs; a line of a LIBSVM file reads LABEL INDEX:VALUE ..."
-        )
-    raise missing_label(str(path), widest, settings)
-
-
-def _filled_cells(line: str, delimiter: str) -> list[str]:
-    try:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:
-        return []
-    return [cell.strip() for cell in cells if cell.strip()]
-
-
-def _is_numeric(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", cell))
-
-
-def _require_no_rows_above(lines: list[str], delimiter: str, width: int, path: Path) -> None:
-    """A title is skipped, but nothing that could be a row of the table."""
-    for number, line in enumerate(lines, 1):
-        cells = _filled_cells(line, delimiter)
-        if len(cells) == width and any(map(_is_numeric, cells)) and not line.startswith("#"):
+def _require_distinct(keys: list[str], where: str) -> None:
+    first: dict[str, int] = {}
+    for position, key in enumerate(keys):
+        if key and first.setdefault(key, position) < position:
             raise InputError(
-                f"{path}, line {number}: this looks like a row, but the header is line {len(lines) + 1}. "
-                "Move the header to the top, or remove this line"
+                f"{where}, column {position + 1}: {key!r} is repeated. Rename one, or set data.columns if the file "
+                "has no header"
             )
 
 
-def _records(text: str, skip: int, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the line on which it starts."""
-    text = re.sub(f'" +(?=[{delimiter}\n]|$)', '"', text)  # strict parsing allows no space after a closing quote
-    lines = (match[0] for match in islice(re.finditer(r".*\n|.+", text), skip, None))
-    # Without `strict`, a quote that is never closed would swallow the rows below it.
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = skip + 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                yield line, cells
-            line = skip + reader.line_num + 1
-    except csv.Error as error:
+def _rows(lines: list[str], skip: int, delimiter: str, path: Path) -> dict[int, str]:
+    """Each row that is not blank, by the line on which it starts."""
+    rows = dict(enumerate(lines[skip:], skip + 1))
+    quoted = [number for number, row in rows.items() if '"' in row]
+    tidy_cell = f'("([^"]|"")*" *| *([^" {delimiter}][^{delimiter}]*)?)'
+    texts = pa.array([rows[number] for number in quoted], pa.large_string())
+    tidy = pc.match_substring_regex(texts, f"^{tidy_cell}([{delimiter}]{tidy_cell})*$").to_pylist()
+    for number, is_tidy in zip(quoted, tidy, strict=True):
+        if not is_tidy and number in rows:
+            rows[number] = _tidy_row(rows, number, delimiter, path)
+    return {number: row for number, row in rows.items() if row.lstrip(_BLANK + delimiter)}
+
+
+def _tidy_row(rows: dict[int, str], number: int, delimiter: str, path: Path) -> str:
+    """The row without spaces before its quotes. The further lines that it spans are taken out of `rows`."""
+    cell = f'(?:"(?:[^"]++|"")*+" *+|(?!")[^{delimiter}]*+)'
+    closed = re.compile(f"(?:[{delimiter}] *+{cell})*+")
+    left_open = re.compile(f'{closed.pattern}[{delimiter}] *+"(?:[^"]++|"")*+')
+    # Each line is checked alone: one that goes on with a quoted cell reads as if the cell opened there.
+    parts = [rows[number]]
+    line = delimiter + parts[0]
+    while left_open.fullmatch(line) and number + len(parts) in rows:
+        parts.append(rows.pop(number + len(parts)))
+        line = f'{delimiter}"{parts[-1]}'
+    if not closed.fullmatch(line):
         raise InputError(
-            f"{path}, line {line}: {error}. Close the quote that opens here, and double any quote inside a cell"
-        ) from error
+            f"{path}, line {number}: a quoted cell does not end at a delimiter. "
+            "Close the quote that opens here, and double any quote inside a cell"
+        )
+    return delimiter.join(re.findall(f"[{delimiter}] *+({cell})", delimiter + "\n".join(parts)))
 
 
-def _fit(cells: list[str], names: list[str], where: str, delimiter: str) -> None:
+def _split(rows: dict[int, str], names: list[str], delimiter: str, path: Path) -> list[pa.ChunkedArray]:
+    """The columns, as text."""
+    misfits = {}
+
+    def set_aside(row: csv.InvalidRow) -> str:
+        misfits[row.number - 1] = row.actual_columns
+        return "skip"
+
+    keys = list(map(str, range(len(names))))
+    block = max(_BLOCK, 4 * max(map(len, rows.values())) + 1)
+    table = csv.read_csv(
+        io.BytesIO("\n".join([*rows.values(), ""]).encode()),
+        csv.ReadOptions(use_threads=False, block_size=block, column_names=keys),  # threads would not number the rows
+        csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=set_aside),
+        csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), check_utf8=False),
+    )
+    if not misfits:
+        return table.columns
+    lines = list(rows)
+    for row, length in misfits.items():
+        rows[lines[row]] = _fit(rows[lines[row]], length, names, delimiter, f"{path}, line {lines[row]}")
+    return _split(rows, names, delimiter, path)
+
+
+def _fit(row: str, length: int, names: list[str], delimiter: str, where: str) -> str:
     """Drop empty cells beyond the last column, and refuse any other difference from the header."""
-    if len(cells) < len(names):
+    if length < len(names):
         raise InputError(
-            f"{where}, column {names[len(cells)]!r}: the row ends after {len(cells)} of {len(names)} cells. "
+            f"{where}, column {names[length]!r}: the row ends after {length} of {len(names)} cells. "
             "Complete or remove it, or copy the file again if it is cut off"
         )
-    if any(map(str.strip, cells[len(names) :])):
+    row, *beyond = row.rsplit(delimiter, length - len(names))
+    if any(cell.strip() not in ("", '""') for cell in beyond):
         raise InputError(
-            f"{where}, column {len(names) + 1}: the row has {len(cells)} cells, and the header {len(names)}. "
+            f"{where}, column {len(names) + 1}: the row has {length} cells, and the header {len(names)}. "
             f"Name every column, and put quotes around cells that hold {delimiter!r}"
         )
-    del cells[len(names) :]
+    return row
 
 
 def _carries_nothing(cells: pa.ChunkedArray, position: int) -> bool:
     """Whether an unnamed column is blank, or is the row names that pandas and R write first."""
     distinct = pc.unique(pc.utf8_trim_whitespace(cells))
-    return distinct.to_pylist() in ([], [""]) or (position == 0 and len(distinct) == len(cells))
+    return distinct.to_pylist() == [""] or (position == 0 and len(distinct) == len(cells))

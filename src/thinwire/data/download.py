@@ -3,9 +3,14 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from thinwire.errors import InputError
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+RETRIES = 2
 
 
 def cache_folder() -> Path:
@@ -43,10 +48,34 @@ def fetch(
 
 def _download(folder: str, url: str, name: str, known_hash: str | None, check: Callable[[Path], object]) -> Path:
     import pooch
+    from filelock import FileLock
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
     def download_and_check(address: str, temporary: str, store: Any) -> None:
-        pooch.HTTPDownloader(timeout=30)(address, temporary, store)
+        console = Console(stderr=True)
+        with Progress(name, BarColumn(), DownloadColumn(), TimeRemainingColumn(), console=console) as progress:
+            pooch.HTTPDownloader(_Bar(progress), chunk_size=1 << 16, timeout=30)(address, temporary, store)
         check(Path(temporary))
 
-    store = pooch.Pooch(cache_folder() / folder, url, registry={name: known_hash})
-    return Path(store.fetch(name, downloader=download_and_check))
+    home = cache_folder() / folder
+    home.mkdir(parents=True, exist_ok=True)
+    store = pooch.Pooch(home, url, registry={name: known_hash}, retry_if_failed=RETRIES)
+    with FileLock(home / f"{name}.lock"):  # processes that had to wait find the file there
+        return Path(store.fetch(name, downloader=download_and_check))
+
+
+class _Bar:
+    """A Rich bar with the methods that Pooch calls."""
+
+    def __init__(self, progress: "Progress") -> None:
+        self._progress, self._task, self.total = progress, progress.add_task(""), 0
+
+    def update(self, size: int) -> None:
+        self._progress.update(self._task, total=self.total or None, advance=size)
+
+    def reset(self) -> None:
+        self._progress.reset(self._task)
+
+    def close(self) -> None:
+        pass

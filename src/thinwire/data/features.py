@@ -5,17 +5,12 @@ from typing import Any
 import numpy as np
 
 from thinwire.data.rows import Gather, Schema, gather_lists
-from thinwire.data.samples import Samples, factorize, require_one_spelling
+from thinwire.data.samples import MISSING, Categories, Samples, column_key, require_one_spelling
 from thinwire.data.settings import DataSettings
 from thinwire.errors import InputError
 from thinwire.memory import require_memory
 
 Summary = dict[str, Any]
-
-
-def column_key(name: str) -> str:
-    """Column names match whatever their letter case and spacing."""
-    return " ".join(name.split()).casefold()
 
 
 def agree_on_features(files: list[Samples], settings: DataSettings, gather: Gather) -> Schema:
@@ -28,6 +23,8 @@ def agree_on_features(files: list[Samples], settings: DataSettings, gather: Gath
                 f"{other['origin']} holds {other['form']}, but {first['origin']} holds {first['form']}. "
                 "Save all training and test files in one form"
             )
+    if "columns" not in first and (settings.columns or settings.missing != "refuse"):
+        raise InputError(f"data.columns and data.missing are for tables. Remove them for {first['origin']}")
     if "largest" in first:
         return _agree_on_indices(summaries, settings)
     if settings.features is not None or settings.index_base is not None:
@@ -52,10 +49,17 @@ def _summarise(samples: Samples) -> Summary:
         kind = "bytes" if inputs.dtype == np.uint8 else "numbers"
         return {**summary, "form": f"arrays of {kind} with shape {inputs.shape[1:]}"}
     if isinstance(inputs, dict):
-        columns = [[name, sorted(set(cells)) if cells.dtype == object else None] for name, cells in inputs.items()]
+        columns = [[name, _texts(cells)] for name, cells in inputs.items()]
         return {**summary, "form": "a table", "label": samples.label, "columns": columns}
     indices = inputs.indices
     return {**summary, "form": "LIBSVM rows", "largest": int(indices.max(initial=0)), "zero": bool(0 in indices)}
+
+
+def _texts(cells: np.ndarray | Categories) -> list[str] | None:
+    """A column's categories, or None for numbers. A column with no value may be either, and has no categories."""
+    if isinstance(cells, Categories):
+        return sorted(cells.names)
+    return [] if np.isnan(cells).all() else None
 
 
 def _agree_on_indices(summaries: list[Summary], settings: DataSettings) -> Schema:
@@ -84,7 +88,9 @@ def _shift_indices(samples: Samples, base: int, width: int) -> Any:
 def _agree_on_columns(summaries: list[Summary]) -> Schema:
     first = summaries[0]
     names = {column_key(name): name for name, _ in first["columns"]}
-    origins: dict[str, dict[str, str]] = {column_key(name): {} for name, texts in first["columns"] if texts}
+    origins: dict[str, dict[str, str]] = {key: {} for key in names}
+    numeric: dict[str, str] = {}
+    blank = set()
     for summary in summaries:
         columns = {column_key(name): texts for name, texts in summary["columns"]}
         if odd := sorted(columns.keys() ^ names.keys()):
@@ -94,17 +100,23 @@ def _agree_on_columns(summaries: list[Summary]) -> Schema:
                 "Add it, or list it in data.ignore"
             )
         for key, texts in columns.items():
-            if (texts is not None) != (key in origins):
-                text, numbers = (first, summary) if texts is None else (summary, first)
-                raise InputError(
-                    f"{text['origin']}, column {names[key]!r}: this is text, but {numbers['origin']} has numbers "
-                    "there. Correct it, or list the column in data.text_columns"
-                )
+            if texts is None:
+                numeric.setdefault(key, summary["origin"])
+            elif not texts:
+                blank.add(key)
             for category in texts or ():
                 origins[key].setdefault(category, f"{summary['origin']}, column {names[key]!r}")
-    for places in origins.values():
-        require_one_spelling(places)
-    categories = {names[key]: tuple(sorted(sorted(places), key=str.casefold)) for key, places in origins.items()}
+    categories = {}
+    for key, places in origins.items():
+        if places and key in numeric:
+            raise InputError(
+                f"{next(iter(places.values()))}: this is text, but {numeric[key]} has numbers there. "
+                "Correct it, or list the column in data.text_columns"
+            )
+        if places:
+            require_one_spelling(places)
+            texts = {*places, MISSING} if key in blank else {*places}
+            categories[names[key]] = tuple(sorted(sorted(texts), key=str.casefold))
     width = len(names) - len(categories) + sum(map(len, categories.values()))
     return Schema((width,), label=first["label"], columns=tuple(names.values()), categories=categories)
 
@@ -115,14 +127,16 @@ def _one_hot(
     what = f"{samples.origin}, as {len(samples):,} rows of {width:,} inputs,"
     require_memory(16 * len(samples) * width, what, "List text columns with many values in data.ignore")
     cells = {column_key(name): values for name, values in samples.inputs.items()}
-    inputs, start = np.zeros((len(samples), width)), 0
+    inputs, start = np.zeros((width, len(samples))), 0  # transposed, as writing whole rows is several times quicker
     for name in columns:
+        column = cells[column_key(name)]
         if name in categories:
+            if not isinstance(column, Categories):  # this file has no value in the column
+                column = Categories([MISSING], np.zeros(len(samples), np.int64))
             position = {category: start + offset for offset, category in enumerate(categories[name])}
-            texts, codes = factorize(cells[column_key(name)])
-            inputs[np.arange(len(samples)), np.array([position[text] for text in texts])[codes]] = 1
+            inputs[np.array([position[text] for text in column.names])[column.codes], np.arange(len(samples))] = 1
             start += len(position)
         else:
-            inputs[:, start] = cells[column_key(name)]
+            inputs[start] = column
             start += 1
-    return inputs
+    return np.ascontiguousarray(inputs.T)

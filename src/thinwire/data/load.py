@@ -1,4 +1,4 @@
-"""From the `[data]` table to this process's rows: read, agree, share out, scale."""
+"""From the `[data]` table to this process's rows: read, agree, share out, fill, scale."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from thinwire.data.features import agree_on_features, encode_inputs
-from thinwire.data.labels import agree_on_classes, encode_labels
+from thinwire.data.filling import agree_on_fill, apply_fill
+from thinwire.data.labels import agree_on_classes, encode_labels, map_labels
+from thinwire.data.notes import note_tables
 from thinwire.data.partitions import count_agents, hold_out, partition_rows, partition_users
 from thinwire.data.rows import Data, Gather, Rows, Schema, alone
 from thinwire.data.samples import Samples, Split, factorize
@@ -41,9 +43,15 @@ def load_data(
     files = _read_files(settings, folder, local)
     # Processes that all read the same files have nothing to tell each other.
     peers = gather if own_files or files.own_tests else alone
+    train_peers = gather if own_files else alone
     schema = agree_on_features(files.train + files.test, settings, peers)
+    if settings.label_map:
+        mapped = map_labels(files.train + files.test, settings, peers)
+        files = replace(files, train=mapped[: len(files.train)], test=mapped[len(files.train) :])
+    if schema.columns:
+        note_tables(files.train, files.test, schema, settings, peers)
     if settings.task == "classification":
-        schema = replace(schema, classes=agree_on_classes(files.train, peers))
+        schema = replace(schema, classes=agree_on_classes(files.train, train_peers))
     train = _encode(files.train, schema)
     test = _encode(files.test, schema) if files.test else None
 
@@ -62,9 +70,12 @@ def load_data(
         test, shards, test_shards = train, [kept for kept, _ in pairs], [held for _, held in pairs]
         if not any(peers(any(map(len, test_shards)))):
             raise InputError(f"data.test_share = {settings.test_share} holds out no row of any agent. Raise it")
+    groups = shards if own_files else [np.sort(np.concatenate(shards))]
+    if settings.missing == "fill":
+        schema = agree_on_fill([train.inputs[rows] for rows in groups], schema, train_peers)
+        train, test = apply_fill(train, schema), test and apply_fill(test, schema)
     if settings.standardize:
-        groups = shards if own_files else [np.sort(np.concatenate(shards))]
-        schema = agree_on_scaling([train.inputs[rows] for rows in groups], schema, gather if own_files else alone)
+        schema = agree_on_scaling([train.inputs[rows] for rows in groups], schema, train_peers)
 
     if test is not None:
         test = apply_scaling(_select(test, test_shards[mine] if test_shards else None), schema)

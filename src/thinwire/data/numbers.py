@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -13,18 +12,27 @@ Where = Callable[[int, str], str]  # names the cell at a row and column
 _OTHER = {".": ",", ",": "."}
 _GAPS = " '’\xa0\u202f"  # these mark thousands under either convention
 _EITHER_WAY = r"^[-+−]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.234 is a little over one, or over a thousand
+_NO_NUMBER = r"(?i)^(na|none|[-–—.]|--)$"  # a missing value among numbers, but a category among text
 
 
 def first_match(cells: pa.ChunkedArray, pattern: str) -> int | None:
-    return _first(pc.match_substring_regex(cells, pattern))
+    return first_true(pc.match_substring_regex(cells, pattern))
+
+
+def first_true(flags: pa.ChunkedArray) -> int | None:
+    row = pc.index(flags, True).as_py()
+    return None if row < 0 else row
 
 
 def decimal_mark(columns: dict[str, pa.ChunkedArray], delimiter: str, where: Where) -> str:
     """The mark of the first number that can be read in only one way. All of a file's columns must share it."""
     doubtful = None
     for name, cells in columns.items():
+        if not (_holds(cells, ".") or _holds(cells, ",")):
+            continue
+        cells = pc.utf8_trim_whitespace(cells)
         point, comma = (pc.match_substring_regex(cells, _pattern(mark)) for mark in ".,")
-        if (row := _first(pc.xor(point, comma))) is not None:
+        if (row := first_true(pc.xor(point, comma))) is not None:
             return "." if point[row].as_py() else ","
         # Files with semicolons come from places where 1.234 may be a whole number. Elsewhere only 1,234 is in doubt.
         row = first_match(cells, _EITHER_WAY if delimiter == ";" else _EITHER_WAY.replace("[.,]", ","))
@@ -35,15 +43,33 @@ def decimal_mark(columns: dict[str, pa.ChunkedArray], delimiter: str, where: Whe
     return "."
 
 
-def parse_numbers(cells: pa.ChunkedArray, mark: str, name: str, where: Where) -> np.ndarray | None:
+def plain_numbers(cells: pa.ChunkedArray, mark: str) -> pa.ChunkedArray | None:
+    """The column's values if Arrow can read them as they stand, which is many times quicker than `parse_numbers`."""
+    if mark == ",":
+        if _holds(cells, "."):
+            return None
+        cells = pc.replace_substring(cells, ",", ".")
+    try:
+        values = cells.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+    return values if pc.all(pc.is_finite(values), min_count=0).as_py() else None
+
+
+def parse_numbers(cells: pa.ChunkedArray, mark: str, name: str, where: Where) -> pa.ChunkedArray | None:
     """The column's values, or None if no cell is a number. A column that mixes the two is refused."""
+    if (values := plain_numbers(cells, mark)) is not None:
+        return values
     valid = pc.match_substring_regex(cells, _pattern(mark))
-    if (row := _first(pc.invert(valid))) is not None:
+    number = first_true(valid)
+    if number is not None:
+        cells = pc.if_else(pc.match_substring_regex(cells, _NO_NUMBER), None, cells)
+    if (row := first_true(pc.and_(pc.invert(valid), pc.is_valid(cells)))) is not None:
         other = first_match(cells.slice(row, 1), _pattern(_OTHER[mark])) is not None
         cell = f"{where(row, name)}: {cells[row].as_py()!r}"
         if other:
             raise InputError(f"{cell} does not fit the decimal mark {mark!r}. Use one mark, and check data.decimal")
-        if (number := _first(valid)) is None:
+        if number is None:
             return None
         raise InputError(
             f"{cell} is not a number, but {cells[number].as_py()!r} in the same column is. "
@@ -51,16 +77,15 @@ def parse_numbers(cells: pa.ChunkedArray, mark: str, name: str, where: Where) ->
         )
     plain = pc.replace_substring_regex(cells, f"^[+]|[{_OTHER[mark]}{_GAPS}]", "")
     values = pc.replace_substring(pc.replace_substring(plain, mark, "."), "−", "-").cast(pa.float64())
-    if (row := _first(pc.invert(pc.is_finite(values)))) is not None:
+    if (row := first_true(pc.is_inf(values))) is not None:
         raise InputError(f"{where(row, name)}: {cells[row].as_py()} is too large for float64. Correct it")
-    return values.to_numpy()
+    return values
+
+
+def _holds(cells: pa.ChunkedArray, mark: str) -> bool:
+    return bool(pc.any(pc.match_substring(cells, mark)).as_py())
 
 
 def _pattern(mark: str) -> str:
     whole = rf"(\d+|[1-9]\d{{0,2}}([{_OTHER[mark]}{_GAPS}]\d{{3}})+)"
     return rf"^[-+−]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
-
-
-def _first(flags: pa.ChunkedArray) -> int | None:
-    row = pc.index(flags, True).as_py()
-    return None if row < 0 else row

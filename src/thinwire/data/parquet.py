@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
-from thinwire.data.features import column_key
 from thinwire.data.femnist import PARQUET_COLUMNS, read_image_parquet
-from thinwire.data.samples import Samples
+from thinwire.data.samples import Samples, column_key
 from thinwire.data.settings import DataSettings
 from thinwire.data.table import Table, table_samples
 from thinwire.data.text import damaged
@@ -30,4 +30,5 @@ def read_parquet(path: Path, settings: DataSettings, for_test: bool) -> Samples:
             table = file.read(names)
     except (OSError, pa.ArrowException) as error:
         raise damaged(path, error) from error
-    return table_samples(Table(str(path), {name.strip(): table[name] for name in names}), settings, for_test)
+    columns = {name.strip(): table[name] for name in names}
+    return table_samples(Table(str(path), columns, np.arange(1, rows + 1), "row"), settings, for_test)

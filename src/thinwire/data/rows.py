@@ -50,6 +50,7 @@ class Schema:
     mean: tuple[float, ...] | None = None  # standardised inputs are (x - mean) / scale
     scale: tuple[float, ...] | None = None
     sites: tuple[str, ...] | None = None  # the users or sites of `by-user`, in the order of the agents
+    fill: dict[str, float | str] = field(default_factory=dict)  # what takes the place of a column's missing values
 
     def to_json(self) -> dict[str, Any]:
         return json.loads(json.dumps(asdict(self)))

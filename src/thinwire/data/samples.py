@@ -1,12 +1,22 @@
 """What a reader returns: one file's rows, before the sites have agreed how to encode them."""
 
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from thinwire.errors import InputError
+
+MISSING = "(missing)"  # the category of a text column's missing values
+
+
+@dataclass(frozen=True)
+class Categories:
+    """A table's column of text. Its columns of numbers are arrays, with NaN for a missing value."""
+
+    names: list[str]
+    codes: np.ndarray  # each row's position in `names`
 
 
 @dataclass(frozen=True)
@@ -15,16 +25,21 @@ class Samples:
     inputs: Any  # an array; a sparse array with a LIBSVM file's own indices; or a table's columns by name
     labels: np.ndarray  # numbers or text
     users: np.ndarray | None = None  # the user or site of each row
-    lines: np.ndarray | None = None  # each row's line, in a text file
+    lines: np.ndarray | None = None  # each row's place in its file, if that is not simply its number
     label: str | None = None  # the name of the label column
     classes: int = 0  # if known in advance: labels count from 0 to below this, though some may not occur
     pixel_scale: tuple[float, float] | None = None
+    gaps: dict[str, int] = field(default_factory=dict)  # the number of missing values in each column that has any
+    dropped: int = 0  # the number of rows left out for them
+    unit: str = "line"  # what `lines` counts
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def where(self, row: int, column: str | None = None) -> str:
-        return place(self.origin, self.lines, row, column)
+        if self.lines is None:
+            return place(self.origin, "row", row + 1, column)
+        return place(self.origin, self.unit, self.lines[row], column)
 
     def take(self, rows: np.ndarray) -> "Samples":
         """Some of the rows of an array."""
@@ -36,10 +51,14 @@ Split = tuple[Samples, Samples | None]
 """Training rows, and the test rows that come with them."""
 
 
-def place(origin: str, lines: np.ndarray | None, row: int, column: str | None = None) -> str:
+def column_key(name: str) -> str:
+    """Column names match whatever their letter case and spacing."""
+    return " ".join(name.split()).casefold()
+
+
+def place(origin: str, unit: str, position: int, column: str | None) -> str:
     """Where a row or a cell is, in the terms of its file."""
-    position = f"row {row + 1}" if lines is None else f"line {lines[row]}"
-    return f"{origin}, {position}" + ("" if column is None else f", column {column!r}")
+    return f"{origin}, {unit} {position}" + ("" if column is None else f", column {column!r}")
 
 
 def factorize(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
@@ -49,7 +68,7 @@ def factorize(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     return list(positions), codes
 
 
-def require_one_spelling(names: dict[str, str]) -> None:
+def require_one_spelling(names: dict[str, str], remedy: str = "Spell them alike") -> None:
     """Refuse "Yes" beside "yes" or "Yes.". `names` says where each first occurs. Single letters may differ by case."""
     spellings: dict[str, str] = {}
     for name, where in names.items():
@@ -59,12 +78,10 @@ def require_one_spelling(names: dict[str, str]) -> None:
         if first != name:
             raise InputError(
                 f"{where}: {name!r} is another spelling of {first!r} ({names[first]}). "
-                "Spell them alike if they mean the same, or else rename one"
+                f"{remedy} if they mean the same, or else rename one"
             )
 
 
-def first_places(samples: Samples, values: np.ndarray, column: str | None) -> dict[Any, str]:
-    """Each distinct value, and where it first occurs."""
-    distinct, codes = factorize(values)
-    rows = np.unique(codes, return_index=True)[1]
-    return {value: samples.where(row, column) for value, row in zip(distinct, rows, strict=True)}
+def first_rows(codes: np.ndarray) -> np.ndarray:
+    """Where each code first occurs, if they are numbered in order of appearance."""
+    return np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))

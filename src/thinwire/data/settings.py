@@ -3,10 +3,11 @@
 import codecs
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator, model_validator
 
 from thinwire.data.named import NAMED_SETS
 from thinwire.data.partitions import parse_partition
+from thinwire.data.samples import column_key
 from thinwire.plugins import is_plugin
 
 
@@ -22,12 +23,15 @@ class DataSettings(BaseModel):
     task: Literal["classification", "regression"] = "classification"
     standardize: bool = False
     encoding: str | None = None
+    label_map: dict[str, str | int | FiniteFloat] = {}
     # Tables and .npz files
     label: str | None = None
     site: str | None = None
     ignore: tuple[str, ...] = ()
     text_columns: tuple[str, ...] = ()
     decimal: Literal[".", ","] | None = None
+    columns: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
+    missing: Literal["refuse", "drop", "fill"] = "refuse"
     # LIBSVM files
     features: int | None = Field(default=None, ge=1, lt=2**31)
     index_base: Literal[0, 1] | None = None
@@ -44,7 +48,7 @@ class DataSettings(BaseModel):
     def _names_in_lower_case(cls, value: str | None) -> str | None:
         return value.lower() if value and value.lower().removesuffix(".t") in NAMED_SETS else value
 
-    @field_validator("task", "partition", mode="before")
+    @field_validator("task", "partition", "missing", mode="before")
     @classmethod
     def _lower_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
@@ -54,6 +58,13 @@ class DataSettings(BaseModel):
     def _known_partition(cls, value: str) -> str:
         parse_partition(value)
         return value
+
+    @field_validator("columns")
+    @classmethod
+    def _distinct_columns(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if names and len({column_key(name) for name in names} - {""}) < len(names):
+            raise ValueError("a name is empty or repeated. Give each column its own")
+        return names
 
     @field_validator("encoding")
     @classmethod
@@ -74,6 +85,8 @@ class DataSettings(BaseModel):
             raise ValueError("data.standardize does not apply to FILE.py:FUNCTION. Scale the inputs in the Dataset")
         if self.classes and not function:
             raise ValueError("data.classes applies to FILE.py:FUNCTION only; a file's labels give its classes")
+        if function and (self.label_map or self.columns or self.missing != "refuse"):
+            raise ValueError("data.label_map, data.columns and data.missing apply to files, not to FILE.py:FUNCTION")
         if self.task == "regression" and self.partition.startswith("dirichlet"):
             raise ValueError("dirichlet shares out classes, and regression has none. Use by-class to sort by target")
         return self

@@ -1,33 +1,33 @@
 """A table of cells, and the part that each of its columns plays."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from thinwire.data.features import column_key
-from thinwire.data.numbers import decimal_mark, first_match, parse_numbers
-from thinwire.data.samples import Samples, first_places, place, require_one_spelling
+from thinwire.data.categories import require_categories, require_distinct_codes
+from thinwire.data.numbers import decimal_mark, first_true, parse_numbers, plain_numbers
+from thinwire.data.samples import MISSING, Categories, Samples, column_key, first_rows, place, require_one_spelling
 from thinwire.data.settings import DataSettings
 from thinwire.errors import InputError, unknown
 
 USUAL_LABELS = ("label", "target", "class", "y")  # tried in this order when `data.label` is not given
 
-_MISSING = r"(?i)^(nan|n/a|null|\?|[-+]?inf(inity)?|#[a-z/0]+[!?]|#n/a)$"
-_QUANTITY = r"[$€£¥]\s?-?\d|\d\s?[%$€£¥]|\d[.,:]\d|\d[-/]\d+[-/]\d|^\d+ \pL+$"
-_FEW_CATEGORIES = 20
+_MARKS_OF_MISSING = r"nan|n/a|null|<na>|\?|#[a-z/0]+[!?]|#n/a"
 
 
 @dataclass(frozen=True)
 class Table:
     origin: str
     columns: dict[str, pa.ChunkedArray]  # of text, or of numbers where the file stores them as such
-    lines: np.ndarray | None = None
+    positions: np.ndarray  # each row's line in a text file, or else its number from 1
+    unit: str  # "line" or "row"
     delimiter: str = ""
 
     def where(self, row: int, column: str) -> str:
-        return place(self.origin, self.lines, row, column)
+        return place(self.origin, self.unit, self.positions[row], column)
 
     def find(self, name: str) -> str | None:
         return next((column for column in self.columns if column_key(column) == column_key(name)), None)
@@ -58,60 +58,106 @@ def table_samples(table: Table, settings: DataSettings, for_test: bool) -> Sampl
     if not table.columns.keys() - {label, site}:
         raise InputError(f"{table.origin} has no column of inputs. Check data.ignore, data.label and data.site")
 
-    columns = {name: _clean(table, name, name in declared) for name in table.columns}
-    open_text = {name: cells for name, cells in columns.items() if cells.type == pa.string() and name not in declared}
+    table = replace(table, columns={name: _as_stored(table, name, name in declared) for name in table.columns})
+    open_text = {
+        name: cells for name, cells in table.columns.items() if cells.type == pa.string() and name not in declared
+    }
     mark = settings.decimal or decimal_mark(open_text, table.delimiter, table.where)
-    values = {}
-    for name, cells in columns.items():
-        numbers = parse_numbers(cells, mark, name, table.where) if name in open_text else None
-        values[name] = cells.to_numpy() if numbers is None else numbers
-        if name in open_text and numbers is None:
-            _require_categories(table, name, cells, name == label)
-    inputs = {name: cells for name, cells in values.items() if name not in (label, site)}
-    users = values[site] if site else None
-    samples = Samples(table.origin, inputs, values[label], users, table.lines, label)
-    for name, cells in values.items():
-        if cells.dtype == object:
-            require_one_spelling(first_places(samples, cells, name))
-    return samples
+    columns = {}
+    for name, cells in table.columns.items():
+        if name in open_text:
+            cells = _numbers_or_text(table, name, mark, name == label, settings)
+        elif name in declared:
+            cells = _without_marks(cells, "")
+        if settings.missing == "refuse":
+            _require_no_gaps(table, name, cells)
+        columns[name] = cells
+    return _samples(replace(table, columns=columns), label, site, settings)
 
 
-def _clean(table: Table, name: str, as_text: bool) -> pa.ChunkedArray:
-    """Finite float64, or text without stray spaces. No cell is empty."""
+def _as_stored(table: Table, name: str, as_text: bool) -> pa.ChunkedArray:
+    """Float64 with null for NaN, where the file stores numbers; or else text."""
     cells = table.columns[name]
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
     if (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)) and not as_text:
         cells = cells.cast(pa.float64(), safe=False)
-        row = pc.index(pc.is_finite(cells).fill_null(False), False).as_py()
-        fault = "is empty or not finite"
-    else:
-        try:
-            cells = pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null("")
-        except pa.ArrowException:
-            raise InputError(f"{table.origin}: column {name!r} holds {cells.type}. List it in data.ignore") from None
-        row, fault = pc.index(cells, "").as_py(), "is empty"
-    if row >= 0:
-        raise InputError(
-            f"{table.where(row, name)}: the cell {fault}. Fill it in, remove the row, or list the column in data.ignore"
-        )
-    return cells
+        if (row := first_true(pc.is_inf(cells))) is not None:
+            raise InputError(f"{table.where(row, name)}: the value is infinite. Correct it, or remove the row")
+        return cells
+    try:
+        return cells.cast(pa.string())
+    except pa.ArrowException:
+        raise InputError(f"{table.origin}: column {name!r} holds {cells.type}. List it in data.ignore") from None
 
 
-def _require_categories(table: Table, name: str, cells: pa.ChunkedArray, is_label: bool) -> None:
-    """Refuse text that would pass for categories but is something else."""
-    remedy = "If these are categories, list the column in data.text_columns"
-    row = first_match(cells, _MISSING + "|^NA$" * is_label)  # as an input, NA may well be North America
-    if row is not None:
-        raise InputError(f"{table.where(row, name)}: {cells[row].as_py()!r} is a missing value. Fill it in. {remedy}")
-    if is_label or not len(cells):
+def _numbers_or_text(table: Table, name: str, mark: str, is_label: bool, settings: DataSettings) -> pa.ChunkedArray:
+    """The values that a column of text stands for, with null for those that are missing."""
+    cells = table.columns[name]
+    numbers = plain_numbers(cells, mark)
+    if numbers is None:
+        # In a table that claims to have no gaps, NA may well be North America.
+        cells = _without_marks(cells, _MARKS_OF_MISSING + "|(?-i:NA)" * (is_label or settings.missing != "refuse"))
+        numbers = parse_numbers(cells, mark, name, table.where)
+    if numbers is None:
+        require_categories(cells, name, is_label, table.where)
+        return cells
+    if is_label and settings.task == "classification":
+        require_distinct_codes(cells, numbers, name, table.where)
+    return numbers
+
+
+def _without_marks(cells: pa.ChunkedArray, marks: str) -> pa.ChunkedArray:
+    """Text without stray spaces, and null where that leaves nothing or one of the marks."""
+    cells = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.match_substring_regex(cells, f"(?i)^({marks})?$"), None, cells)
+
+
+def _require_no_gaps(table: Table, name: str, values: pa.ChunkedArray) -> None:
+    if not values.null_count:
         return
-    distinct, first = pc.unique(cells), f"{table.where(0, name)}: {cells[0].as_py()!r}"
-    if pc.all(pc.match_substring_regex(distinct, _QUANTITY)).as_py():
+    row = first_true(pc.is_null(values)) or 0
+    text = (table.columns[name][row].as_py() or "").strip()
+    fault = f"{text!r} is a missing value" if values.type == pa.string() else f"{text!r} is not a number"
+    raise InputError(
+        f"{table.where(row, name)}: {fault if text else 'the cell is empty'}. The column lacks {values.null_count:,} "
+        f'of {len(values):,} values. Set data.missing to "drop" or "fill", or list the column in data.ignore'
+        + (f". If {text!r} is a category, list it in data.text_columns" if text and values.type == pa.string() else "")
+    )
+
+
+def _samples(table: Table, label: str, site: str | None, settings: DataSettings) -> Samples:
+    """The rows that `data.missing` keeps. No fill can stand in for a label or a site."""
+    gaps = {name: cells.null_count for name, cells in table.columns.items() if cells.null_count}
+    needed = [pc.is_valid(table.columns[name]) for name in gaps if settings.missing == "drop" or name in (label, site)]
+    rows = np.flatnonzero(reduce(pc.and_, needed)) if needed else np.arange(len(table.columns[label]))
+    dropped = len(table.columns[label]) - len(rows)
+    if dropped and not len(rows):
+        name = max(gaps, key=gaps.__getitem__)
         raise InputError(
-            f"{first} and the cells below it are amounts, dates or times, but not plain numbers. "
-            f"Save them as numbers, or list the column in data.ignore. {remedy}"
+            f"{table.origin}: every row is dropped for a missing value, and the column {name!r} alone lacks "
+            f'{gaps[name]:,}. List such columns in data.ignore, or set data.missing = "fill" if they are inputs'
         )
-    if len(distinct) > max(_FEW_CATEGORIES, 0.9 * len(cells)):
-        raise InputError(
-            f"{first} is one of {len(distinct):,} different texts in {len(cells):,} rows, like names or notes. "
-            f"List the column in data.ignore. {remedy}"
-        )
+    kept = replace(table, positions=table.positions[rows])
+    values: dict[str, np.ndarray | Categories] = {}
+    for name, cells in table.columns.items():
+        cells = cells.take(rows) if dropped else cells
+        values[name] = _categories(cells, kept, name, name == label) if cells.type == pa.string() else cells.to_numpy()
+    labels, users = _expand(values[label]), _expand(values[site]) if site else None
+    inputs = {name: column for name, column in values.items() if name not in (label, site)}
+    return Samples(
+        table.origin, inputs, labels, users, kept.positions, label, gaps=gaps, dropped=dropped, unit=table.unit
+    )
+
+
+def _categories(cells: pa.ChunkedArray, table: Table, name: str, is_label: bool) -> Categories:
+    encoded = cells.fill_null(MISSING).combine_chunks().dictionary_encode()
+    column = Categories(encoded.dictionary.to_pylist(), encoded.indices.to_numpy())
+    if not is_label:  # data.label_map may yet join the spellings of a label
+        rows = first_rows(column.codes)
+        require_one_spelling({text: table.where(row, name) for text, row in zip(column.names, rows, strict=True)})
+    return column
+
+
+def _expand(column: np.ndarray | Categories) -> np.ndarray:
+    return np.array(column.names, object)[column.codes] if isinstance(column, Categories) else column

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 from thinwire.errors import InputError
 from thinwire.memory import require_memory
 
 _OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_UNICODE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-_WINDOWS = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "cp950"]
+# A few accents among numbers cannot tell one Windows code page from another, so only the commonest is on offer.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
+_ENCODING_REMEDY = "Save the file as UTF-8, or set data.encoding if it is a data file"
 _MEMORY_PER_BYTE = 6  # the bytes, their text and the parsed values are all held for a moment
 
 
@@ -51,25 +54,12 @@ def damaged(path: Path, cause: object) -> InputError:
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The text of a file, with no byte-order mark and with "\\n" between lines."""
     raw = read_bytes(path)
+    encoding = encoding or chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise InputError(f"{path} is not text in a known encoding. {_ENCODING_REMEDY}")
     try:
-        text = raw.decode(encoding or _detect_encoding(raw, path))
+        text = raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not {error.encoding} text. Save the file as UTF-8") from error
+        raise InputError(f"{path}, line {line}: this is not {encoding} text. {_ENCODING_REMEDY}") from error
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _detect_encoding(raw: bytes, path: Path) -> str:
-    if raw.isascii() and b"\0" not in raw:
-        return "ascii"
-    from charset_normalizer import from_bytes
-
-    matches = from_bytes(raw, cp_isolation=["utf_8", *_UNICODE, *_WINDOWS], threshold=0.5, preemptive_behaviour=False)
-    best = matches.best()
-    if best is None:
-        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8")
-    # A few accents among numbers are too little for the statistics, so the likeliest encodings win ties.
-    possible = {name: match.chaos for match in matches for name in match.could_be_from_charset}
-    if "utf_8" in possible and b"\0" not in raw:
-        return "utf-8"
-    return "cp1252" if possible.get("cp1252", 1) <= best.chaos + 0.02 else best.encoding

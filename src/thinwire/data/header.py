@@ -1,0 +1,106 @@
+"""Where a text table starts, and what separates its cells."""
+
+import csv
+import re
+from pathlib import Path
+
+from thinwire.data.samples import column_key
+from thinwire.data.settings import DataSettings
+from thinwire.data.table import USUAL_LABELS, missing_label
+from thinwire.errors import InputError
+
+DELIMITERS = "\t;,|"
+LINES_SEARCHED = 100
+
+
+def split_cells(line: str, delimiter: str) -> list[str]:
+    """The cells of one line, without stray spaces."""
+    # The csv module refuses long cells, and no name is that long.
+    line = re.sub(rf'([^"{delimiter}]{{1000}})[^"{delimiter}]+', r"\1", line) if len(line) > 1000 else line
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+    except csv.Error:
+        return []
+
+
+def find_header(top: list[str], path: Path, settings: DataSettings) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter. The header is the first line to name the label."""
+    wanted = {column_key(settings.label)} if settings.label else set(USUAL_LABELS)
+    widest: list[str] = []
+    for number, line in enumerate(top):
+        for delimiter in DELIMITERS:
+            names = _filled_cells(line, delimiter)
+            labels = wanted & set(map(column_key, names))
+            if len(names) > 1 and labels and not _is_row(top, number, delimiter, labels, settings):
+                return number, delimiter
+            if len(names) > len(widest) and not _has_values(names):
+                widest = names
+    if len(widest) < 2:
+        raise InputError(
+            f"{path} has no header. Add a line that names the columns, or name them in data.columns. "
+            "Commas, semicolons, tabs or | separate cells; a line of a LIBSVM file reads LABEL INDEX:VALUE ..."
+        )
+    raise InputError(f"{missing_label(str(path), widest, settings)}. If the file has no header, set data.columns")
+
+
+def find_first_row(top: list[str], path: Path, width: int) -> tuple[int, str]:
+    """The number of lines above a table that has no header, and its delimiter."""
+    lines = {number: line for number, line in enumerate(top) if line.strip() and not line.startswith("#")}
+    for line in lines.values():
+        for delimiter in DELIMITERS:
+            cells = split_cells(line, delimiter)
+            if len(cells) >= width and not any(cells[width:]):
+                # A title has one cell. Any other line is a row, even if its length is wrong.
+                rows = (number for number, row in lines.items() if _could_be_row(row, delimiter))
+                return next(rows, 0), delimiter
+    number, line = next(iter(lines.items()), (0, ""))
+    found = max(len(split_cells(line, delimiter)) for delimiter in DELIMITERS)
+    raise InputError(
+        f"{path}, line {number + 1}: data.columns names {width} columns, but commas, semicolons, tabs or | divide "
+        f"this line into {found}. Name every column, the label too"
+    )
+
+
+def require_no_rows_above(lines: list[str], delimiter: str, width: int, path: Path) -> None:
+    """A title is skipped, but nothing that could be a row of the table."""
+    for number, line in enumerate(lines, 1):
+        cells = _filled_cells(line, delimiter)
+        if len(cells) == width and any(map(_is_numeric, cells)) and not line.startswith("#"):
+            raise InputError(
+                f"{path}, line {number}: this looks like a row, but the header is line {len(lines) + 1}. "
+                "Move the header to the top, or remove this line"
+            )
+
+
+def _is_row(top: list[str], number: int, delimiter: str, labels: set[str], settings: DataSettings) -> bool:
+    """Whether the line holds the label's name as a mere value, as it may hold a number, or Y for yes."""
+    cells = _filled_cells(top[number], delimiter)
+    if all(map(_is_numeric, labels)):
+        return _has_values(cells)
+    if labels != {"y"}:
+        return False
+    under_another = any(len(_filled_cells(line, delimiter)) >= len(cells) for line in top[:number] if line[:1] != "#")
+    if any(map(_is_numeric, cells)):
+        return under_another or (_has_values(cells) and not settings.label)
+    numbers_follow = any(_is_numeric(cell) for line in top[number + 1 :] for cell in _filled_cells(line, delimiter))
+    return under_another and not numbers_follow
+
+
+def _has_values(cells: list[str]) -> bool:
+    """Whether there are numbers, other than the names of columns: several years, or 0, 1, 2, ... from pandas."""
+    numbers = list(filter(_is_numeric, cells))
+    years = len(set(numbers)) == len(numbers) and all(re.fullmatch(r"(19|20)\d\d", number) for number in numbers)
+    return len(numbers) == 1 or not (years or numbers == list(map(str, range(len(numbers)))))
+
+
+def _could_be_row(line: str, delimiter: str) -> bool:
+    cells = _filled_cells(line, delimiter)
+    return len(cells) > 1 or any(map(_is_numeric, cells))
+
+
+def _filled_cells(line: str, delimiter: str) -> list[str]:
+    return list(filter(None, split_cells(line, delimiter)))
+
+
+def _is_numeric(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", cell))
