@@ -83,11 +83,13 @@ def _shards(rows: Rows | list[Any], data: Data, team: Team, dtype: torch.dtype) 
     return Separate(rows, team.block(data.agents).start)
 
 
-def _graph(experiment: Experiment, agents: int, seed: int) -> Graph | None:
+def _graph(experiment: Experiment, agents: int, seed: int, sites: tuple[str, ...] | None = None) -> Graph | None:
     if experiment.network is None:
         return None
     topology: Any = experiment.network.topology
     if isinstance(topology, str):
         path = experiment.path.parent / topology
         topology = path if path.is_file() or (path.suffix and ":" not in topology) else topology
-    return Graph(topology, agents, weights=experiment.network.weights, seed=seed)
+    # Where agents hold sites, sorting a file's names would give them the wrong data. Several sites share no one name.
+    names = sites if len(sites or ()) == agents else () if experiment.data.partition == "by-user" else None
+    return Graph(topology, agents, weights=experiment.network.weights, seed=seed, names=names)

@@ -1,6 +1,7 @@
 """Who talks to whom, and with what weight."""
 
 import zlib
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from scipy.sparse import csr_array, triu
 from scipy.sparse.csgraph import connected_components
 
 from thinwire.errors import InputError, unknown
+from thinwire.network.graph_files import read_graph
 from thinwire.network.spectrum import extremes
-from thinwire.network.topologies import named_graph, read_edge_list
+from thinwire.network.topologies import is_named, named_graph
 from thinwire.network.weights import WEIGHTS, mixing_matrix
 
 
@@ -20,25 +22,35 @@ class Graph:
     """A connected graph with a symmetric, doubly stochastic mixing matrix `W`.
 
     Args:
-        topology: a name such as `"torus"` or `"random:0.3"`, the `Path` of an edge list, a NetworkX graph (its nodes,
-            sorted where they can be, are the agents), or `W` itself.
-        agents: how many; a name and an edge list need it.
+        topology: a name such as `"torus"` or `"random:0.3"`, the path of an edge list or a GML or GraphML file, a
+            NetworkX graph (its nodes, sorted where they can be, are the agents), or `W` itself.
+        agents: how many; a name and a file need it.
         weights: `"metropolis"` or `"fastest"`.
         seed: for a random graph.
+        names: for a file that names its nodes: the agents' names, in order. By default the names are sorted.
     """
 
-    def __init__(self, topology: Any, agents: int | None = None, *, weights: str = "metropolis", seed: int = 0) -> None:
+    def __init__(
+        self,
+        topology: Any,
+        agents: int | None = None,
+        *,
+        weights: str = "metropolis",
+        seed: int = 0,
+        names: Sequence[str] | None = None,
+    ) -> None:
         if weights.lower() not in WEIGHTS:
             raise unknown("weights", weights, WEIGHTS)
         self.name = "custom"
+        is_graph = isinstance(topology, str | Path | nx.Graph)
         if isinstance(topology, str | Path):
             if not isinstance(agents, int | np.integer) or agents < 1:
                 raise InputError(f"the topology {str(topology)!r} needs a number of agents, at least 1, not {agents}")
-            if isinstance(topology, Path):
-                self.name, topology = topology.name, read_edge_list(topology, agents)
+            path = Path(topology)
+            if isinstance(topology, str) and (is_named(topology) or not (path.suffix or path.is_file())):
+                self.name, topology = topology.lower(), named_graph(topology, int(agents), seed)
             else:
-                self.name, topology = topology.lower(), named_graph(topology, agents, seed)
-        is_graph = isinstance(topology, nx.Graph)
+                self.name, topology = path.name, read_graph(path, int(agents), names)
         matrix = _adjacency(topology) if is_graph else _checked_matrix(topology)
         self.agents: int = matrix.shape[0]
         if agents not in (None, self.agents):
@@ -82,14 +94,20 @@ def ring(agents: int) -> Graph:
     return Graph("ring", agents)
 
 
-def _adjacency(graph: nx.Graph) -> csr_array:
+def _adjacency(graph: nx.Graph | csr_array) -> csr_array:
+    if isinstance(graph, csr_array):
+        return graph
     if graph.is_directed() or not len(graph):
         raise InputError("the graph must be undirected, as links carry messages both ways, and must not be empty")
     try:
         nodes = sorted(graph)
     except TypeError:
         nodes = list(graph)
-    return nx.to_scipy_sparse_array(graph, nodes, dtype=float, weight=None)
+    # Several times quicker than nx.to_scipy_sparse_array, which visits each link's attributes.
+    agent = {node: number for number, node in enumerate(nodes)}
+    neighbours = [np.sort(np.fromiter(map(agent.__getitem__, graph[node]), np.int64)) for node in nodes]
+    bounds = np.cumsum([0, *map(len, neighbours)])
+    return csr_array((np.ones(bounds[-1]), np.concatenate(neighbours), bounds), shape=(len(nodes), len(nodes)))
 
 
 def _checked_matrix(values: Any) -> csr_array:

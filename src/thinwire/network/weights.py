@@ -1,9 +1,15 @@
 """Rules that give each link of a graph a weight. `links` has one row (i, j) per link."""
 
+import logging
+
 import numpy as np
 from scipy.sparse import coo_array, csr_array, diags_array
 
 from thinwire.network.spectrum import extremes
+
+log = logging.getLogger("thinwire")
+
+MANY_LINKS = 20_000
 
 
 def metropolis(links: np.ndarray, agents: int) -> np.ndarray:
@@ -17,6 +23,8 @@ def fastest(links: np.ndarray, agents: int, iterations: int = 300) -> np.ndarray
 
     The exact semidefinite program is dense, so this takes projected gradient steps on a smoothed spectral radius.
     """
+    if MANY_LINKS < len(links) < agents * (agents - 1) / 2:  # on a complete graph the start is already the best
+        log.warning(f'the fastest weights for {len(links):,} links may take many minutes; "metropolis" takes none')
     best = weights = metropolis(links, agents)
     best_radius, scale = 1.0, np.linalg.norm(weights)
     for iteration in range(1, iterations + 1):
