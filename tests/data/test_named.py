@@ -2,6 +2,7 @@ import gzip
 import hashlib
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from thinwire.data import named
+from thinwire.data import download, named
 from thinwire.errors import InputError
 
 HEART = b"+1 1:0.5 13:1\n-1 2:1\n" * 135
@@ -74,19 +75,20 @@ def test_a_named_test_file(load):
 
 @pytest.fixture
 def server(monkeypatch):
-    state = SimpleNamespace(files={}, requests=[], missing_bytes=0)
+    state = SimpleNamespace(files={}, requests=[], missing_bytes=0, failures=0)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             state.requests.append(self.path)
             body = state.files.get(self.path[1:], b"")
-            self.send_response(200 if body else 404)
+            self.send_response(503 if len(state.requests) <= state.failures else 200 if body else 404)
             self.send_header("Content-Length", str(len(body) + state.missing_bytes))
             self.end_headers()
             self.wfile.write(body)
 
     with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
         state.url = f"http://127.0.0.1:{httpd.server_port}/"
+        monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(named, "LIBSVM_URL", state.url)
         monkeypatch.setattr(named, "FEMNIST_URL", state.url)
@@ -104,13 +106,34 @@ IMAGES = dict(zip(named.IDX_FILES, [idx(3, 2, 2), idx(3), idx(2, 2, 2), idx(2)],
 
 
 def cached(tmp_path):
-    return sorted(path.name for path in (tmp_path / "cache").rglob("*") if path.is_file())
+    return sorted(path.name for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.suffix != ".lock")
 
 
 def test_a_download_is_cached(load, server, tmp_path):
     server.files["heart_scale"] = HEART
     assert load("heart_scale").train.inputs.shape == load("heart_scale").train.inputs.shape == (270, 13)
     assert (server.requests, cached(tmp_path)) == (["/heart_scale"], ["heart_scale"])
+
+
+def test_a_download_is_tried_again_and_shows_its_progress(load, server, capsys):
+    server.files["heart_scale"], server.failures = HEART, 2
+    assert load("heart_scale").train.inputs.shape == (270, 13)
+    assert len(server.requests) == 3
+    assert "2.8/2.8 kB" in capsys.readouterr().err
+
+
+def test_downloads_that_start_together_fetch_once(server, monkeypatch):
+    server.files["heart_scale"], find, barrier = HEART, download.find, threading.Barrier(3, timeout=20)
+
+    def find_together(name):
+        found = find(name)
+        barrier.wait()
+        return found
+
+    monkeypatch.setattr(download, "find", find_together)
+    with ThreadPoolExecutor(3) as pool:
+        fetched = list(pool.map(lambda _: download.fetch("libsvm", server.url, {"heart_scale": None}), range(3)))
+    assert ([path.read_bytes() for [path] in fetched], server.requests) == ([HEART] * 3, ["/heart_scale"])
 
 
 @pytest.mark.parametrize(

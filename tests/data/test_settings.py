@@ -36,6 +36,8 @@ def test_a_site_column_implies_by_user():
         ({"test": "b.py:f"}, "or neither"),
         ({"encoding": "klingon"}, "unknown encoding"),
         ({"classes": 3}, "FUNCTION only"),
+        ({"columns": ["a", "A"]}, "empty or repeated"),
+        ({"missing": "guess"}, "'refuse', 'drop' or 'fill'"),
         ({"lable": "y"}, "Extra inputs"),
     ],
 )
@@ -51,10 +53,20 @@ def test_text_is_the_same_however_it_was_saved(tmp_path, write, encoding, newlin
     assert read_text(tmp_path / write("a.toml", text.replace("\n", newline).encode(encoding))) == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "€5", "°C", "m²", "Malmö", "Niño", "d’Or", "BMI"])
+def test_one_accent_among_numbers_is_enough(tmp_path, write, encoding, word):
+    numbers = "1,5;0\n2,5;1\n"
+    for text in (f"x,y\n1,{word}\n", f"{word};y\n" + 200 * numbers, 20_000 * numbers + word):
+        assert read_text(tmp_path / write("a.csv", text.encode(encoding))) == text
+
+
 def test_unreadable_text(tmp_path, write):
     with pytest.raises(InputError, match=r"gone\.toml does not exist"):
         read_text(tmp_path / "gone.toml")
     with pytest.raises(InputError, match="cannot be read"):
         read_text(tmp_path)
+    with pytest.raises(InputError, match="not text in a known encoding"):
+        read_text(tmp_path / write("a.bin", bytes(range(32)) * 9))
     with pytest.raises(InputError, match="line 2: this is not utf-8"):
         read_text(tmp_path / write("a.txt", b"a\n\xe9\n"), "utf-8")

@@ -2,8 +2,11 @@ import gzip
 
 import pandas as pd
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from thinwire import memory
+from thinwire.data import delimited
 from thinwire.errors import InputError
 
 CLEAN = "site,age,größe,smoker,outcome\nZürich,34,1.5,yes,ill\nMalmö,51,-0.25,no,well\nZürich,47,1250.5,no,well\n"
@@ -29,6 +32,9 @@ FORMS = {
     "row names": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.split())),
     "decomposed accents": CLEAN.replace("ü", "u\u0308", 1),
     "no final newline": CLEAN.strip(),
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "one longer row": CLEAN.replace("ill", "ill,,"),
+    "header on two lines": CLEAN.replace("age", '"age\n"'),
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -60,8 +66,10 @@ def test_parquet(load, write, tmp_path):
 
 def test_cyrillic_windows_text(load, write):
     text = "возраст;label\n1;здоровый пациент\n2;больной пациент\n".encode("cp1251")
-    for keys in ({}, {"encoding": "windows-1251"}):
-        assert load(write("a.csv", text), **keys).schema.classes == ("больной пациент", "здоровый пациент")
+    guessed, told = (load(write("a.csv", text), **keys) for keys in ({}, {"encoding": "windows-1251"}))
+    assert told.schema.classes == ("больной пациент", "здоровый пациент")
+    for data in (guessed, told):
+        assert (data.train.inputs.tolist(), data.train.targets.tolist()) == ([[1], [2]], [1, 0])
 
 
 def test_ignored_and_declared_columns(load, write):
@@ -156,3 +164,245 @@ def test_too_many_categories_for_memory(load, write, monkeypatch):
 def test_a_missing_source(load, source, message):
     with pytest.raises(InputError, match=message):
         load(source)
+
+
+def table(header, cells):
+    """One column of the given cells, beside labels that alternate."""
+    return header + "".join(f'\n"{cell}",{row % 2}' for row, cell in enumerate(cells))
+
+
+def labelled(labels):
+    return "x,label" + "".join(f"\n{row % 3},{label}" for row, label in enumerate(labels))
+
+
+def test_a_cell_may_be_long(load, write, monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK", 1000)
+    for note in ("word " * 40_000, '"' + "line, one\n" * 20_000 + '"'):
+        data = load(write("a.csv", f"note,x,label\n{note},1,a\nshort,2,b\n\nshort,3,b"), ignore=["note"])
+        assert data.train.inputs.tolist() == [[1], [2], [3]]
+
+
+def test_lines_are_counted_below_a_cell_that_spans_several(load, write):
+    with pytest.raises(InputError, match="line 5, column 'x': 'two' is not a number"):
+        load(write("a.csv", 'note,x,label\n"a\n\nb",1,0\nc,two,1\n'), ignore=["note"])
+
+
+@pytest.mark.parametrize("rows", ['1,"a\n2,b\n3,"b\n4,a', '1,"a\n2,b\n3,b', '1,"a'])
+def test_a_stray_quote_swallows_no_row(load, write, rows):
+    with pytest.raises(InputError, match=r"line 4.*Close the quote"):
+        load(write("a.csv", f"x,label\n0,a\n0,b\n{rows}"))
+
+
+CELLS = [
+    "1",
+    "-0",
+    "2.5",
+    '"2,5"',
+    "1.234",
+    '"1,234"',
+    " 7 ",
+    "1e3",
+    "0x1",
+    "inf",
+    "NA",
+    "",
+    "?",
+    "a",
+    ' "a"',
+    '"a""b"',
+]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
+@given(
+    st.lists(st.sampled_from(CELLS), min_size=2, max_size=2),
+    st.lists(st.sampled_from(CELLS), min_size=2, max_size=2),
+    st.sampled_from(",;"),
+    st.sampled_from(["refuse", "drop", "fill"]),
+)
+def test_the_quick_reader_agrees_with_the_careful_one(load, write, first, later, delimiter, missing):
+    rows = [["p", "q", "label"], [*first, "0"], [*first, "1"], [*later, "0"], ["3", first[1], "1"]]
+    source = write("a.csv", "\n".join(map(delimiter.join, rows)))
+
+    def outcome(*patch):
+        with pytest.MonkeyPatch.context() as patches:
+            patches.setattr(*patch)
+            try:
+                data = load(source, missing=missing)
+            except InputError:
+                return "refused"
+        return data.train.inputs.tobytes(), data.schema
+
+    careful = outcome(delimited, "read_regular", lambda *_: None)
+    assert outcome("thinwire.data.regular._START", 1) == outcome("thinwire.data.regular._START", 1000) == careful
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["5%", "NA", "7%"],
+        ["$1.50", " $-   ", "$2.50"],
+        [f"{n}kg" for n in range(50, 56)],
+        [f"{n}°C" for n in range(-3, 4)] + ["unknown"],
+        [f"€ {n}" for n in range(9)] + ["free"],
+        [f"({n})" for n in range(9)],
+        ["01-Jan-24", "02-Feb-24"],
+        ["Jan 5, 2024", "March 12, 2024"],
+        ["Jan-24", "Feb-24"],
+        [f"{n}/1/24" for n in range(1, 9)] + ["never"],
+    ],
+    ids=lambda cells: cells[0],
+)
+def test_amounts_and_dates_do_not_become_categories(load, write, cells):
+    source = write("a.csv", table("x,label", cells * 2))
+    with pytest.raises(InputError, match=r"line 2, column 'x': .* not plain numbers"):
+        load(source)
+    assert load(source, text_columns=["x"]).schema.input_shape == (len(cells),)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["3G", "4G", "5G"],
+        ["1A", "1B", "2A", "2B", "3A", "3B"],
+        [f"{n}th" for n in range(5, 13)],
+        [f"{n}0-{n}9" for n in range(1, 9)],
+        [f"A{n}" for n in range(11, 19)],
+        ["<$10k", "$10k-$20k", "unknown"],
+        ["EU", "NA", "None", "-"],
+        ["jan", "may"],
+    ],
+    ids=lambda cells: cells[0],
+)
+def test_categories_may_hold_digits(load, write, cells):
+    assert set(load(write("a.csv", table("x,label", cells * 2))).schema.categories["x"]) == set(cells)
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "message"),
+    [
+        ("age,smoker,ill\n54,Y,1\n55,N,0\n", {}, "Set data.label to one of: age, smoker, ill"),
+        ("a,b,smoker\n0,1,Y\n1,1,N\n", {}, "Set data.label to one of: a, b, smoker"),
+        ("town,smoker\nOslo,Y\nBern,N\n", {}, "Set data.label to one of: town, smoker"),
+        ("age,smoker,ill\n54,Y,1\n55,N,0\n", {"label": "y"}, "unknown column 'y'"),
+        ("54,Y,1\n55,N,0\n", {}, "has no header.*data.columns"),
+        ("0.5,3,60\n0.7,4,61\n", {"label": "3"}, "has no header.*data.columns"),
+        ("1,2\n3,4\n", {"label": "2"}, "has no header.*data.columns"),
+    ],
+)
+def test_a_row_is_not_taken_for_the_header(load, write, text, keys, message):
+    with pytest.raises(InputError, match=message):
+        load(write("a.csv", text), **keys)
+
+
+@pytest.mark.parametrize(
+    ("header", "keys"),
+    [
+        ("0,1,2", {"label": "2"}),
+        ("0,1,y", {}),
+        ("2010,2015,2020", {"label": "2020"}),
+        ("400,410,label", {}),
+        ("400,410,420", {"label": "420", "columns": ["400", "410", "420"]}),
+        ("Study,of,things\na,b,y", {}),
+    ],
+)
+def test_a_header_may_look_like_a_row(load, write, header, keys):
+    data = load(write("a.csv", f"{header}\n5,6,1\n7,8,0\n"), **keys)
+    assert (data.train.inputs.tolist(), data.train.targets.tolist()) == ([[5, 6], [7, 8]], [1, 0])
+
+
+@pytest.mark.parametrize(
+    "form", ["clean", "decimal commas", "tabs", "stray spaces", "trailing delimiters", "row names"]
+)
+@pytest.mark.parametrize("above", ["", "|1x3 Cross validator\n\n", "# exported, today\n"])
+def test_a_file_without_a_header(load, write, form, above):
+    columns = ["row"] * (form == "row names") + CLEAN.split()[0].split(",")
+    source = write("a.data", above + FORMS[form].partition("\n")[2])
+    assert_clean(load(source, columns=columns, label="outcome", site="site", ignore=columns[:-5]))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1,2,3,a\n4,5,6,b\n", "line 1: data.columns names 3 columns, but .* into 4"),
+        ("1,a\n4,5,b\n", "line 1, column 'label': the row ends after 2 of 3"),
+        ("u,v,class\n1,2,a\n4,5,b\n", "line 1, column 'p': 'u' is not a number"),
+    ],
+)
+def test_columns_that_do_not_fit_the_file(load, write, text, message):
+    with pytest.raises(InputError, match=message):
+        load(write("a.csv", text), columns=["p", "q", "label"])
+
+
+@pytest.mark.parametrize("codes", [("250.1", "250.10"), ("038", "38"), ("9007199254740992", "9007199254740993")])
+def test_labels_that_are_one_number_do_not_merge(load, write, codes):
+    source = write("a.csv", labelled([*codes, "7"]))
+    with pytest.raises(InputError, match=f"line 3, column 'label': '{codes[1]}' is the same number as '{codes[0]}'"):
+        load(source)
+    assert set(load(source, text_columns=["label"]).schema.classes) == {*codes, "7"}
+
+
+def test_whole_labels_may_be_spelled_in_several_ways(load, write):
+    assert load(write("a.csv", labelled(["1", "+1", "1.0", "-1"]))).train.targets.tolist() == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("labels", [range(9000, 90_000, 731), [*range(500, 600)] * 4, range(50)], ids=len)
+def test_whole_measurements_are_not_classes(load, write, labels):
+    source = write("a.csv", labelled(labels))
+    with pytest.raises(InputError, match=r"column 'label'.*Set data\.task = .regression."):
+        load(source)
+    assert load(source, task="regression").train.targets.tolist() == list(labels)
+    assert len(load(source, text_columns=["label"]).schema.classes) == len(set(labels))
+
+
+def test_prices_with_a_currency_are_not_classes(load, write):
+    with pytest.raises(InputError, match=r"'\$0' .* data\.task = .regression."):
+        load(write("a.csv", labelled(f"${n}" for n in range(30))))
+
+
+@pytest.mark.parametrize("labels", [[*range(100)] * 2, [*range(1000, 4000, 100)] * 10], ids=len)
+def test_many_classes_are_still_classes(load, write, labels):
+    assert len(load(write("a.csv", labelled(labels))).schema.classes) == len(set(labels))
+
+
+def test_a_label_map_joins_a_test_files_spellings(load, write, caplog):
+    keys = {
+        "source": write("a.csv", labelled(["<=50K", ">50K"])),
+        "test": write("b.csv", labelled([">50K.", "<=50K."])),
+    }
+    with pytest.raises(InputError, match=r"b\.csv, line 2.*data\.label_map"):
+        load(**keys)
+    data = load(**keys, label_map={"<=50k.": "<=50K", ">50K.": ">50K", "rich": ">50K"})
+    assert (data.schema.classes, data.test.targets.tolist()) == (("<=50K", ">50K"), [1, 0])
+    assert "no file has these labels of data.label_map: 'rich'" in caplog.text
+
+
+def test_a_label_map_joins_classes_and_gives_numbers(load, write):
+    grades = load(write("a.csv", labelled(["0", "2.0", "1", "3"])), label_map={"2": 1, "+3": 1})
+    assert (grades.schema.classes, grades.train.targets.tolist()) == (("0", "1"), [0, 1, 1, 1])
+    sparse = load(write("a.svm", "+1 1:1\n-1 1:2\n"), label_map={"1": "a", "-1": "b"})
+    assert (sparse.schema.classes, sparse.train.targets.tolist()) == (("a", "b"), [0, 1])
+    source = write("a.csv", labelled(["low", "High", "high"]))
+    assert load(source, task="regression", label_map={"low": 0.5, "high": 2}).train.targets.tolist() == [0.5, 2, 2]
+    with pytest.raises(InputError, match=r"line 3.*regression needs numbers, and this is 'High'"):
+        load(source, task="regression", label_map={"low": 0.5})
+
+
+def test_the_chosen_label_is_reported(load, write, caplog):
+    source = write("a.csv", "x,y,activity\n1,0,walk\n2,1,run\n")
+    load(source, label="activity")
+    assert not caplog.messages
+    load(source)
+    assert "the column 'y' is taken as the label, because of its name. Set data.label" in caplog.text
+
+
+def test_ids_among_the_inputs_are_reported(load, write, caplog):
+    rows = "".join(f"{n},{n // 2},{n * 7 % 12 + 100},{n * n},{n * 7 % 5},{n / 4},{n % 2}\n" for n in range(12))
+    source = write("a.csv", "Unnamed: 0,PatientId,ticket,serial,acid,time,label\n" + rows)
+    assert load(source, label="label").schema.input_shape == (6,)
+    assert "'Unnamed: 0', 'PatientId', 'ticket', 'serial'. To leave them out, list them in data.ignore" in caplog.text
+
+
+def test_many_categories_with_digits_are_reported(load, write, caplog):
+    load(write("a.csv", table("fee,label", [f"CHF {n}" for n in range(30)] * 2)))
+    assert "the column 'fee' becomes 30 categories, such as 'CHF 0'" in caplog.text

@@ -7,6 +7,7 @@ from support import ROOT, finish, timeless, train_file, write_experiment
 
 import thinwire as tw
 from thinwire.experiments.experiment import load_experiments
+from thinwire.experiments.staging import _graph
 
 
 def methods(path, *assignments):
@@ -88,6 +89,27 @@ def test_the_model_is_saved_with_its_classes_columns_and_scaling(tmp_path):
     with safe_open(tmp_path / "out" / "models" / "1-docom-seed-0.safetensors", "pt") as file:
         schema = json.loads(file.metadata()["schema"])
     assert [schema[key] for key in ("classes", "columns", "mean", "scale")] == [["no", "yes"], ["size"], [2], [1]]
+
+
+def test_a_published_table_trains_and_its_fill_is_saved(tmp_path):
+    (tmp_path / "rows.data").write_text("1, No\n?, Yes.\n3, Yes\n")
+    data = {"source": "rows.data", "agents": 1, "columns": ["size", "label"], "missing": "fill"}
+    path = write_experiment(tmp_path, data=data | {"label_map": {"Yes.": "Yes"}})
+    train_file(path, "method.compressor=none", out=tmp_path / "out")
+    with safe_open(tmp_path / "out" / "models" / "1-docom-seed-0.safetensors", "pt") as file:
+        schema = json.loads(file.metadata()["schema"])
+    assert (schema["classes"], schema["fill"]) == (["No", "Yes"], {"size": 2})
+
+
+def test_a_graphs_named_nodes_are_the_tables_sites(tmp_path):
+    (tmp_path / "links.csv").write_text("source,target\nEast,West\nNorth,West\n")
+    path = write_experiment(
+        tmp_path, data={"source": "rows.csv", "site": "site", "partition": "by-user"}, network={"topology": "links.csv"}
+    )
+    experiment = load_experiments(path)[""]
+    assert _graph(experiment, 3, 0, ("West", "North", "East")).links.tolist() == [[0, 1], [0, 2]]
+    with pytest.raises(tw.InputError, match="do not hold one named site each"):
+        _graph(experiment, 3, 0, ("West", "North", "East", "South"))
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.name)

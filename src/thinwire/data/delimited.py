@@ -6,6 +6,7 @@ Arrow splits the cells. It cannot tell a row's line, and lets a stray quote swal
 import io
 import re
 import unicodedata
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from thinwire.data.header import LINES_SEARCHED, find_first_row, find_header, require_no_rows_above, split_cells
+from thinwire.data.regular import read_regular
 from thinwire.data.samples import column_key
 from thinwire.data.settings import DataSettings
 from thinwire.data.table import Table
@@ -24,32 +26,37 @@ _BLOCK = 1 << 23  # the bytes that Arrow parses at once, unless a row is longer
 
 
 def parse_delimited(text: str, path: Path, settings: DataSettings) -> Table:
-    lines = unicodedata.normalize("NFC", text).split("\n")  # an accent may be stored with its letter or after it
-    top = lines[:LINES_SEARCHED]
-    columns = settings.columns
-    above, delimiter = find_first_row(top, path, len(columns)) if columns else find_header(top, path, settings)
-    rows = _rows(lines, above, delimiter, path)
-    first = next(iter(rows), 0)
-    header = [" ".join(name.split()) for name in split_cells(rows.get(first, ""), delimiter)]
+    text = unicodedata.normalize("NFC", text)  # an accent may be stored with its letter or after it
+    top = [line[0].removesuffix("\n") for line in islice(re.finditer(r".*\n|.+", text), LINES_SEARCHED)]
+    given = settings.columns
+    above, delimiter = find_first_row(top, path, len(given)) if given else find_header(top, path, settings)
+    where = f"{path}, line {above + 1}"
+    first = _tidy_row(dict(enumerate(top, 1)), above + 1, delimiter, path)
+    header = [" ".join(name.split()) for name in split_cells(first, delimiter)]
+    width = len(header)
     while header and not header[-1]:
         header.pop()
-    names = [unicodedata.normalize("NFC", name) for name in columns] if columns else header
+    names = [unicodedata.normalize("NFC", name) for name in given] if given else header
     keys = list(map(column_key, names))
-    if keys == list(map(column_key, header)):
-        del rows[first]
-    if not columns:
+    if not given:
         require_no_rows_above(top[:above], delimiter, len(names), path)
-        _require_distinct(keys, f"{path}, line {first}")
-    if not rows:
-        raise InputError(f"{path} has no rows. Every data file needs at least one")
+        _require_distinct(keys, where)
+    skip = above + first.count("\n") + 1 if keys == list(map(column_key, header)) else above
 
-    named = {}
-    for position, (name, cells) in enumerate(zip(names, _split(rows, names, delimiter, path), strict=True)):
-        if name:
-            named[name] = cells
-        elif not _carries_nothing(cells, position):
-            raise InputError(f"{path}, line {first}, column {position + 1}: the column has no name. Give it one")
-    return Table(str(path), named, np.fromiter(rows, np.int64), "line", delimiter)
+    padded = names + [""] * (width - len(names))
+    regular = read_regular(text, skip, padded, delimiter, settings)
+    if regular and all(map(_is_blank, regular[0][len(names) :])):
+        columns, mark = regular
+        lines = skip + 1 + np.arange(len(columns[0]))
+    else:
+        rows = _rows(text.split("\n"), skip, delimiter, path)
+        columns, mark = _split(rows, names, delimiter, path), None
+        lines = np.fromiter(rows, np.int64)
+    for position, (name, cells) in enumerate(zip(names, columns, strict=False)):
+        if not (name or _is_blank(cells) or (position == 0 and _are_row_names(cells))):
+            raise InputError(f"{where}, column {position + 1}: the column has no name. Give it one")
+    named = {name: cells for name, cells in zip(names, columns, strict=False) if name}
+    return Table(str(path), named, lines, "line", delimiter, mark)
 
 
 def _require_distinct(keys: list[str], where: str) -> None:
@@ -96,6 +103,8 @@ def _tidy_row(rows: dict[int, str], number: int, delimiter: str, path: Path) -> 
 
 def _split(rows: dict[int, str], names: list[str], delimiter: str, path: Path) -> list[pa.ChunkedArray]:
     """The columns, as text."""
+    if not rows:
+        raise InputError(f"{path} has no rows. Every data file needs at least one")
     misfits = {}
 
     def set_aside(row: csv.InvalidRow) -> str:
@@ -134,7 +143,10 @@ def _fit(row: str, length: int, names: list[str], delimiter: str, where: str) ->
     return row
 
 
-def _carries_nothing(cells: pa.ChunkedArray, position: int) -> bool:
-    """Whether an unnamed column is blank, or is the row names that pandas and R write first."""
-    distinct = pc.unique(pc.utf8_trim_whitespace(cells))
-    return distinct.to_pylist() == [""] or (position == 0 and len(distinct) == len(cells))
+def _is_blank(cells: pa.ChunkedArray) -> bool:
+    return pc.unique(pc.utf8_trim_whitespace(cells)).to_pylist() == [""]
+
+
+def _are_row_names(cells: pa.ChunkedArray) -> bool:
+    """As pandas and R write them, first and under no name."""
+    return len(pc.unique(pc.utf8_trim_whitespace(cells))) == len(cells)

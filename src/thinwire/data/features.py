@@ -12,6 +12,8 @@ from thinwire.memory import require_memory
 
 Summary = dict[str, Any]
 
+_ROWS_AT_ONCE = 2048  # so that the rows stay in the processor's cache while their columns are written
+
 
 def agree_on_features(files: list[Samples], settings: DataSettings, gather: Gather) -> Schema:
     """The inputs that suit every site's files. The first agent's training file sets the order of columns."""
@@ -127,16 +129,23 @@ def _one_hot(
     what = f"{samples.origin}, as {len(samples):,} rows of {width:,} inputs,"
     require_memory(16 * len(samples) * width, what, "List text columns with many values in data.ignore")
     cells = {column_key(name): values for name, values in samples.inputs.items()}
-    inputs, start = np.zeros((width, len(samples))), 0  # transposed, as writing whole rows is several times quicker
+    start, numeric, ones = 0, {}, []
     for name in columns:
         column = cells[column_key(name)]
         if name in categories:
             if not isinstance(column, Categories):  # this file has no value in the column
                 column = Categories([MISSING], np.zeros(len(samples), np.int64))
             position = {category: start + offset for offset, category in enumerate(categories[name])}
-            inputs[np.array([position[text] for text in column.names])[column.codes], np.arange(len(samples))] = 1
+            ones.append(np.array([position[text] for text in column.names])[column.codes])
             start += len(position)
         else:
-            inputs[start] = column
+            numeric[start] = column
             start += 1
-    return np.ascontiguousarray(inputs.T)
+    inputs = np.zeros((len(samples), width))
+    for first in range(0, len(samples), _ROWS_AT_ONCE):
+        rows = slice(first, first + _ROWS_AT_ONCE)
+        for positions in ones:
+            np.put_along_axis(inputs[rows], positions[rows, None], 1, axis=1)
+        for start, column in numeric.items():
+            inputs[rows, start] = column[rows]
+    return inputs

@@ -1,5 +1,6 @@
 """Filling a table's missing numbers with the mean of every site's training rows."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -9,25 +10,27 @@ from thinwire.data.samples import MISSING
 from thinwire.errors import InputError
 
 
-def agree_on_fill(blocks: list[np.ndarray], schema: Schema, gather: Gather) -> Schema:
-    """Pool the sums of each block of inputs. They are added in agent order, so the layout changes no bit."""
+def agree_on_fill(blocks: Iterable[np.ndarray], schema: Schema, gather: Gather) -> Schema:
+    """Pool the sums of each block of training inputs. They are added in agent order, so the layout changes no bit."""
     positions = _numeric_positions(schema)
-    numbers = [block[:, list(positions.values())] for block in blocks]
-    ours = [[np.nansum(block, axis=0).tolist(), (~np.isnan(block)).sum(axis=0).tolist()] for block in numbers]
+    ours = []
+    for block in blocks:
+        known = ~np.isnan(block)
+        ours.append([block.sum(0, where=known).tolist(), known.sum(0).tolist()])
     sums, counts = np.sum(gather_lists(gather, ours), axis=0)
     fill: dict[str, float | str] = {name: MISSING for name, texts in schema.categories.items() if MISSING in texts}
-    for name, total, count in zip(positions, sums, counts, strict=True):
-        if not count:
+    for name, position in positions.items():
+        if not counts[position]:
             raise InputError(f"no training row has a value in the column {name!r}. List it in data.ignore")
-        fill[name] = float(total / count)
+        fill[name] = float(sums[position] / counts[position])
     return replace(schema, fill=fill)
 
 
-def apply_fill(rows: Rows, schema: Schema) -> Rows:
+def fill_in(rows: Rows, schema: Schema) -> None:
     means = np.zeros(schema.input_shape)
     for name, position in _numeric_positions(schema).items():
         means[position] = schema.fill[name]
-    return replace(rows, inputs=np.where(np.isnan(rows.inputs), means, rows.inputs))
+    np.copyto(rows.inputs, means, where=np.isnan(rows.inputs))
 
 
 def _numeric_positions(schema: Schema) -> dict[str, int]:

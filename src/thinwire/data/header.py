@@ -26,6 +26,7 @@ def split_cells(line: str, delimiter: str) -> list[str]:
 def find_header(top: list[str], path: Path, settings: DataSettings) -> tuple[int, str]:
     """The number of lines above the header, and the delimiter. The header is the first line to name the label."""
     wanted = {column_key(settings.label)} if settings.label else set(USUAL_LABELS)
+    top = _join_wrapped(top)
     widest: list[str] = []
     for number, line in enumerate(top):
         for delimiter in DELIMITERS:
@@ -70,6 +71,17 @@ def require_no_rows_above(lines: list[str], delimiter: str, width: int, path: Pa
                 f"{path}, line {number}: this looks like a row, but the header is line {len(lines) + 1}. "
                 "Move the header to the top, or remove this line"
             )
+
+
+def _join_wrapped(lines: list[str]) -> list[str]:
+    """Each line with those that continue its quoted cell, as a wrapped name does. These are left empty."""
+    joined, first = list(lines), 0
+    for number in range(1, len(lines)):
+        if joined[first].count('"') % 2 and re.search(f'(^|[{DELIMITERS}]) *"[^"]*$', joined[first]):
+            joined[first], joined[number] = f"{joined[first]}\n{lines[number]}", ""
+        else:
+            first = number
+    return joined
 
 
 def _is_row(top: list[str], number: int, delimiter: str, labels: set[str], settings: DataSettings) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from thinwire.data.features import agree_on_features, encode_inputs
-from thinwire.data.filling import agree_on_fill, apply_fill
+from thinwire.data.filling import agree_on_fill, fill_in
 from thinwire.data.labels import agree_on_classes, encode_labels, map_labels
 from thinwire.data.notes import note_tables
 from thinwire.data.partitions import count_agents, hold_out, partition_rows, partition_users
@@ -72,8 +72,9 @@ def load_data(
             raise InputError(f"data.test_share = {settings.test_share} holds out no row of any agent. Raise it")
     groups = shards if own_files else [np.sort(np.concatenate(shards))]
     if settings.missing == "fill":
-        schema = agree_on_fill([train.inputs[rows] for rows in groups], schema, train_peers)
-        train, test = apply_fill(train, schema), test and apply_fill(test, schema)
+        schema = agree_on_fill((train.inputs[rows] for rows in groups), schema, train_peers)
+        for part in filter(None, (train, test)):
+            fill_in(part, schema)
     if settings.standardize:
         schema = agree_on_scaling([train.inputs[rows] for rows in groups], schema, train_peers)
 

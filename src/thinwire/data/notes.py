@@ -15,6 +15,7 @@ log = logging.getLogger("thinwire")
 _ID_NAME = r"(?i:^(unnamed: \d+|index|row|row ?(number|no\.?))$|(^|[ _.-])id$|^id[ _.-])|[a-z]I[dD]$"
 _FEWEST_ROWS = 10  # in fewer, any numbers may rise by chance
 _MANY_CATEGORIES = 20
+_COLUMNS_LISTED = 10
 
 
 def note_tables(
@@ -64,7 +65,8 @@ def _note_gaps(files: list[Samples], source: str, settings: DataSettings, gather
     counts = sum((Counter(gaps) for gaps, _ in everyones.values()), Counter[str]())
     dropped = sum(dropped for _, dropped in everyones.values())
     if counts:
-        columns = ", ".join(f"{count:,} in {name!r}" for name, count in counts.items())
+        columns = ", ".join(f"{count:,} in {name!r}" for name, count in counts.most_common(_COLUMNS_LISTED))
+        columns += ", ..." * (len(counts) > _COLUMNS_LISTED)
         filled = ", for want of a label or site. All other gaps are filled" * (settings.missing == "fill")
         outcome = f"Rows dropped: {dropped:,}{filled}" if dropped else "They are filled"
-        log.warning(f"{source} has missing values: {columns}. {outcome}")
+        log.warning(f"{source} lacks {counts.total():,} values ({columns}). {outcome}")

@@ -1,6 +1,6 @@
 """Numbers as tables spell them: with a decimal point or comma, and perhaps with thousands marked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,7 +11,7 @@ Where = Callable[[int, str], str]  # names the cell at a row and column
 
 _OTHER = {".": ",", ",": "."}
 _GAPS = " '’\xa0\u202f"  # these mark thousands under either convention
-_EITHER_WAY = r"^[-+−]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.234 is a little over one, or over a thousand
+_EITHER_WAY = r"^[\s\pZ]*[-+−]?[1-9]\d{0,2}[.,]\d{3}[\s\pZ]*$"  # 1.234 is a little over one, or over a thousand
 _NO_NUMBER = r"(?i)^(na|none|[-–—.]|--)$"  # a missing value among numbers, but a category among text
 
 
@@ -24,22 +24,29 @@ def first_true(flags: pa.ChunkedArray) -> int | None:
     return None if row < 0 else row
 
 
+def evident_mark(columns: Iterable[pa.ChunkedArray]) -> str | None:
+    """The decimal mark of the first number that can be read in only one way."""
+    for cells in columns:
+        if _holds(cells, ".") or _holds(cells, ","):
+            cells = pc.utf8_trim_whitespace(cells)
+            point, comma = (pc.match_substring_regex(cells, _pattern(mark)) for mark in ".,")
+            if (row := first_true(pc.xor(point, comma))) is not None:
+                return "." if point[row].as_py() else ","
+    return None
+
+
 def decimal_mark(columns: dict[str, pa.ChunkedArray], delimiter: str, where: Where) -> str:
-    """The mark of the first number that can be read in only one way. All of a file's columns must share it."""
-    doubtful = None
+    """The one mark that all of a file's columns must share."""
+    if mark := evident_mark(columns.values()):
+        return mark
+    # Files with semicolons come from places where 1.234 may be a whole number. Elsewhere only 1,234 is in doubt.
+    doubtful = _EITHER_WAY if delimiter == ";" else _EITHER_WAY.replace("[.,]", ",")
     for name, cells in columns.items():
-        if not (_holds(cells, ".") or _holds(cells, ",")):
-            continue
-        cells = pc.utf8_trim_whitespace(cells)
-        point, comma = (pc.match_substring_regex(cells, _pattern(mark)) for mark in ".,")
-        if (row := first_true(pc.xor(point, comma))) is not None:
-            return "." if point[row].as_py() else ","
-        # Files with semicolons come from places where 1.234 may be a whole number. Elsewhere only 1,234 is in doubt.
-        row = first_match(cells, _EITHER_WAY if delimiter == ";" else _EITHER_WAY.replace("[.,]", ","))
-        if row is not None and doubtful is None:
-            doubtful = f"{where(row, name)}: {cells[row].as_py()!r}"
-    if doubtful:
-        raise InputError(f'{doubtful} may have decimals or thousands. Set data.decimal to "." or ","')
+        if (row := first_match(cells, doubtful)) is not None:
+            raise InputError(
+                f"{where(row, name)}: {cells[row].as_py().strip()!r} may have decimals or thousands. "
+                'Set data.decimal to "." or ","'
+            )
     return "."
 
 

@@ -63,9 +63,9 @@ def place(origin: str, unit: str, position: int, column: str | None) -> str:
 
 def factorize(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     """The distinct values in order of appearance, and each value's position among them."""
-    positions: dict[Any, int] = {}
-    codes = np.fromiter((positions.setdefault(value, len(positions)) for value in values.tolist()), np.int64)
-    return list(positions), codes
+    items = values.tolist()
+    positions = {item: position for position, item in enumerate(dict.fromkeys(items))}
+    return list(positions), np.fromiter(map(positions.__getitem__, items), np.int64, len(items))
 
 
 def require_one_spelling(names: dict[str, str], remedy: str = "Spell them alike") -> None:

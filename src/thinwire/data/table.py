@@ -25,6 +25,7 @@ class Table:
     positions: np.ndarray  # each row's line in a text file, or else its number from 1
     unit: str  # "line" or "row"
     delimiter: str = ""
+    mark: str | None = None  # the decimal mark, if the reader has had to settle it
 
     def where(self, row: int, column: str) -> str:
         return place(self.origin, self.unit, self.positions[row], column)
@@ -62,7 +63,7 @@ def table_samples(table: Table, settings: DataSettings, for_test: bool) -> Sampl
     open_text = {
         name: cells for name, cells in table.columns.items() if cells.type == pa.string() and name not in declared
     }
-    mark = settings.decimal or decimal_mark(open_text, table.delimiter, table.where)
+    mark = settings.decimal or table.mark or decimal_mark(open_text, table.delimiter, table.where)
     columns = {}
     for name, cells in table.columns.items():
         if name in open_text:
@@ -78,7 +79,7 @@ def table_samples(table: Table, settings: DataSettings, for_test: bool) -> Sampl
 def _as_stored(table: Table, name: str, as_text: bool) -> pa.ChunkedArray:
     """Float64 with null for NaN, where the file stores numbers; or else text."""
     cells = table.columns[name]
-    if pa.types.is_floating(cells.type):
+    if pa.types.is_floating(cells.type) and pc.any(pc.is_nan(cells)).as_py():
         cells = pc.if_else(pc.is_nan(cells), None, cells)
     if (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)) and not as_text:
         cells = cells.cast(pa.float64(), safe=False)
@@ -97,8 +98,13 @@ def _numbers_or_text(table: Table, name: str, mark: str, is_label: bool, setting
     numbers = plain_numbers(cells, mark)
     if numbers is None:
         # In a table that claims to have no gaps, NA may well be North America.
-        cells = _without_marks(cells, _MARKS_OF_MISSING + "|(?-i:NA)" * (is_label or settings.missing != "refuse"))
-        numbers = parse_numbers(cells, mark, name, table.where)
+        marks = _MARKS_OF_MISSING + "|(?-i:NA)" * (is_label or settings.missing != "refuse")
+        # Each distinct text is examined once.
+        encoded = cells.combine_chunks().dictionary_encode(null_encoding="encode")
+        texts, rows = _without_marks(encoded.dictionary, marks), first_rows(encoded.indices.to_numpy())
+        values = parse_numbers(texts, mark, name, lambda text, name: table.where(rows[text], name))
+        cells = pa.chunked_array([texts.take(encoded.indices)])
+        numbers = None if values is None else pa.chunked_array([values.take(encoded.indices)])
     if numbers is None:
         require_categories(cells, name, is_label, table.where)
         return cells

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import zlib
 from collections.abc import Callable
@@ -30,13 +31,14 @@ def read_bytes(path: Path) -> bytes:
     require_file(path)
     remedy = "Use fewer rows, or give each site its own file with {agent}"
     try:
-        require_memory(_MEMORY_PER_BYTE * path.stat().st_size, f"reading {path}", remedy)
+        stored = path.stat().st_size
+        require_memory(_MEMORY_PER_BYTE * stored, f"reading {path}", remedy)
         with path.open("rb") as file:
             start = file.read(6)
         opener = next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), open)
         blocks, size = [], 0
         with opener(path, "rb") as file:
-            while block := file.read(1 << 24):
+            while block := file.read(max(1 << 24, stored)):
                 blocks.append(block)
                 size += len(block)
                 require_memory(_MEMORY_PER_BYTE * size, f"the part of {path} unpacked so far", remedy)
@@ -62,4 +64,4 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not {encoding} text. {_ENCODING_REMEDY}") from error
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return io.IncrementalNewlineDecoder(None, translate=True).decode(text.removeprefix("\ufeff"), final=True)
