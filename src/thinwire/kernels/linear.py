@@ -7,7 +7,9 @@ one block per score, and the two-layer model has two blocks for its one score.
 from typing import Final, NamedTuple
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
+
+from thinwire.kernels.compiling import compiled
 
 LOGISTIC: Final = 0
 SIGMOID: Final = 1
@@ -40,7 +42,7 @@ class Terms(NamedTuple):
     nonconvex: float
 
 
-@njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def gradients(design: Design, terms: Terms, points: np.ndarray) -> np.ndarray:
     """Each agent's gradient at its own point, or at the only one."""
     result = np.empty((len(terms.weights), points.shape[1]), points.dtype)
@@ -49,7 +51,7 @@ def gradients(design: Design, terms: Terms, points: np.ndarray) -> np.ndarray:
     return result
 
 
-@njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def losses(design: Design, terms: Terms, points: np.ndarray) -> np.ndarray:
     """Each agent's summed loss and its count of correct predictions."""
     result = np.zeros((len(terms.weights), 2))
@@ -62,7 +64,7 @@ def losses(design: Design, terms: Terms, points: np.ndarray) -> np.ndarray:
     return result
 
 
-@njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def fractional_gradients(
     design: Design,
     terms: Terms,
@@ -77,12 +79,12 @@ def fractional_gradients(
     return result
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _own(points: np.ndarray, agent: int) -> np.ndarray:
     return points[np.minimum(np.int64(agent), len(points) - 1)]
 
 
-@njit(cache=True, fastmath=REORDER)
+@compiled(fastmath=REORDER)
 def _gradient(design: Design, terms: Terms, agent: int, point: np.ndarray, result: np.ndarray) -> None:
     rows = terms.rows[terms.bounds[agent] : terms.bounds[agent + 1]]
     real = point.dtype.type
@@ -101,7 +103,7 @@ def _gradient(design: Design, terms: Terms, agent: int, point: np.ndarray, resul
             _add_row(design, row, real(share * scores[min(block, design.outputs - 1)]), result, block * design.width)
 
 
-@njit(cache=True)
+@compiled()
 def _fractional(
     design: Design,
     terms: Terms,
@@ -144,7 +146,7 @@ def _fractional(
         result[j] = total
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _entry(design: Design, row: int, column: int) -> float:
     low, size = design.starts[row], design.starts[row + 1] - design.starts[row]
     if size == design.width:
@@ -156,7 +158,7 @@ def _entry(design: Design, row: int, column: int) -> float:
     return design.values[low] if size and design.columns[low] == column else 0.0
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _score(design: Design, row: int, point: np.ndarray, scores: np.ndarray) -> None:
     start, stop = np.uint64(design.starts[row]), np.uint64(design.starts[row + 1])
     for output in range(design.outputs):
@@ -171,7 +173,7 @@ def _score(design: Design, row: int, point: np.ndarray, scores: np.ndarray) -> N
         scores[min(block, design.outputs - 1)] += total
 
 
-@njit(cache=True, fastmath=REORDER)
+@compiled(fastmath=REORDER)
 def _dot(left: np.ndarray, right: np.ndarray) -> float:
     total = left.dtype.type(0)
     for j in range(len(left)):
@@ -179,7 +181,7 @@ def _dot(left: np.ndarray, right: np.ndarray) -> float:
     return total
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _add_row(design: Design, row: int, factor: float, result: np.ndarray, offset: int) -> None:
     start, stop, first = np.uint64(design.starts[row]), np.uint64(design.starts[row + 1]), np.uint64(offset)
     if stop - start == design.width:
@@ -190,12 +192,12 @@ def _add_row(design: Design, row: int, factor: float, result: np.ndarray, offset
             result[first + design.columns[entry]] += factor * design.values[entry]
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _sigmoid(z: float) -> float:
     return 1 / (1 + np.exp(-z))
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _loss(link: int, scores: np.ndarray, label: int) -> float:
     if link == LOGISTIC:
         return np.logaddexp(0.0, -scores[0] if label else scores[0])
@@ -205,7 +207,7 @@ def _loss(link: int, scores: np.ndarray, label: int) -> float:
     return total if link == SIGMOID else top + np.log(total) - scores[label]
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _to_slopes(link: int, scores: np.ndarray, label: int) -> None:
     """Replace each score by the loss's derivative with respect to it."""
     if link == SOFTMAX:
@@ -220,7 +222,7 @@ def _to_slopes(link: int, scores: np.ndarray, label: int) -> None:
             scores[c] = _derivatives(link, scores, label, c, 0.0)[0]
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _derivatives(link: int, scores: np.ndarray, label: int, output: int, shift: float) -> tuple[float, float]:
     """The loss's first and second derivative with respect to one score, after that score has moved by `shift`."""
     score = scores[output] + shift

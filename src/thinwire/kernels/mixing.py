@@ -4,11 +4,12 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
 from scipy.sparse import csr_array
 from torch import Tensor
 
 from thinwire import kernels
+from thinwire.kernels.compiling import compiled
 from thinwire.kernels.rows import Entries
 
 
@@ -74,7 +75,7 @@ def add_scaled(x: Tensor, total: Tensor, factor: float) -> None:
         x.add_(total, alpha=factor)
 
 
-@njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def _add_mixed(
     starts: np.ndarray, sources: np.ndarray, weights: np.ndarray, rows: np.ndarray, total: np.ndarray
 ) -> None:
@@ -89,7 +90,7 @@ def _add_mixed(
                 result[j] += a * (real(first[j]) - own[j]) + b * (real(second[j]) - own[j])
 
 
-@njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def _add_sparse(
     starts: np.ndarray,
     sources: np.ndarray,
@@ -106,13 +107,13 @@ def _add_sparse(
         _scatter(total[i], own_weight, values[i], positions[i])
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _scatter(row: np.ndarray, weight: float, values: np.ndarray, positions: np.ndarray) -> None:
     for c in range(len(values)):
         row[np.uint64(positions[c])] += weight * values[c]
 
 
-@njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def _add_scaled(x: np.ndarray, total: np.ndarray, factor: float) -> None:
     for j in prange(len(x)):
         x[j] += factor * total[j]

@@ -10,7 +10,9 @@ from typing import Final
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
+
+from thinwire.kernels.compiling import compiled
 
 BATCH: Final = 0
 DROPOUT: Final = 1
@@ -22,7 +24,7 @@ MESSAGE: Final = 16  # the i-th message of a step has the purpose MESSAGE + i
 GOLDEN: Final = np.uint64(0x9E3779B97F4A7C15)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _hash(key: np.uint64, counter: int) -> np.uint64:
     z = key + (np.uint64(counter) + np.uint64(1)) * GOLDEN
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -30,12 +32,12 @@ def _hash(key: np.uint64, counter: int) -> np.uint64:
     return z ^ (z >> np.uint64(31))
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _uniform(key: np.uint64, counter: int) -> np.float64:
     return np.int64(_hash(key, counter) >> np.uint64(11)) * 2.0**-53
 
 
-@njit(cache=True)
+@compiled()
 def make_keys(seed: int, first_agent: int, agents: int, step: int, purpose: int) -> np.ndarray:
     """One key for each of `agents` agents, counted from `first_agent`."""
     keys = np.empty(agents, np.uint64)
@@ -44,7 +46,7 @@ def make_keys(seed: int, first_agent: int, agents: int, step: int, purpose: int)
     return keys
 
 
-@njit(cache=True)
+@compiled()
 def split_keys(keys: np.ndarray, part: int) -> np.ndarray:
     """Keys of independent streams, for one part of a larger draw."""
     parts = np.empty_like(keys)
@@ -53,7 +55,7 @@ def split_keys(keys: np.ndarray, part: int) -> np.ndarray:
     return parts
 
 
-@njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def uniform(keys: np.ndarray, count: int) -> np.ndarray:
     """`count` numbers in [0, 1) for each key."""
     draws = np.empty((len(keys), count))
@@ -63,7 +65,7 @@ def uniform(keys: np.ndarray, count: int) -> np.ndarray:
     return draws
 
 
-@njit(cache=True)
+@compiled()
 def integers(keys: np.ndarray, limits: np.ndarray, count: int) -> np.ndarray:
     """`count` integers below `limits[i]` for each key, with replacement."""
     draws = np.empty((len(keys), count), np.int64)
@@ -73,7 +75,7 @@ def integers(keys: np.ndarray, limits: np.ndarray, count: int) -> np.ndarray:
     return draws
 
 
-@njit(cache=True)
+@compiled()
 def subsets(keys: np.ndarray, limit: int, count: int) -> np.ndarray:
     """`count` distinct integers below `limit` for each key, by Floyd's algorithm."""
     draws = np.empty((len(keys), count), np.int64)

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
 from torch import Tensor
 
 from thinwire import kernels
+from thinwire.kernels.compiling import compiled
 
 
 class Entries(NamedTuple):
@@ -57,14 +58,14 @@ def zero_faulty(rows: Tensor, faults: Tensor, step: int) -> Tensor:
     return torch.where(finite[:, None], rows, 0)
 
 
-@njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def _scatter_add(target: np.ndarray, values: np.ndarray, positions: np.ndarray) -> None:
     for i in prange(len(target)):
         for c in range(values.shape[1]):
             target[i, np.uint64(positions[i, c])] += values[i, c]
 
 
-@njit(cache=True)
+@compiled()
 def _sparse_mean(values: np.ndarray, positions: np.ndarray, width: int) -> np.ndarray:
     total = np.zeros(width, values.dtype)
     for i in range(len(values)):
@@ -74,7 +75,7 @@ def _sparse_mean(values: np.ndarray, positions: np.ndarray, width: int) -> np.nd
     return total
 
 
-@njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def _norms(rows: np.ndarray, power: int) -> np.ndarray:
     result = np.empty((len(rows), 1))
     for i in prange(len(rows)):
@@ -86,7 +87,7 @@ def _norms(rows: np.ndarray, power: int) -> np.ndarray:
     return result
 
 
-@njit(cache=True)
+@compiled()
 def _all_finite(values: np.ndarray) -> bool:
     finite = True
     for j in range(len(values)):

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
 from torch import Tensor
 
 from thinwire import kernels
+from thinwire.kernels.compiling import compiled
 from thinwire.kernels.scan import LANES, SET_BITS, append_large
 
 BUCKETS = 512
@@ -36,7 +37,7 @@ UNSIGNED = {4: np.int32(2**31 - 1), 8: np.int64(2**63 - 1)}
 """All of a float's bits but its sign, by the float's size."""
 
 
-@njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def _top_k(
     rows: np.ndarray, minus: np.ndarray | None, unsigned: Any, positions: np.ndarray, values: np.ndarray
 ) -> None:
@@ -47,7 +48,7 @@ def _top_k(
             _top_k_row(rows[i], minus[i], unsigned, positions[i], values[i])
 
 
-@njit(cache=True)
+@compiled()
 def _top_k_row(
     row: np.ndarray, minus: np.ndarray | None, unsigned: Any, positions: np.ndarray, values: np.ndarray
 ) -> None:
@@ -68,7 +69,7 @@ def _top_k_row(
             break
 
 
-@njit(cache=True)
+@compiled()
 def _threshold(row: np.ndarray, minus: np.ndarray | None, unsigned: Any, k: int) -> int:
     """A magnitude that at least k entries reach, unless the sample is over two standard deviations off."""
     d = len(row)
@@ -83,7 +84,7 @@ def _threshold(row: np.ndarray, minus: np.ndarray | None, unsigned: Any, k: int)
     return _kth_largest(_gather(row, minus, unsigned, sample)[1], rank)[0]
 
 
-@njit(cache=True)
+@compiled()
 def _at_least(row: np.ndarray, minus: np.ndarray | None, threshold: int) -> np.ndarray:
     """The positions whose magnitudes reach the threshold, and the few that are left over at the row's end."""
     found, count = np.empty(len(row) + LANES, np.uint32), 0
@@ -95,7 +96,7 @@ def _at_least(row: np.ndarray, minus: np.ndarray | None, threshold: int) -> np.n
     return found[: count + len(row) - whole]
 
 
-@njit(cache=True)
+@compiled()
 def _gather(row: np.ndarray, minus: np.ndarray | None, unsigned: Any, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     entries, magnitudes = np.empty(len(at), row.dtype), np.empty(len(at), type(unsigned))
     for c in range(len(at)):
@@ -106,7 +107,7 @@ def _gather(row: np.ndarray, minus: np.ndarray | None, unsigned: Any, at: np.nda
     return entries, magnitudes
 
 
-@njit(cache=True)
+@compiled()
 def _kth_largest(magnitudes: np.ndarray, k: int) -> tuple[int, int]:
     """The k-th largest value, and how many entries equal to it are among the k largest."""
     counts = np.empty(BUCKETS, np.int32)
