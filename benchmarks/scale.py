@@ -14,7 +14,7 @@ from measure import milliseconds_per_step, stage_of, start
 from sklearn.datasets import dump_svmlight_file
 
 from thinwire.training import state
-from thinwire.training.checkpoints import Checkpoints
+from thinwire.training.checkpoints import Checkpoints, Origin
 from thinwire.training.run import Run
 
 DOCOM = {"name": "docom", "lr": 0.01, "compressor": "top-k:5%"}
@@ -49,7 +49,7 @@ def degree(topology):
     milliseconds_per_step(run, 10)
     run.evaluate()
     with tempfile.TemporaryDirectory() as folder:
-        Checkpoints(Path(folder), 100, {}, stage.team).save(run.snapshot())
+        Checkpoints(Path(folder), 100, Origin({}, {}), stage.team).save(run.snapshot())
     highest, saved = peak() - idle, sum(tensor.nbytes for tensor in state.flatten(run.state).values())
     print(f"DoCoM, 100 agents, {topology}: saves {saved / unit:.1f} d floats an agent, peaks at {highest / unit:.1f} d")
 

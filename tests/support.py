@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -44,8 +45,9 @@ def write_experiment(folder, **changes):
 
 def train_file(path, *assignments, case="", out=None, **options):
     job = make_job(load_experiments(path, assignments)[case], Team(), out, **options)
-    job.check_start()
-    job.models = [model for *_, model in job.train()]
+    with closing(job):
+        job.check_start()
+        job.models = [model for *_, model in job.train()]
     return job
 
 
@@ -82,14 +84,35 @@ def isolated(*command):
     return ["unshare", "--net", "--map-root-user", "sh", "-c", script, "sh", *map(str, command)]
 
 
+@contextmanager
+def two_hosts():
+    """What to put before a command to run it on each of two namespaces, which are 10.9.0.1 and .2 on their `wire`."""
+    with ExitStack() as keepers:
+
+        def keep(*namespace):
+            command = [*namespace, "sh", "-c", "ip link set lo up && echo && exec cat"]
+            keeper = keepers.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            keeper.stdout.readline()
+            return keeper.pid, ["nsenter", "--target", str(keeper.pid), "--user", "--net", "--preserve-credentials"]
+
+        _, first = keep(*isolated())
+        other, second = keep(*first, "unshare", "--net")
+        finish([*first, *f"ip link add name wire type veth peer name wire netns {other}".split()])
+        for number, host in enumerate((first, second), 1):
+            finish([*host, "sh", "-c", f"ip address add 10.9.0.{number}/24 dev wire && ip link set wire up"])
+        yield first, second
+
+
 def torchrun(processes, *arguments):
     options = ["--nproc-per-node", processes, "--master-addr", "127.0.0.1"]
     return isolated(sys.executable, "-m", "torch.distributed.run", *options, *arguments)
 
 
-def start_rank(command, rank, size, store):
+def start_rank(command, rank, size, store, **environment):
     """One rank on loopback, as `--processes` would start it, for tests that give each rank its own command."""
-    team = {"RANK": str(rank), "WORLD_SIZE": str(size), "THINWIRE_STORE": str(store), "GLOO_SOCKET_IFNAME": "lo"}
+    team = {"RANK": str(rank), "WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "lo", **environment}
+    if store:
+        team["THINWIRE_STORE"] = str(store)
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(list(map(str, command)), env=os.environ | team, text=True, **pipes)
 

@@ -1,13 +1,15 @@
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from support import THINWIRE, finish, start_rank, timeless, torchrun, train_file, wait_for, write_experiment
+from support import THINWIRE, finish, start_rank, timeless, torchrun, train_file, two_hosts, wait_for, write_experiment
 
 import thinwire as tw
 from thinwire.network.channel import Channel
@@ -61,6 +63,63 @@ def test_a_rank_that_never_starts_is_named(experiment, tmp_path):
     command = [*THINWIRE, "run", experiment, "--out", tmp_path / "out", "--set", "timeout=1"]
     ((status, errors),) = wait_for([start_rank(command, 0, 2, tmp_path / "store")])
     assert (status, "rank 1 did not start within 1 s" in errors) == (1, True)
+
+
+def test_both_ends_of_a_cut_link_stop(experiment, tmp_path):
+    store = {"MASTER_ADDR": "10.9.0.1", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "wire"}
+    options = ["--set", "timeout=20", "--set", "steps=100000000"]
+    with two_hosts() as hosts:
+        commands = [[*host, *THINWIRE, "run", experiment, "--out", tmp_path / host[2], *options] for host in hosts]
+        ranks = [start_rank(command, rank, 2, None, **store) for rank, command in enumerate(commands)]
+        began = ranks[0].stderr.readline()
+        finish([*hosts[0], "ip", "link", "set", "wire", "down"])
+        first, second = wait_for(ranks)
+    assert ("step 0/" in began, first[0], second[0]) == (True, 1, 1), began
+    assert "rank 1 died, or did not answer within 20 s" in first[1]
+    assert "rank 0, or the host that keeps the job's store, has died or cannot be reached" in second[1]
+    assert "Traceback" not in first[1] + second[1]
+
+
+def test_a_wrong_interface_is_named_to_all(experiment, tmp_path):
+    command = [*THINWIRE, "run", experiment, "--out", tmp_path / "out"]
+    ranks = [
+        start_rank(command, rank, 2, tmp_path / "store", GLOO_SOCKET_IFNAME=name)
+        for rank, name in enumerate(["lo", "absent7"])
+    ]
+    (status, errors), (other_status, _) = wait_for(ranks)
+    assert (status, other_status, "timeout" in errors) == (2, 2, False)
+    assert re.search(r"rank 1 cannot open .*absent7.* Set GLOO_SOCKET_IFNAME there to one of: .*lo", errors)
+
+
+def test_after_a_divergence_every_rank_fails_but_not_before_the_report(tmp_path):
+    experiment = write_experiment(tmp_path, method=[{"name": "dsgd", "lr": 1e4}])
+    command = [*THINWIRE, "run", experiment, "--out", tmp_path / "out"]
+    ranks = [start_rank(command, rank, 2, tmp_path / "store") for rank in range(2)]
+    ranks[1].wait(400)
+    had_report = (tmp_path / "out" / "report.html").exists()
+    assert ([status for status, _ in wait_for(ranks)], had_report) == ([1, 1], True)
+
+
+def test_a_folder_in_use_on_any_host_stops_all_and_a_killed_run_leaves_no_lock(experiment, tmp_path):
+    command = [*THINWIRE, "run", experiment, "--resume", "--out"]
+    other = start_rank([*command, tmp_path / "b", "--set", "steps=100000000"], 0, 1, None)
+    try:
+        other.stderr.readline()  # training has begun
+        ranks = [start_rank([*command, tmp_path / host], rank, 2, tmp_path / "store") for rank, host in enumerate("ab")]
+        (status, errors), (other_status, _) = wait_for(ranks)
+    finally:
+        other.kill()
+        other.communicate()
+    assert (status, other_status) == (2, 2)
+    assert f"rank 1: another thinwire is writing to {tmp_path / 'b'}" in errors
+    train_file(experiment, out=tmp_path / "b", overwrite=True)
+    assert_like_the_simulator(experiment, tmp_path / "b")
+
+
+def test_processes_are_refused_on_windows(cli, experiment, tmp_path, monkeypatch):
+    monkeypatch.setattr("thinwire.network.launch.sys", SimpleNamespace(platform="win32"))
+    status, _, errors = cli("run", experiment, "--out", tmp_path / "out", "--processes", 2)
+    assert (status, "--processes does not work on Windows" in errors) == (2, True)
 
 
 def test_ranks_name_the_key_that_differs(experiment, tmp_path):

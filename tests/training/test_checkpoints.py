@@ -21,7 +21,7 @@ def experiment(tmp_path):
 
 
 def saved(out):
-    return sorted(out.glob("checkpoints/*/*"))
+    return sorted(out.glob("checkpoints/*/*step-*"))
 
 
 def assert_unbroken(out, experiment):

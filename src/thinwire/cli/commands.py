@@ -70,8 +70,8 @@ def run(
 
     experiments = load_experiments(file, assignments or (), case or ())  # first, so that a bad file is refused once
     spread(processes)
-    finished = train(experiments, out, resume, overwrite)
-    printing.report_each([out / name for name in experiments])
+    folders = [out / name for name in experiments]
+    finished = train(experiments, out, resume, overwrite, lambda: printing.report_each(folders))
     raise typer.Exit(0 if finished else 1)
 
 
@@ -105,7 +105,6 @@ def tune(
     """Search step sizes, and write DIR/tuned.toml."""
     from thinwire.experiments.experiment import load_experiments, naming
     from thinwire.experiments.tuning import tune_experiment
-    from thinwire.training.outputs import claim_folder
 
     time = re.fullmatch(r"(\d+\.?\d*)\s*(s|m|min|h|)", budget.strip())
     if not time or not float(time[1]):
@@ -115,9 +114,8 @@ def tune(
     experiment, *others = load_experiments(file, assignments, case or (), lr=0.03).values()
     if others:
         raise InputError(f"{file} has several cases. Choose the one to tune with --case")
-    claim_folder(out, resume=False, overwrite=overwrite, names=("tuned.toml", "trials.csv"))
     with naming(file):
-        table = tune_experiment(experiment, out, seconds, trials, goal, compression)
+        table = tune_experiment(experiment, out, seconds, trials, goal, compression, overwrite)
     printing.print_table(table.title, table.header, table.rows)
     print(f"Next: thinwire run {out / 'tuned.toml'} --out {out / 'run'}")
 
@@ -145,15 +143,19 @@ def reproduce(
         return
     if out is None:
         raise InputError("say where the results go, with --out DIR")
-    from thinwire.experiments.papers.reproduction import conclude, estimate_time, load_paper
+    from thinwire.experiments.papers.reproduction import conclude, estimate_time, load_paper, require_room_for_figure
 
     experiments = load_paper(paper, quick, assignments or (), case or ())
+    require_room_for_figure(paper, out)
     if not quick:
         print(estimate_time(experiments), file=sys.stderr)
-    train(experiments, out, resume, overwrite)  # here a divergence is a finding, and no failure
-    figure = conclude(paper, experiments, out)
-    printing.report_each([out / name for name in experiments])
-    print(f"Figure: {figure}")
+
+    def finish() -> None:
+        figure = conclude(paper, experiments, out)
+        printing.report_each([out / name for name in experiments])
+        print(f"Figure: {figure}")
+
+    train(experiments, out, resume, overwrite, finish)  # here a divergence is a finding, and no failure
 
 
 @app.command()

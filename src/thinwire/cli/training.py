@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,8 +24,10 @@ def spread(processes: int) -> None:
         raise typer.Exit(launch([sys.executable, "-m", "thinwire", *sys.argv[1:]], processes))
 
 
-def train(experiments: Mapping[str, "Experiment"], out: Path, resume: bool, overwrite: bool) -> bool:
-    """Run each case in its own folder, and return whether all runs finished. Ranks other than 0 exit here."""
+def train(
+    experiments: Mapping[str, "Experiment"], out: Path, resume: bool, overwrite: bool, finish: Callable[[], None]
+) -> bool:
+    """Run each case in its own folder, then `finish` at rank 0. Tells every rank whether all runs finished."""
     from thinwire.experiments.experiment import naming
     from thinwire.experiments.staging import make_job
     from thinwire.network.processes import join
@@ -37,12 +40,14 @@ def train(experiments: Mapping[str, "Experiment"], out: Path, resume: bool, over
     jobs = {name: make_job(experiment, team, out / name, **options) for name, experiment in experiments.items()}
     for job in jobs.values():
         job.check_start()
-    for name, job in jobs.items():
-        if name and team.leads:
-            print(f"Case {name}", file=sys.stderr)
-        with naming(experiments[name].path):
-            for _, _, model in job.train():
-                finished &= model is not None
-    if not team.leads:
-        raise typer.Exit
+    with ExitStack() as running:
+        for name, job in jobs.items():
+            running.callback(job.close)
+            if name and team.leads:
+                print(f"Case {name}", file=sys.stderr)
+            with naming(experiments[name].path):
+                for _, _, model in job.train():
+                    finished &= model is not None
+        # A launcher ends every rank once one has failed, so none may leave before the report is written.
+        team.wait_for_lead(finish)
     return finished

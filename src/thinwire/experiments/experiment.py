@@ -85,7 +85,7 @@ class Experiment:
     @property
     def described(self) -> dict[str, Any]:
         parts = {"data": self.data, "model": self.model, "network": self.network, "report": self.report}
-        return {"title": self.title} | {key: part and part.model_dump(mode="json") for key, part in parts.items()}
+        return {"title": self.title} | parts
 
 
 def load_experiments(

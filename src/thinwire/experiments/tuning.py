@@ -1,6 +1,5 @@
 """Searching a method's step sizes with Optuna."""
 
-import csv
 import logging
 import math
 import os
@@ -20,6 +19,8 @@ from thinwire.errors import InputError, RunError, unknown
 from thinwire.experiments.document import Table, swept, tables
 from thinwire.experiments.experiment import FORMAT, Experiment, make_method
 from thinwire.experiments.staging import make_stage
+from thinwire.folders import Folder
+from thinwire.folders.layout import TUNING
 from thinwire.methods.base import Method
 from thinwire.methods.schedule import Schedule
 from thinwire.network.team import Team
@@ -27,7 +28,8 @@ from thinwire.plugins import is_plugin
 from thinwire.report import Table as Printable
 from thinwire.report import Target
 from thinwire.report.columns import describe
-from thinwire.training.outputs import as_text
+from thinwire.training.claims import locked, require_unused
+from thinwire.training.outputs import as_text, csv_lines
 from thinwire.training.progress import Notes
 from thinwire.training.run import Run
 from thinwire.training.stage import Stage
@@ -38,7 +40,13 @@ LEVEL = re.compile(r"(?<=-k:)[\d.]+%?|(?<=qsgd:)\d+")
 
 
 def tune_experiment(
-    experiment: Experiment, out: Path, seconds: float, trials: int | None, goal: str | None, compression: bool
+    experiment: Experiment,
+    out: Path,
+    seconds: float,
+    trials: int | None,
+    goal: str | None,
+    compression: bool,
+    overwrite: bool = False,
 ) -> Printable:
     """Write `out/tuned.toml` and `out/trials.csv`. The methods share the time evenly."""
     end = time.monotonic() + seconds
@@ -48,21 +56,24 @@ def tune_experiment(
         raise unknown("goal", goal, GOALS)
     if goal != "loss" and not target:
         raise InputError(f"the goal {goal} needs a target to reach, such as --target 'accuracy>=0.9'")
+    _free_folder(out, overwrite)
     stage = make_stage(experiment, experiment.settings.seeds[0], Team())
     given = [table for method in tables(experiment.document, "method") for table in swept(method)]
     searches = [Search(table, experiment.path.parent, stage, GOALS[goal], target, compression) for table in given]
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     logging.getLogger("thinwire").addFilter(Notes(shown=True))
-    with suppress(KeyboardInterrupt):  # keep what has been found
-        for done, search in enumerate(searches):
-            search.run(time.monotonic() + (end - time.monotonic()) / (len(searches) - done), trials)
-
-    out.mkdir(parents=True, exist_ok=True)
-    _write_trials(out / "trials.csv", searches, GOALS[goal])
-    if not any(search.best for search in searches):
-        raise RunError(f"no trial met the goal; see {out / 'trials.csv'}. Raise --budget or steps, or ease the target")
-    tuned = {"format": FORMAT} | experiment.document | {"method": [search.tuned_table() for search in searches]}
-    (out / "tuned.toml").write_text(tomli_w.dumps(_moved(tuned, experiment.path.parent, out)), "utf-8")
+    with locked(out, Team(), "tune"):
+        folder = _free_folder(out, overwrite)  # again, as another search may have had it since
+        with suppress(KeyboardInterrupt):  # keep what has been found
+            for done, search in enumerate(searches):
+                search.run(time.monotonic() + (end - time.monotonic()) / (len(searches) - done), trials)
+        folder.write("trials.csv", _trials_table(searches, GOALS[goal]))
+        if not any(search.best for search in searches):
+            raise RunError(
+                f"no trial met the goal; see {out / 'trials.csv'}. Raise --budget or steps, or ease the target"
+            )
+        tuned = {"format": FORMAT} | experiment.document | {"method": [search.tuned_table() for search in searches]}
+        folder.write("tuned.toml", tomli_w.dumps(_moved(tuned, experiment.path.parent, out)).encode())
     cost = describe(GOALS[goal])
     rows = [
         [search.label, str(len(search.trials))]
@@ -70,6 +81,14 @@ def tune_experiment(
         for search in searches
     ]
     return Printable("Best settings", ["Method", "Trials", cost.heading, "Settings"], rows)
+
+
+def _free_folder(out: Path, overwrite: bool) -> Folder:
+    folder = Folder(out)
+    if not overwrite:
+        require_unused(folder, TUNING)
+    folder.require_free(TUNING)
+    return folder
 
 
 @dataclass(frozen=True)
@@ -122,6 +141,7 @@ class Search:
         }
         run = Run(self._stage.prepare(make_method(self._with(settings), self._folder)), self._stage)
         column, best, shortfall = self._target.column if self._target else "loss", self.best, DIVERGED
+        run.rows.append(run.measure("loss"))  # what an explosion is judged against
         while not run.is_over:
             run.advance(lambda: (time.monotonic() > deadline,))
             if time.monotonic() > deadline:
@@ -129,7 +149,11 @@ class Search:
             if run.divergence or not run.evaluation_is_due:
                 continue
             row = run.measure(column)
-            if not math.isfinite(row[column]):
+            if run.is_over:
+                run.evaluate()
+            else:
+                run.rows.append(row)
+            if run.divergence or not math.isfinite(row[column]):
                 break
             if self._target is None:
                 asked.report(score := math.log(max(row["loss"], 1e-300)), run.step)
@@ -188,16 +212,14 @@ def _words(settings: Table) -> str:
     return ", ".join(f"{key}={value}" for key, value in settings.items())
 
 
-def _write_trials(path: Path, searches: list[Search], cost: str) -> None:
+def _trials_table(searches: list[Search], cost: str) -> bytes:
     keys = dict.fromkeys(key for search in searches for trial in search.trials for key in trial.settings)
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["method", *keys, "outcome", "steps", cost])
-        for search in searches:
-            for trial in search.trials:
-                writer.writerow(
-                    [as_text(search.label), *map(trial.settings.get, keys), trial.outcome, trial.steps, trial.value]
-                )
+    rows = [
+        [as_text(search.label), *map(trial.settings.get, keys), trial.outcome, trial.steps, trial.value]
+        for search in searches
+        for trial in search.trials
+    ]
+    return csv_lines([["method", *keys, "outcome", "steps", cost], *rows])
 
 
 def _moved(value: Any, old: Path, new: Path, key: str = "") -> Any:

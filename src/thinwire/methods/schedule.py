@@ -1,10 +1,12 @@
 """Step sizes that may change over a run."""
 
+import re
 from bisect import bisect_right
 from numbers import Real
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, StrictInt, model_serializer, model_validator
+from pydantic_core import to_jsonable_python
 
 from thinwire.errors import InputError
 from thinwire.settings import Settings
@@ -41,7 +43,16 @@ class Schedule(Settings):
 
     @model_serializer(mode="wrap")
     def _as_number(self, serialize: Any) -> Any:
-        return "auto" if isinstance(self, Auto) else serialize(self) if self.warmup or self.decay_at else self.value
+        if isinstance(self, Auto):
+            return "auto"
+        if type(self) is not Schedule:
+            return {"class": type(self).__name__, **to_jsonable_python(dict(self), fallback=_in_words)}
+        return serialize(self) if self.warmup or self.decay_at else self.value
+
+
+def _in_words(value: Any) -> Any:
+    """A subclass's setting that JSON lacks. Addresses are left out, as they differ between processes."""
+    return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x\w+", "", repr(value))
 
 
 def _at_most_one(schedule: Schedule) -> Schedule:

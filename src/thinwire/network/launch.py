@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from thinwire.errors import RunError
+from thinwire.errors import InputError, RunError
 
 STORE_FILE = "THINWIRE_STORE"  # a file, as PyTorch's TCP store listens on every interface
 GRACE_SECONDS = 8
@@ -18,6 +18,8 @@ GRACE_SECONDS = 8
 
 def launch(command: Sequence[str], processes: int) -> int:
     """Run `command` once per rank, and return the job's exit status. No process outlives this call."""
+    if sys.platform == "win32":
+        raise InputError("--processes does not work on Windows. Leave it out to simulate the agents, or use WSL")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     ranks: list[subprocess.Popen[bytes]] = []
 

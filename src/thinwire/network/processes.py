@@ -2,32 +2,46 @@
 
 import hashlib
 import os
+import re
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thinwire.errors import InputError, RunError
+from thinwire.errors import InputError, RunError, ThinwireError
 from thinwire.network.launch import STORE_FILE
 from thinwire.network.team import Team
 
 ROLL_CALL_SECONDS = 3.0
 UNUSED_TAG = 2**30
+INTERFACE = "GLOO_SOCKET_IFNAME"
+STORE_LOST = "rank 0, or the host that keeps the job's store, has died or cannot be reached"
+RESUME = "Start every rank again with --resume (resume=True in Python), or raise `timeout`"
+T = TypeVar("T")
 
 
 class Processes(Team):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
-        self._store = dist.PrefixStore(self._meet(dist.PrefixStore("thinwire", store)), store)
         self._tags: dict[tuple[str, int], int] = {}
-        with self._naming_the_lost():
-            self._group: Any = dist.ProcessGroupGloo(self._store, rank, size, timedelta(seconds=timeout))
+        with self._naming_the_store():
+            name = _within(timeout + ROLL_CALL_SECONDS, lambda: self._meet(dist.PrefixStore("thinwire", store)))
+            self._store = dist.PrefixStore(name, store)
+            _within(timeout, self._require_interfaces)
+        with self._naming_the_lost(f"Check that {INTERFACE} names, on each host, an interface that the others reach"):
+            self._group: Any = _within(
+                timeout + ROLL_CALL_SECONDS,
+                lambda: dist.ProcessGroupGloo(self._store, rank, size, timedelta(seconds=timeout)),
+            )
 
     def post(self, outgoing: dict[int, bytes], expected: dict[int, int]) -> Callable[[], dict[int, bytes]]:
         inbox = {rank: torch.zeros(length, dtype=torch.uint8) for rank, length in expected.items()}
@@ -74,31 +88,55 @@ class Processes(Team):
                 raise _lost(f"{_ranks(absent)} did not start within {self.timeout:g} s")
             time.sleep(0.05)
 
+    def _require_interfaces(self) -> None:
+        """A rank that cannot open its interface tells the others, who would else wait for it in vain."""
+        fault = ""
+        try:
+            dist.ProcessGroupGloo(
+                dist.PrefixStore(f"alone/{self.rank}", self._store), 0, 1, timedelta(seconds=self.timeout)
+            )
+        except RuntimeError as error:
+            fault = f"{_words(error)}. Set {INTERFACE} there to one of: {', '.join(psutil.net_if_addrs())}"
+        self._store.set(f"interface/{self.rank}", fault or "open")
+        for rank in range(self.size):
+            if (answer := self._store.get(f"interface/{rank}").decode()) != "open":
+                time.sleep(ROLL_CALL_SECONDS / 3)  # the store may live in this process, and others are still reading
+                raise _known_to_all(InputError(f"rank {rank} cannot open its network interface: {answer}"))
+
     def _read(self, store: dist.Store, topic: str) -> list[bytes]:
         keys = (f"{topic}/{rank}" for rank in range(self.size))
         return [store.get(key) if store.check([key]) else b"" for key in keys]
 
     @contextmanager
-    def _naming_the_lost(self) -> Iterator[None]:
+    def _naming_the_store(self) -> Iterator[None]:
+        try:
+            yield
+        except ThinwireError:
+            raise
+        except (RuntimeError, TimeoutError) as error:
+            raise _lost(f"{STORE_LOST} ({_words(error)})") from error
+
+    @contextmanager
+    def _naming_the_lost(self, remedy: str = RESUME) -> Iterator[None]:
         """Gloo's errors name an address, or a peer that was itself only waiting. A roll call finds the silent rank."""
         try:
             yield
-        except RuntimeError as error:
-            raise _lost(self._roll_call()) from error
+        except (RuntimeError, TimeoutError) as error:
+            for rank in self.others:
+                with suppress(RuntimeError, AttributeError):
+                    # A timeout closes all our connections, which brings every waiting peer to the roll call too.
+                    self._group.recv([torch.zeros(1)], rank, UNUSED_TAG).wait(timedelta(milliseconds=1))
+            try:
+                cause = _within(3 * ROLL_CALL_SECONDS, self._roll_call)
+            except (RuntimeError, TimeoutError):
+                cause = STORE_LOST
+            raise _lost(f"{cause} (Gloo: {_words(error)})", remedy) from error
 
     def _roll_call(self) -> str:
-        for rank in self.others:
-            with suppress(RuntimeError, AttributeError):
-                # A timeout closes all our connections, which brings every waiting peer to the roll call too.
-                self._group.recv([torch.zeros(1)], rank, UNUSED_TAG).wait(timedelta(milliseconds=1))
-        try:
-            self._store.set_timeout(timedelta(seconds=ROLL_CALL_SECONDS))
-            self._store.set(f"alive/{self.rank}", "yes")
-            time.sleep(ROLL_CALL_SECONDS)
-            silent = [rank for rank, answer in enumerate(self._read(self._store, "alive")) if not answer]
-            time.sleep(ROLL_CALL_SECONDS / 3)  # the store may live in this process, and others are still reading
-        except RuntimeError:
-            return "rank 0, or the host that keeps the job's store, has died or cannot be reached"
+        self._store.set(f"alive/{self.rank}", "yes")
+        time.sleep(ROLL_CALL_SECONDS)
+        silent = [rank for rank, answer in enumerate(self._read(self._store, "alive")) if not answer]
+        time.sleep(ROLL_CALL_SECONDS / 3)  # the store may live in this process, and others are still reading
         if not silent:
             return f"all ranks are alive, but a link between them failed or took over {self.timeout:g} s"
         return f"{_ranks(silent)} died, or did not answer within {self.timeout:g} s"
@@ -133,18 +171,43 @@ def _store_from_environment(size: int, timeout: float) -> tuple[dist.Store, int]
     except KeyError as error:
         raise InputError(f"WORLD_SIZE is set but {error.args[0]} is not. Start the job with torchrun") from error
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    patience = timedelta(seconds=timeout)
     try:
-        return dist.TCPStore(host, port, size, serves, timedelta(seconds=timeout), wait_for_workers=False), rank
-    except RuntimeError as error:
-        cause = f"rank 0 could not listen on port {port}" if serves else f"rank 0 did not start at {host}:{port}"
-        raise _lost(cause) from error
+        return _within(timeout, lambda: dist.TCPStore(host, port, size, serves, patience, wait_for_workers=False)), rank
+    except (RuntimeError, TimeoutError) as error:
+        if serves:
+            raise _lost(f"rank 0 could not listen on port {port} ({_words(error)})", "Choose another port") from error
+        raise _lost(f"rank 0 did not start at {host}:{port} ({_words(error)})") from error
+
+
+def _within(seconds: float, work: Callable[[], T]) -> T:
+    """The result of `work`, or a `TimeoutError`. Behind a cut link, PyTorch's store ignores its own timeout."""
+    result = Future[T]()
+
+    def attempt() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()  # an executor would wait for it at the exit
+    return result.result(seconds)
+
+
+def _words(error: Exception) -> str:
+    """PyTorch's message, without the place in its source and the advice that follows."""
+    first_line = str(error).strip().partition("\n")[0]
+    return re.sub(r"^\[.*?:\d+\]\s*|\. This is typically.*", "", first_line).rstrip(". ") or "no answer"
 
 
 def _ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
-def _lost(cause: str) -> RunError:
-    error = RunError(f"{cause}. Start every rank again with --resume (resume=True in Python), or raise `timeout`")
-    error.known_to_all = True  # nobody can be told any more
+def _lost(cause: str, remedy: str = RESUME) -> ThinwireError:
+    return _known_to_all(RunError(f"{cause}. {remedy}"))  # nobody can be told any more
+
+
+def _known_to_all(error: ThinwireError) -> ThinwireError:
+    error.known_to_all = True
     return error

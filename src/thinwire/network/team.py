@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from thinwire.errors import InputError, RunError, ThinwireError
 from thinwire.memory import memory_limit
+
+SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.25
 
 Tensors = dict[str, Tensor]
 Service = Callable[[Any, Tensor], Tensor]
@@ -123,6 +126,20 @@ class Team:
             while (request := self.gather(None)[0]) is not None:
                 answer(request, torch.zeros(0))
         return self.broadcast_tensors(result)
+
+    def wait_for_lead(self, work: Callable[[], object]) -> None:
+        """Run `work` at rank 0 alone, however long it takes. The others wait, and share its error."""
+        if self.size == 1:
+            work()
+        elif self.leads:
+            with self.sharing_errors(), ThreadPoolExecutor(1) as worker:
+                task = worker.submit(work)
+                while not wait([task], SECONDS_BETWEEN_SIGNS_OF_LIFE).done:
+                    self.gather("busy")
+                task.result()
+        else:
+            while self.gather(None)[0]:
+                pass
 
 
 def pack(tensors: Tensors) -> bytes:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from thinwire.errors import InputError
+from thinwire.folders import Folder, make_lock, require_folder
+from thinwire.folders.writing import writing
 from thinwire.report.facts import network_remark, notices, settings_groups, setup_facts
 from thinwire.report.link import Link
 from thinwire.report.reading import read_results
@@ -20,17 +22,27 @@ def write_report(folders: Sequence[Path], out: Path, target: Target | None = Non
         raise InputError("a report needs at least one results folder")
     distinct = {Path(folder).resolve(): folder for folder in folders}
     results = [read_results(folder) for folder in distinct.values()]
-    shown = tables(results, target, link)
-    page = Path(out) / "report.html"
+    content, out = _content(results, tables(results, target, link)), Path(out)
+    pictures = [*content["curves"], *(picture for each in content["experiments"] for picture in each["pictures"])]
+    files = {f"figures/{picture.stem}.{kind}": data for picture in pictures for kind, data in picture.contents.items()}
+    files["report.html"] = _render(content).encode("utf-8", "replace")
     try:
-        page.parent.mkdir(parents=True, exist_ok=True)
-        page.write_text(_render(_content(results, shown, page.parent / "figures")), "utf-8", errors="replace")
-    except OSError as error:
-        raise InputError(f"cannot write the report to {out}: {error.strerror}. Choose another folder.") from None
-    return page
+        _write(files, out)
+    except InputError as error:
+        raise InputError(f"cannot write the report: {error}") from None
+    return out / "report.html"
 
 
-def _content(results: Sequence[Results], shown: list[Table], figures: Path) -> dict[str, Any]:
+def _write(files: dict[str, bytes], out: Path) -> None:
+    require_folder(out)
+    with writing(out), make_lock(out, "report"):  # not the run's lock, as a report may be drawn while that goes on
+        folder = Folder(out)
+        folder.require_free(files)
+        for name, content in files.items():
+            folder.write(name, content)
+
+
+def _content(results: Sequence[Results], shown: list[Table]) -> dict[str, Any]:
     from thinwire.report.drawing.gallery import agent_pictures, metric_pictures
 
     experiments = [
@@ -38,7 +50,7 @@ def _content(results: Sequence[Results], shown: list[Table], figures: Path) -> d
             "folder": name,
             "facts": setup_facts(result),
             "remark": network_remark(result),
-            "pictures": agent_pictures(result, figures, suffix=f"-{number}" if len(results) > 1 else ""),
+            "pictures": agent_pictures(result, suffix=f"-{number}" if len(results) > 1 else ""),
             "settings": settings_groups(result),
         }
         for number, (result, name) in enumerate(zip(results, folder_names(results), strict=True), start=1)
@@ -49,7 +61,7 @@ def _content(results: Sequence[Results], shown: list[Table], figures: Path) -> d
         "tables": shown,
         "other_values": other_final_values(results),
         "notices": notices(results),
-        "curves": metric_pictures(results, figures),
+        "curves": metric_pictures(results),
         "several_seeds": any(len(series.seeds) > 1 for result in results for series in result.series.values()),
         "experiments": experiments,
     }
@@ -65,5 +77,5 @@ def _render(content: dict[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["base64"] = lambda path: base64.b64encode(path.read_bytes()).decode()
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return environment.get_template("report.html").render(content)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from thinwire.errors import InputError, unknown
+from thinwire.folders.writing import writing
 from thinwire.report.results import Results, Series, labelled_series
 
 Scale = Literal["auto", "linear", "log"]
@@ -34,6 +35,14 @@ class Panel:
 
 def draw_panels(panels: Sequence[Panel], path: Path, columns: int | None = None) -> None:
     """Draw a grid of panels, `columns` wide, under one legend. The suffix of `path` picks the format."""
+    path = Path(path) if Path(path).suffix else Path(f"{path}.png")
+    content = render_panels(panels, path.suffix[1:].lower(), columns)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+
+
+def render_panels(panels: Sequence[Panel], kind: str, columns: int | None) -> bytes:
     from thinwire.report.drawing import canvas, curves
 
     if not panels:
@@ -41,7 +50,7 @@ def draw_panels(panels: Sequence[Panel], path: Path, columns: int | None = None)
     for panel in panels:
         _check_names(panel)
     with canvas.paper_style():
-        canvas.save(curves.figure_of(panels, columns), Path(path))
+        return canvas.render(curves.figure_of(panels, columns), kind)
 
 
 def _check_names(panel: Panel) -> None:

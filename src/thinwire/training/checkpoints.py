@@ -1,7 +1,7 @@
 """Checkpoints by agent, so that a run can resume on other processes, and on hosts that share no disk.
 
-Each process writes one safetensors file with its agents' rows. The header holds JSON: the settings, the metrics so
-far, and whatever in the state is no tensor.
+Each process writes one safetensors file with its agents' rows. The header holds JSON: the settings, and whatever in the
+state is no tensor. The metrics are in a journal beside it; format 1 had them in the header.
 """
 
 import json
@@ -17,14 +17,17 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from thinwire.errors import InputError
+from thinwire.folders.writing import replacing
 from thinwire.network.team import Team, pack, raw_bytes, unpack
 from thinwire.training.files import save_tensors
+from thinwire.training.journal import Journal, read_journal
 from thinwire.training.state import Flat
 
 log = logging.getLogger("thinwire")
 
-FORMAT = 1
-NAME = re.compile(r"step-(\d+)\.part-(\d+)-of-(\d+)\.safetensors")
+FORMAT = 2
+PART = re.compile(r"step-(\d+)\.part-(\d+)-of-(\d+)\.safetensors")
+JOURNAL = re.compile(r"metrics-(\d+)\.part-(\d+)-of-(\d+)\.jsonl")
 
 
 class Part(NamedTuple):
@@ -38,38 +41,57 @@ class Part(NamedTuple):
     def name(self) -> str:
         return f"step-{self.step:09}.part-{self.rank}-of-{self.processes}.safetensors"
 
+    @property
+    def journal(self) -> str:
+        """Each resume begins a journal of its own, named by its step, so that the earlier checkpoints stay whole."""
+        return f"metrics-{self.step:09}.part-{self.rank}-of-{self.processes}.jsonl"
+
+
+class Origin(NamedTuple):
+    """What a run was started with: its settings as given, and the values that the automatic ones took."""
+
+    settings: dict[str, Any]
+    automatic: dict[str, Any] | None
+    """None in format 1."""
+
 
 class Checkpoints:
     """Those of one run. The two newest are kept."""
 
-    def __init__(self, folder: Path, agents: int, settings: dict[str, Any], team: Team) -> None:
-        self._folder, self._agents, self._settings, self._team = folder, agents, settings, team
-        self.newest = -1
+    def __init__(self, folder: Path, agents: int, origin: Origin, team: Team) -> None:
+        self._folder, self._agents, self._origin, self._team = folder, agents, origin, team
+        self._newest, self._newest_journal = -1, 0
+        self._begin_journal(0)
 
     def save(self, snapshot: Flat) -> None:
         team, step = self._team, snapshot["step"]
         tensors = {name: value for name, value in snapshot.items() if isinstance(value, Tensor)}
-        values = json.dumps({name: value for name, value in snapshot.items() if name not in tensors})
-        header = {"format": str(FORMAT), "settings": json.dumps(self._settings), "values": values}
-        header["checksum"] = _checksum(tensors, header)
+        values = {name: value for name, value in snapshot.items() if name not in tensors and name != "rows"}
         with team.sharing_errors():
             for name, tensor in tensors.items():
                 if tensor.dim() > 1 and len(tensor) != len(team.block(self._agents)):
                     raise InputError(f"{name} is a matrix without a row per agent, so it cannot be saved. Flatten it")
-            save_tensors(self._folder / Part(step, team.rank, team.size).name, tensors, header)
-        for part in self._visible():  # every process has written its part by now
-            if part.step < self.newest:
-                (self._folder / part.name).unlink(missing_ok=True)
-        self.newest = step
+            values["journal"] = {"step": self._resumed_at, **self._journal.extend(snapshot["rows"])}
+            contents = {"format": FORMAT, "values": values, **self._origin._asdict()}
+            header = {key: json.dumps(value) for key, value in contents.items()}
+            with replacing(self._folder / Part(step, team.rank, team.size).name) as partial:
+                save_tensors(partial, tensors, header | {"checksum": _checksum(tensors, header)})
+        # Every process has written its part by now.
+        old = [part.name for part in _parts(self._folder) if part.step < self._newest]
+        old += [part.journal for part in _parts(self._folder, JOURNAL) if part.step < self._newest_journal]
+        for name in old:
+            (self._folder / name).unlink(missing_ok=True)
+        self._newest, self._newest_journal = step, self._resumed_at
 
     def load(self) -> Flat | None:
         """The local agents' share of the newest checkpoint that is complete and undamaged."""
-        seen = [{Part(*part) for part in parts} for parts in self._team.gather(self._visible())]
+        seen = [{Part(*part) for part in parts} for parts in self._team.gather(_parts(self._folder))]
         candidates = sorted({(part.step, part.processes) for parts in seen for part in parts}, reverse=True)
         for step, processes in candidates:
             snapshot, fault = self._assemble([Part(step, rank, processes) for rank in range(processes)], seen)
             if not fault:
-                self.newest = step
+                self._newest, self._newest_journal = step, snapshot.pop("journal", {"step": 0})["step"]
+                self._begin_journal(step)
                 return snapshot
             log.warning("passing over the checkpoint of step %d in %s: %s", step, self._folder, fault)
         if len({step for step, _ in candidates}) > 1:
@@ -77,6 +99,10 @@ class Checkpoints:
                 f"no checkpoint in {self._folder} is whole. Bring in every host's files, or remove it to start over"
             )
         return None
+
+    def _begin_journal(self, step: int) -> None:
+        self._resumed_at = step
+        self._journal = Journal(self._folder / Part(step, self._team.rank, self._team.size).journal)
 
     def _assemble(self, parts: list[Part], seen: list[set[Part]]) -> tuple[Flat, str | None]:
         team = self._team
@@ -95,7 +121,7 @@ class Checkpoints:
         files, fault = {}, None
         with team.sharing_errors():
             try:
-                files = {part: _read(self._folder / part.name) for part in {p for _, r, p, _ in plan if r == team.rank}}
+                files = {part: _contents(self._folder, part) for part in {p for _, r, p, _ in plan if r == team.rank}}
             except DamagedError as error:
                 fault = str(error)
         if fault := next(filter(None, team.gather(fault)), None):
@@ -114,27 +140,44 @@ class Checkpoints:
         joined = {name: torch.cat([p[name] for p in pieces]) if t.dim() > 1 else t for name, t in pieces[0].items()}
         return values | joined, None
 
-    def _visible(self) -> list[Part]:
-        matches = (NAME.fullmatch(path.name) for path in self._folder.glob("step-*"))
-        return [Part(*map(int, match.groups())) for match in matches if match]
-
 
 class DamagedError(Exception):
     pass
 
 
-def saved_settings(folder: Path) -> dict[str, Any] | None:
-    """The settings in a checkpoint below `folder`, if one can be read."""
-    for path in sorted(folder.glob("*/step-*.safetensors")):
-        with suppress(DamagedError):
-            _read(path)
-            with safe_open(path, "pt") as file:
-                return json.loads(file.metadata()["settings"])
-    return None
+def saved_origins(folder: Path, team: Team) -> list[tuple[str, Origin]]:
+    """For each run below `folder` and each process that sees it, what its newest undamaged file says. Oldest first."""
+    found = []
+    with team.sharing_errors():
+        for run in sorted(path for path in folder.glob("*") if path.is_dir()):
+            for part in sorted(_parts(run), reverse=True):
+                with suppress(DamagedError):
+                    header = _read(run / part.name)[0]
+                    found.append((part.step, run.name, [json.loads(header.get(key, "null")) for key in Origin._fields]))
+                    break
+    everyones = sorted((entry for entries in team.gather(found) for entry in entries), key=lambda entry: entry[0])
+    return [(name, Origin(*origin)) for _, name, origin in everyones]
 
 
-def _read(path: Path) -> dict[str, Tensor]:
-    """A file's tensors, with the bytes of its JSON values under the empty name."""
+def _parts(folder: Path, pattern: re.Pattern[str] = PART) -> list[Part]:
+    matches = (pattern.fullmatch(path.name) for path in folder.glob("*"))
+    return [Part(*map(int, match.groups())) for match in matches if match]
+
+
+def _contents(folder: Path, part: Part) -> dict[str, Tensor]:
+    """A part's tensors, with the bytes of its JSON values and metrics under the empty name."""
+    header, tensors = _read(folder / part.name)
+    values = json.loads(header["values"])
+    if journal := values.get("journal"):
+        name = part._replace(step=journal["step"]).journal
+        try:
+            values["rows"] = read_journal(folder / name, journal["length"], journal["checksum"])
+        except (OSError, ValueError) as error:
+            raise DamagedError(f"{name} is damaged ({error})") from error
+    return tensors | {"": torch.frombuffer(bytearray(json.dumps(values).encode()), dtype=torch.uint8)}
+
+
+def _read(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
@@ -145,7 +188,7 @@ def _read(path: Path) -> dict[str, Tensor]:
         raise DamagedError(f"{path.name} is damaged (its checksum is wrong)")
     if int(header["format"]) > FORMAT:
         raise InputError(f"{path} has the checkpoint format {header['format']}, which needs a newer thinwire")
-    return tensors | {"": torch.frombuffer(bytearray(header["values"].encode()), dtype=torch.uint8)}
+    return header, tensors
 
 
 def _checksum(tensors: dict[str, Tensor], header: dict[str, str]) -> str:

@@ -6,22 +6,27 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
 from torch import nn
 
 from thinwire.errors import InputError, RunError
+from thinwire.folders import Folder
+from thinwire.folders.layout import RESULTS, model_name, run_name
 from thinwire.methods.base import Method
 from thinwire.network.team import Team
-from thinwire.training import outputs
-from thinwire.training.checkpoints import Checkpoints, saved_settings
+from thinwire.training import claims, outputs
+from thinwire.training.automatic import automatic_values, pinned
+from thinwire.training.checkpoints import Checkpoints, Origin, saved_origins
 from thinwire.training.evaluation import Metrics
+from thinwire.training.migrations import as_first_released
 from thinwire.training.progress import Display, Notes
 from thinwire.training.run import Run
-from thinwire.training.settings import RunSettings, require_agreement, require_unchanged
+from thinwire.training.settings import RunSettings, defaults_of, require_agreement, require_unchanged
 from thinwire.training.stage import Stage
 from thinwire.training.summary import describe_method, describe_stage, fingerprint
 
@@ -36,7 +41,10 @@ class StoppedError(RunError):
 
 @dataclass
 class Job:
-    """`stage` makes one seed's data, model and graph. `described` says, in JSON, what they are made from."""
+    """`stage` makes one seed's data, model and graph. `described` says what they are made from, in JSON or settings.
+
+    Call `check_start`, then `train`, and `close` once nothing more is to be written to `out`.
+    """
 
     stage: Callable[[int], Stage]
     methods: Sequence[Method]
@@ -56,52 +64,101 @@ class Job:
         for label in labels:
             if labels.count(label) > 1:
                 raise InputError(f"two methods have the label {label!r}. Give each its own `label`")
-        given = self.settings.model_dump(mode="json") | self.described
+        given = self.settings.model_dump(mode="json") | to_jsonable_python(self.described)
         self._given = json.loads(json.dumps(given | {"method": list(map(describe_method, self.methods))}))
+        self._names = {seed: [run_name(*each, seed) for each in enumerate(labels)] for seed in self.settings.seeds}
+        self._runs = [name for names in self._names.values() for name in names]
+        self._origins: list[tuple[str, Origin]] = []
+        self._outputs: outputs.Outputs | None = None
+        self._lock = ExitStack()
+
+    def check_start(self) -> None:
+        """Refuse ranks that differ, and a folder that is taken."""
+        self.resume |= any(self.team.gather(bool(self.out and claims.is_restart(self.out))))
+        with self.team.sharing_errors():
+            require_agreement(self._given | {"resume": self.resume, "writes results": self.out is not None}, self.team)
+            if self.out:
+                claims.require_fit_for_runs(Folder(self.out), self._runs, resume=self.resume, overwrite=self.overwrite)
+            elif self.resume:
+                raise InputError("resume=True needs out=, the folder that holds the checkpoints")
 
     def train(self) -> Iterator[tuple[str, int, nn.Module | None]]:
         """Yields each run's label, seed and model as it ends. A run that diverged has no model."""
+        if self.out and self.resume:
+            self._origins = saved_origins(self.out / "checkpoints", self.team)
         log.addFilter(self._notes)
         try:
             for seed in self.settings.seeds:
                 stage = self.stage(seed)
-                prepared = [(stage.prepare(method), self._take_notes()) for method in self.methods]
+                prepared = self._prepare(stage)
                 if seed == self.settings.seeds[0]:
                     self._open(stage, [method for method, _ in prepared])
                 for index, (method, notes) in enumerate(prepared):
                     self._notes.recent = notes
                     run = Run(method, stage)
-                    yield run.label, seed, self._train(run, f"{index + 1}-{outputs.safe_name(run.label)}-seed-{seed}")
+                    yield run.label, seed, self._train(run, index)
                     del run  # before the next one allocates its state
+            if self._outputs:
+                self._outputs.flush()
         finally:
             log.removeFilter(self._notes)
 
-    def check_start(self) -> None:
-        """Refuse ranks that differ, and a folder that is taken. Call this before `train`."""
-        self.resume |= any(self.team.gather(bool(self.out and outputs.is_restart(self.out))))
-        with self.team.sharing_errors():
-            require_agreement(self._given | {"resume": self.resume, "writes results": self.out is not None}, self.team)
-            if self.out:
-                outputs.claim_folder(self.out, resume=self.resume, overwrite=self.overwrite)
-            elif self.resume:
-                raise InputError("resume=True needs out=, the folder that holds the checkpoints")
+    def close(self) -> None:
+        with self._lock, suppress(RunError):  # only an error leaves something unwritten, and that one is to be shown
+            if self._outputs:
+                self._outputs.flush()
+
+    @property
+    def _began_in_format_one(self) -> bool:
+        return any(origin.automatic is None for _, origin in self._origins)
+
+    def _prepare(self, stage: Stage) -> list[tuple[Method, list[str]]]:
+        """Each method, with the notes that it gave. A run that is resumed keeps its automatic settings."""
+        prepared, automatic = [], {name: origin.automatic for name, origin in self._origins}
+        is_old = self._began_in_format_one
+        for method, name in zip(self.methods, self._names[stage.seed], strict=True):
+            if (saved := automatic.get(name)) is not None:
+                method = pinned(method, saved)
+            elif is_old:
+                method = as_first_released(method, stage.network())
+            prepared.append((stage.prepare(method), self._take_notes()))
+        return prepared
 
     def _open(self, stage: Stage, prepared: list[Method]) -> None:
-        """Nothing is written or removed until every setting has passed."""
+        """No result is written or removed until every setting has passed."""
         self._given["problem"] = fingerprint(stage)
         require_agreement(self._given, self.team)
         self.columns = _columns(stage)
-        earlier = None
+        keeps_disk = self.out and self._lock.enter_context(claims.locked(self.out, self.team))
+        folder, earlier = None, None
         with self.team.sharing_errors():
+            if self.out and keeps_disk:  # again, as another job may have had the folder since the start
+                folder = Folder(self.out)
+                claims.require_fit_for_runs(folder, self._runs, resume=self.resume, overwrite=self.overwrite)
             if self.out and self.resume:
                 earlier = outputs.read_summary(self.out)
-                if saved := (earlier or {}).get("given") or saved_settings(self.out / "checkpoints"):
-                    require_unchanged(saved, self._given)
+                self._require_unchanged(earlier, prepared)
         with self.team.sharing_errors():
-            if self.out and not self.resume:
-                outputs.clear_folder(self.out)
-        if self.out:
-            outputs.mark_launch(self.out)
+            if folder and not self.resume:
+                folder.clear(RESULTS)
+            if folder:
+                folder.claim_checkpoints(self._runs)
+            if self.out:
+                claims.mark_launch(self.out)
+        self._describe(stage, prepared, earlier)
+        if folder and self.team.leads:
+            self._outputs = outputs.Outputs(folder, self.summary, self.columns, len(self._runs))
+
+    def _require_unchanged(self, summary: dict[str, Any] | None, prepared: list[Method]) -> None:
+        defaults = defaults_of(self.settings) | defaults_of(self.described | {"method": list(self.methods)})
+        kept = {}
+        if self._began_in_format_one:  # where some settings that are now automatic had fixed defaults
+            for index, values in enumerate(map(automatic_values, self.methods, prepared)):
+                kept |= {f"method.{index}.{key}": value for key, value in values.items()}
+        for saved in filter(None, [(summary or {}).get("given"), *(origin.settings for _, origin in self._origins)]):
+            require_unchanged(saved, self._given, defaults, kept)
+
+    def _describe(self, stage: Stage, prepared: list[Method], earlier: dict[str, Any] | None) -> None:
         filled = {"eval_every": self.settings.interval(self.settings.steps), "dtype": str(stage.task.dtype)[6:]}
         settings: dict[str, Any] = {
             key: value for key, value in self._given.items() if key not in ("problem", "title")
@@ -114,9 +171,12 @@ class Job:
             self.summary["methods"][described["label"]] = entry
         self.summary |= {"settings": settings, "given": self._given, **describe_stage(stage)}
 
-    def _train(self, run: Run, name: str) -> nn.Module | None:
-        agents = run.stage.task.agents
-        checkpoints = Checkpoints(self.out / "checkpoints" / name, agents, self._given, self.team) if self.out else None
+    def _train(self, run: Run, index: int) -> nn.Module | None:
+        name, checkpoints = self._names[run.stage.seed][index], None
+        self._automatic = automatic_values(self.methods[index], run.method)
+        if self.out:
+            origin = Origin(self._given | {"method": {index: self._given["method"][index]}}, self._automatic)
+            checkpoints = Checkpoints(self.out / "checkpoints" / name, run.stage.task.agents, origin, self.team)
         if checkpoints and self.resume:
             self._restore(run, checkpoints)
         with self._stopping_on_signals(), self.display.showing(run):
@@ -131,11 +191,9 @@ class Job:
             log.warning("%s: %s", run.label, run.divergence)
         elif self.out:
             schema = run.stage.task.schema
-            if self.team.leads:
-                outputs.write_model(
-                    self.out / "models" / f"{name}.safetensors", model, schema.to_json() if schema else None
-                )
-            self._record(run, "finished", model=f"models/{name}.safetensors")
+            if self._outputs:
+                self._outputs.write_model(model_name(name), model, schema.to_json() if schema else None)
+            self._record(run, "finished", model=model_name(name))
         else:
             self._record(run, "finished")
         return model
@@ -160,19 +218,22 @@ class Job:
         def wishes() -> tuple[bool, bool]:
             return self._stop_wanted, timed and time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
 
-        if run.evaluation_is_due and not (run.rows and run.rows[-1]["step"] == run.step):
+        if run.rows and run.rows[-1]["step"] == run.step:
+            run.judge()
+        elif run.evaluation_is_due:
             run.evaluate()
-        table = outputs.MetricsFile(self.out / "metrics.csv", self.columns) if self.out and self.team.leads else None
-        if table:
-            table.begin(run.label, run.stage.seed, run.rows)
+        if self._outputs:
+            self._outputs.begin(run.label, run.stage.seed, run.rows)
         self._record(run, "running")
         self.display.update(run)
         while not run.is_over:
             stop, save = run.advance(wishes, every)
             if run.evaluation_is_due and not run.divergence:
                 row = run.evaluate()
-                if table:
-                    table.add(row)
+                if self._outputs:
+                    self._outputs.add(row)
+            if self._outputs:
+                self._outputs.keep_up()
             self.display.update(run)
             due = run.step == run.steps or (every and run.step % every == 0)
             if checkpoints and not run.divergence and (stop or save or due):
@@ -185,6 +246,8 @@ class Job:
     def _record(self, run: Run, status: str, **more: Any) -> None:
         record = {"seed": run.stage.seed, "status": status, "steps": run.step, "notes": self._notes.recent, **more}
         record["evaluation_bytes_per_agent"] = run.counts()["evaluation_bytes"] / run.stage.task.agents
+        if self._automatic:
+            record["automatic"] = self._automatic
         if run.step_size:
             record |= {"step_det_root": float(run.step_size.det_root), "step_rule": run.step_size.facts}
         if run.output_step is not None:
@@ -192,8 +255,8 @@ class Job:
         entry = self.summary["methods"][run.label]
         by_seed = {other["seed"]: other for other in entry["runs"]} | {run.stage.seed: record}
         entry["runs"] = list(by_seed.values())
-        if self.out and self.team.leads:
-            outputs.write_summary(self.out, self.summary)
+        if self._outputs:
+            self._outputs.summary_changed()
 
     def _take_notes(self) -> list[str]:
         notes, self._notes.recent = self._notes.recent, []

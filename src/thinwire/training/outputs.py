@@ -3,19 +3,19 @@
 import csv
 import io
 import json
-import os
-import re
-import shutil
+import math
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 from torch import Tensor, nn
 
 from thinwire.errors import InputError
+from thinwire.folders import Folder
+from thinwire.folders.writing import writing
 from thinwire.training.evaluation import Metrics
-from thinwire.training.files import replacing, save_tensors, writing
+from thinwire.training.files import save_tensors
 
 FORMAT = 1
 COLUMNS = (
@@ -24,50 +24,47 @@ COLUMNS = (
     *("accuracy", "test_accuracy", "worst_accuracy", "worst_test_accuracy"),
     *("local_loss", "local_test_accuracy", "average_gradient"),
 )
-RESTARTS = "TORCHELASTIC_RESTART_COUNT"
-OURS = ("metrics.csv", "summary.json", "report.html", "figures", "models", "checkpoints")
+PROMPT_RUNS = 50
+SECONDS_BEHIND = 10
 
 
-def claim_folder(folder: Path, *, resume: bool, overwrite: bool, names: Sequence[str] = OURS) -> None:
-    """Refuse a folder that holds results, unless asked to go on with them or to replace them."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Name a folder for the results")
-    found = [name for name in names if (folder / name).exists()]
-    if found and not (resume or overwrite):
-        resuming = "continue them with --resume, " * ("checkpoints" in names)
-        raise InputError(
-            f"{folder} already holds results ({found[0]}). Name another folder, {resuming}or replace them with "
-            "--overwrite (in Python these are arguments of run)"
-        )
+class Outputs:
+    """Rank 0's view of a job's folder, which it keeps up to date with `summary` and with the runs' rows.
 
+    Whole files are written when a run begins or ends. With more than `PROMPT_RUNS` runs that is done for several at
+    once, or the cost would grow with their square.
+    """
 
-def clear_folder(folder: Path) -> None:
-    """Remove the results, and nothing else that the folder holds."""
-    figures = (
-        f"figures/{name}.{kind}" for name in (*COLUMNS, "graph", "classes", "metric-*") for kind in ("png", "pdf")
-    )
-    patterns = (*figures, "models/*-seed-*.safetensors")
-    for path in (*(folder / name for name in OURS[:3]), *(path for p in patterns for path in folder.glob(p))):
-        path.unlink(missing_ok=True)
-    for run in folder.glob("checkpoints/*-seed-*"):
-        shutil.rmtree(run, ignore_errors=True)
+    def __init__(self, folder: Folder, summary: dict[str, Any], columns: Sequence[str], runs: int) -> None:
+        self._folder, self._summary, self._table = folder, summary, MetricsFile(folder, columns)
+        self._batch = math.ceil(runs / PROMPT_RUNS)
+        self._changes, self._written_at = 0, -math.inf
 
+    def begin(self, label: str, seed: int, rows: Iterable[Metrics]) -> None:
+        self._table.begin(label, seed, rows)
 
-def mark_launch(folder: Path) -> None:
-    """Under `torchrun`, note that the folder is this launch's, so that a restart may resume it unasked."""
-    if RESTARTS in os.environ:
-        with writing(folder):
-            (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
-            _launch_mark(folder).touch()
+    def add(self, row: Metrics) -> None:
+        self._table.add(row)
 
+    def summary_changed(self) -> None:
+        self._changes += 1
+        self.keep_up()
 
-def is_restart(folder: Path) -> bool:
-    return os.environ.get(RESTARTS, "0") != "0" and _launch_mark(folder).exists()
+    def keep_up(self) -> None:
+        if self._changes >= self._batch or time.monotonic() - self._written_at > SECONDS_BEHIND:
+            self.flush()
 
+    def flush(self) -> None:
+        if self._changes:
+            self._table.flush()
+            write_summary(self._folder, self._summary)
+            self._changes, self._written_at = 0, time.monotonic()
 
-def _launch_mark(folder: Path) -> Path:
-    launcher = psutil.Process(os.getppid())
-    return folder / "checkpoints" / f".launch-{launcher.pid}-{launcher.create_time():.0f}"
+    def write_model(self, name: str, module: nn.Module, schema: dict[str, Any] | None) -> None:
+        tensors = {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}
+        metadata = {"format": "pt", "thinwire_format": str(FORMAT), "schema": json.dumps(schema)}
+        with self._folder.replacing(name) as partial:
+            save_tensors(partial, tensors, metadata)
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:
@@ -80,40 +77,47 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     return summary
 
 
-def write_summary(folder: Path, summary: dict[str, Any]) -> None:
-    with replacing(folder / "summary.json") as partial:
-        partial.write_text(json.dumps(summary, indent=1) + "\n", "utf-8")
-
-
-def write_model(path: Path, module: nn.Module, schema: dict[str, Any] | None) -> None:
-    tensors = {name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)}
-    save_tensors(path, tensors, {"format": "pt", "thinwire_format": str(FORMAT), "schema": json.dumps(schema)})
-
-
-def safe_name(text: str) -> str:
-    """A label as part of a file name."""
-    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:60]
+def write_summary(folder: Folder, summary: dict[str, Any]) -> None:
+    folder.write("summary.json", (json.dumps(summary, indent=1) + "\n").encode())
 
 
 class MetricsFile:
-    """Written as the run goes. On resuming, each run's old rows stay until its checkpoint replaces them."""
+    """Rows are appended as they come. On resuming, each run's old rows stay until its checkpoint replaces them."""
 
-    def __init__(self, path: Path, columns: Sequence[str]) -> None:
-        self._path, self._columns = path, columns
+    def __init__(self, folder: Folder, columns: Sequence[str]) -> None:
+        self._folder, self._path, self._columns = folder, folder.path / "metrics.csv", columns
+        self._lines: dict[tuple[str, str], list[bytes]] = {}
+        self._is_current = False
+        text = self._path.read_bytes().decode("utf-8", "replace") if self._path.exists() else ""
+        for row in csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline="")):
+            line = csv_lines([[row.get(as_text(column)) for column in columns]])
+            self._lines.setdefault((row["method"], row["seed"]), []).append(line)
 
     def begin(self, label: str, seed: int, rows: Iterable[Metrics]) -> None:
-        text = self._path.read_bytes().decode("utf-8", "replace") if self._path.exists() else ""
-        old = list(csv.reader(io.StringIO(text[: text.rfind("\n") + 1], newline="")))[1:]
-        others = [cells for cells in old if cells[:2] != [as_text(label), str(seed)]]
-        with replacing(self._path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([list(map(as_text, self._columns)), *others, *map(self._cells, rows)])
+        run = as_text(label), str(seed)
+        if self._lines.pop(run, None):
+            self._is_current = False
+        self._running = self._lines[run] = []
+        self.add(*rows)
 
-    def add(self, row: Metrics) -> None:
-        with writing(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerow(self._cells(row))
+    def add(self, *rows: Metrics) -> None:
+        lines = csv_lines([as_text(row["method"]), *map(row.get, self._columns[1:])] for row in rows)
+        self._running.append(lines)
+        if self._is_current:
+            with writing(self._path), self._path.open("ab") as file:
+                file.write(lines)
 
-    def _cells(self, row: Metrics) -> list[Any]:
-        return [as_text(row["method"]), *(row.get(column) for column in self._columns[1:])]
+    def flush(self) -> None:
+        if not self._is_current:
+            body = (line for lines in self._lines.values() for line in lines)
+            self._folder.write("metrics.csv", b"".join([csv_lines([map(as_text, self._columns)]), *body]))
+            self._is_current = True
+
+
+def csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO(newline="")
+    csv.writer(text).writerows(rows)
+    return text.getvalue().encode()
 
 
 def as_text(label: str) -> str:

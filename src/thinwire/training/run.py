@@ -16,6 +16,7 @@ from thinwire.objectives.flat import saved_buffers, trained_parameters
 from thinwire.stepsizes.step_size import StepSize
 from thinwire.training import state
 from thinwire.training.evaluation import Evaluator, Metrics
+from thinwire.training.explosions import explosion
 from thinwire.training.stage import Stage
 from thinwire.training.stopwatch import Stopwatch
 
@@ -87,10 +88,9 @@ class Run:
         traffic, row = self.team.traffic, self._costs()
         with_mean = self.settings.mean_model or self.step == self.steps
         metrics = self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)
-        if not math.isfinite(metrics["local_loss"]):
-            self.divergence = f"the loss is not finite at step {self.step}. {remedy(self.method)}"
-        self.evaluation_bytes += self.team.traffic - traffic
         self.rows.append(row | metrics)
+        self.judge()
+        self.evaluation_bytes += self.team.traffic - traffic
         return self.rows[-1]
 
     @torch.no_grad()
@@ -149,6 +149,20 @@ class Run:
         network.rounds = network.rounds_done = saved["rounds"]
         totals = [counts[key] * self.team.leads for key in ("bytes", "bytes_down", "samples", "evaluation_bytes")]
         network.bytes_sent, network.bytes_down, self.objective.samples, self.evaluation_bytes = totals
+
+    @torch.no_grad()
+    def judge(self) -> None:
+        """Note a divergence that the rows show. The newest must be this step's."""
+        fault, row = None, self.rows[-1]
+        if not all(math.isfinite(row.get(column, 0.0)) for column in ("loss", "local_loss")):
+            fault = f"the loss is not finite at step {self.step}"
+        elif self.step == self.steps:
+            fault = explosion(self.rows, self.stage.task.agents, self._mean_norm)
+        if fault:
+            self.divergence = f"{fault}. {remedy(self.method)}"
+
+    def _mean_norm(self) -> float:
+        return float(self.evaluator.mean_model(self.x)[0].double().norm())
 
     def _costs(self) -> Metrics:
         agents, counts = self.stage.task.agents, self.counts()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -89,11 +90,12 @@ def run(
     job = Job(
         stage, methods, checked, described, team, folder, resume, overwrite, make_display(progress and team.leads)
     )
-    job.check_start()
-    ended = {(label, seed): model for label, seed, model in job.train()}
-    if folder and team.leads:
-        from thinwire.report import write_report
+    with closing(job):
+        job.check_start()
+        ended = {(label, seed): model for label, seed, model in job.train()}
+        if folder:
+            from thinwire.report import write_report
 
-        write_report([folder], folder)
+            team.wait_for_lead(lambda: write_report([folder], folder))
     models = {key: model for key, model in ended.items() if model is not None}
     return Result(job.rows, job.summary, models, "finished" if len(models) == len(ended) else "diverged")

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, StrictInt, field_validator, model_validator
+from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
+from pydantic_core import to_jsonable_python
 
 from thinwire.errors import InputError, unknown
 from thinwire.methods.base import Count
@@ -82,7 +83,7 @@ class RunSettings(Settings):
 def differences(ours: Any, theirs: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
     """Each dotted key at which two JSON values differ, with its two values."""
     if isinstance(ours, list) and isinstance(theirs, list) and key == "method":
-        ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
+        ours, theirs = _by_place(ours), _by_place(theirs)
     if isinstance(ours, dict) and isinstance(theirs, dict):
         for name in ours | theirs:
             yield from differences(ours.get(name), theirs.get(name), f"{key}.{name}".lstrip("."))
@@ -98,22 +99,55 @@ def require_agreement(settings: dict[str, Any], team: Team) -> None:
                 raise InputError(f"ranks differ in {key}: {_short(ours)} at rank 0, {_short(other)} at rank {rank}")
 
 
-def require_unchanged(saved: dict[str, Any], settings: dict[str, Any]) -> None:
+def require_unchanged(
+    saved: dict[str, Any], given: dict[str, Any], defaults: dict[str, Any], kept: dict[str, Any]
+) -> None:
+    """A key that `saved` lacks is newer than the saved run, which therefore had its default.
+
+    `kept` has, by dotted key, the values of settings that `given` leaves open. To have had those is no change.
+    """
     free = ("steps", "checkpoint_every", "device", "timeout", "title", "report")
-    for key, before, now in differences(saved, _within(settings, saved)):
-        if key.partition(".")[0] not in free and not key.endswith(".steps"):
+    given = given | {"method": _by_place(given["method"])}
+    if isinstance(saved["method"], dict):  # a checkpoint has only its own method, under its place
+        given["method"] = {place: given["method"].get(place) for place in saved["method"]}
+    else:
+        saved = saved | {"method": dict.fromkeys(given["method"]) | _by_place(saved["method"])}
+    # A fingerprint has no default: one that was not taken cannot be compared.
+    defaults = defaults | {"method": _by_place(defaults["method"]), "problem": given["problem"]}
+    for key, before, now in differences(_filled(saved, given, defaults), given):
+        is_free = key.partition(".")[0] in free or key.endswith(".steps")
+        if not is_free and not (key in kept and kept[key] == before):
             raise InputError(
                 f"cannot resume: {key} was {_short(before)} and is now {_short(now)}. Undo that, or use a new folder"
             )
 
 
-def _within(settings: Any, saved: Any) -> Any:
-    """Without the keys that a later release has added."""
-    if isinstance(settings, dict) and isinstance(saved, dict):
-        return {key: _within(value, saved[key]) for key, value in settings.items() if key in saved}
-    if isinstance(settings, list) and isinstance(saved, list) and len(settings) == len(saved):
-        return list(map(_within, settings, saved))
-    return settings
+def defaults_of(settings: Any) -> Any:
+    """For settings, alone or in dicts and lists, the JSON that they would give with every key left out."""
+    if isinstance(settings, dict):
+        return {key: defaults_of(part) for key, part in settings.items()}
+    if isinstance(settings, list):
+        return list(map(defaults_of, settings))
+    if not isinstance(settings, BaseModel) or not isinstance(defaults := settings.model_dump(mode="json"), dict):
+        return None
+    for key in settings.model_fields_set & defaults.keys():
+        field = type(settings).model_fields[key]
+        if field.is_required():
+            defaults[key] = defaults_of(getattr(settings, key))
+        else:
+            defaults[key] = to_jsonable_python(field.get_default(call_default_factory=True), fallback=str)
+    return defaults
+
+
+def _by_place(methods: list[Any]) -> dict[str, Any]:
+    return {str(place): method for place, method in enumerate(methods)}
+
+
+def _filled(saved: Any, given: Any, defaults: Any) -> Any:
+    if not all(isinstance(part, dict) for part in (saved, given, defaults)):
+        return saved
+    missing = {key: defaults.get(key) for key in given.keys() - saved.keys()}
+    return missing | {key: _filled(value, given.get(key), defaults.get(key)) for key, value in saved.items()}
 
 
 def _short(value: Any) -> str:

@@ -9,10 +9,13 @@ from thinwire.experiments.experiment import Experiment, load_experiments
 from thinwire.experiments.papers import Paper, cfgd, docom
 from thinwire.experiments.papers.findings import Findings
 from thinwire.experiments.staging import make_stage
+from thinwire.folders import Folder
 from thinwire.methods.base import Method
 from thinwire.network.team import Team
-from thinwire.report import Results, draw_panels, read_results
+from thinwire.report import Results, read_results
 from thinwire.report.columns import format_seconds
+from thinwire.report.files import KINDS
+from thinwire.report.panel import render_panels
 from thinwire.training.outputs import write_summary
 from thinwire.training.run import Run
 from thinwire.training.stage import Stage
@@ -33,6 +36,10 @@ def load_paper(paper: Paper, quick: bool, assignments: Sequence[str], cases: Seq
     if quick:
         assignments, cases = (*paper.quick, *assignments), cases or paper.quick_cases
     return load_experiments(paper.path, assignments, cases)
+
+
+def require_room_for_figure(paper: Paper, out: Path) -> None:
+    Folder(out).require_free(f"{paper.name}.{kind}" for kind in KINDS)
 
 
 def estimate_time(experiments: Mapping[str, Experiment]) -> str:
@@ -79,7 +86,9 @@ def conclude(paper: Paper, experiments: Mapping[str, Experiment], out: Path) -> 
         verdict._replace(holds=None if verdict.holds is None else bool(verdict.holds)) for verdict in findings.verdicts
     ]
     for results in cases.values():
-        write_summary(results.folder, results.summary | {"verdicts": [verdict._asdict() for verdict in verdicts]})
-    for suffix in ("pdf", "png"):
-        draw_panels(findings.panels, out / f"{paper.name}.{suffix}", findings.columns)
+        judged = results.summary | {"verdicts": [verdict._asdict() for verdict in verdicts]}
+        write_summary(Folder(results.folder), judged)
+    folder = Folder(out)
+    for kind in KINDS:
+        folder.write(f"{paper.name}.{kind}", render_panels(findings.panels, kind, findings.columns))
     return out / f"{paper.name}.png"

@@ -1,11 +1,11 @@
-"""The look that all figures share, and saving them."""
+"""The look that all figures share, and rendering them."""
 
+import io
 import logging
 import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import matplotlib.style
 from matplotlib.axes import Axes
@@ -69,7 +69,9 @@ def fit_text(text: str, width: int, lines: int = 1) -> str:
     return textwrap.fill(text, width)
 
 
-def save(figure: Figure, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+def render(figure: Figure, kind: str) -> bytes:
+    """In memory, as Matplotlib's writers do not survive a full disk."""
+    file = io.BytesIO()
     # Without a date, the same results give the same file.
-    figure.savefig(path, dpi=DPI, metadata={"CreationDate": None} if path.suffix == ".pdf" else None)
+    figure.savefig(file, format=kind, dpi=DPI, metadata={"CreationDate": None} if kind == "pdf" else None)
+    return file.getvalue()
