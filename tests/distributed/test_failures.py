@@ -71,10 +71,10 @@ def test_both_ends_of_a_cut_link_stop(experiment, tmp_path):
     with two_hosts() as hosts:
         commands = [[*host, *THINWIRE, "run", experiment, "--out", tmp_path / host[2], *options] for host in hosts]
         ranks = [start_rank(command, rank, 2, None, **store) for rank, command in enumerate(commands)]
-        began = ranks[0].stderr.readline()
+        began = any("step 0/" in line for line in ranks[0].stderr)
         finish([*hosts[0], "ip", "link", "set", "wire", "down"])
         first, second = wait_for(ranks)
-    assert ("step 0/" in began, first[0], second[0]) == (True, 1, 1), began
+    assert (began, first[0], second[0]) == (True, 1, 1)
     assert "rank 1 died, or did not answer within 20 s" in first[1]
     assert "rank 0, or the host that keeps the job's store, has died or cannot be reached" in second[1]
     assert "Traceback" not in first[1] + second[1]
