@@ -93,6 +93,14 @@ def test_overwriting_removes_all_of_ours_and_nothing_else(experiment, out, has_r
     train_file(experiment, "method.label=other", out=out, overwrite=True)
     left = {name: content for name, content in contents(out).items() if "1-other-seed-0" not in name}
     assert left == mine | {name: left[name] for name in ("metrics.csv", "summary.json")}
+    train_file(experiment, "method.label=other", out=out, resume=True)  # the copied checkpoints do not confuse it
+
+
+def test_a_table_like_ours_is_not_ours_without_a_run(experiment, out):
+    out.mkdir()
+    shutil.copy(RELEASED / "out" / "metrics.csv", out)
+    with pytest.raises(tw.InputError, match=r"metrics\.csv is in the way"):
+        train_file(experiment, out=out, overwrite=True)
 
 
 def test_a_released_folder_is_reported_and_then_overwritten(experiment, out):

@@ -10,7 +10,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from thinwire.folders.layout import model_name, run_name
+from thinwire.folders.layout import model_name, run_names
 
 OPENINGS = {"metrics.csv": b"method,seed,step,bytes_per_agent,", "summary.json": b'{\n "format": 1,\n "title": '}
 """How the files that change during a run begin."""
@@ -26,8 +26,9 @@ def is_running_file(path: Path) -> bool:
 
 def recognise(folder: Path) -> Iterator[str]:
     """The names of thinwire's files, and of its runs' folders of checkpoints."""
-    yield from (name for name in OPENINGS if is_running_file(folder / name))
-    for run in _runs(folder):
+    runs = sorted(_runs(folder))
+    yield from (name for name in OPENINGS if runs and is_running_file(folder / name))
+    for run in runs:
         yield f"checkpoints/{run}"
         if "thinwire_format" in _header(folder / model_name(run)):
             yield model_name(run)
@@ -43,9 +44,7 @@ def _runs(folder: Path) -> set[str]:
     runs = set()
     for text in {json.dumps(_summary(folder / "summary.json").get("given")), *settings}:
         with suppress(ValueError, LookupError, TypeError, AttributeError):
-            given = json.loads(text)
-            methods = enumerate(given["method"]) if isinstance(given["method"], list) else given["method"].items()
-            runs |= {run_name(int(i), method["label"], seed) for i, method in methods for seed in given["seeds"]}
+            runs |= run_names(json.loads(text))
     return runs
 
 

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 PRIVATE = ".thinwire"
 """Holds the record of thinwire's files, and the locks."""
@@ -14,6 +15,13 @@ def run_name(index: int, label: str, seed: int) -> str:
     """Names a run's model and its folder of checkpoints. `index` is the method's place, from 0."""
     plain = re.sub(r"[^a-z0-9]+", "-", label.lower()).strip("-")[:60]
     return f"{index + 1}-{plain}-seed-{seed}"
+
+
+def run_names(settings: dict[str, Any]) -> set[str]:
+    """Of saved settings, which have a list of methods, or in a checkpoint one method under its place."""
+    methods = settings["method"]
+    places = enumerate(methods) if isinstance(methods, list) else methods.items()
+    return {run_name(int(place), method["label"], seed) for place, method in places for seed in settings["seeds"]}
 
 
 def model_name(run: str) -> str:

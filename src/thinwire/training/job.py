@@ -20,13 +20,13 @@ from thinwire.folders.layout import RESULTS, model_name, run_name
 from thinwire.methods.base import Method
 from thinwire.network.team import Team
 from thinwire.training import claims, outputs
-from thinwire.training.automatic import automatic_values, pinned
+from thinwire.training.attempts import Attempts
+from thinwire.training.automatic import automatic_values
 from thinwire.training.checkpoints import Checkpoints, Origin, saved_origins
 from thinwire.training.evaluation import Metrics
-from thinwire.training.migrations import as_first_released
 from thinwire.training.progress import Display, Notes
 from thinwire.training.run import Run
-from thinwire.training.settings import RunSettings, defaults_of, require_agreement, require_unchanged
+from thinwire.training.settings import RunSettings, defaults_of, require_agreement
 from thinwire.training.stage import Stage
 from thinwire.training.summary import describe_method, describe_stage, fingerprint
 
@@ -68,7 +68,7 @@ class Job:
         self._given = json.loads(json.dumps(given | {"method": list(map(describe_method, self.methods))}))
         self._names = {seed: [run_name(*each, seed) for each in enumerate(labels)] for seed in self.settings.seeds}
         self._runs = [name for names in self._names.values() for name in names]
-        self._origins: list[tuple[str, Origin]] = []
+        self._attempts = Attempts()
         self._outputs: outputs.Outputs | None = None
         self._lock = ExitStack()
 
@@ -85,7 +85,7 @@ class Job:
     def train(self) -> Iterator[tuple[str, int, nn.Module | None]]:
         """Yields each run's label, seed and model as it ends. A run that diverged has no model."""
         if self.out and self.resume:
-            self._origins = saved_origins(self.out / "checkpoints", self.team)
+            self._attempts = Attempts(saved_origins(self.out / "checkpoints", self.team))
         log.addFilter(self._notes)
         try:
             for seed in self.settings.seeds:
@@ -108,21 +108,10 @@ class Job:
             if self._outputs:
                 self._outputs.flush()
 
-    @property
-    def _began_in_format_one(self) -> bool:
-        return any(origin.automatic is None for _, origin in self._origins)
-
     def _prepare(self, stage: Stage) -> list[tuple[Method, list[str]]]:
-        """Each method, with the notes that it gave. A run that is resumed keeps its automatic settings."""
-        prepared, automatic = [], {name: origin.automatic for name, origin in self._origins}
-        is_old = self._began_in_format_one
-        for method, name in zip(self.methods, self._names[stage.seed], strict=True):
-            if (saved := automatic.get(name)) is not None:
-                method = pinned(method, saved)
-            elif is_old:
-                method = as_first_released(method, stage.network())
-            prepared.append((stage.prepare(method), self._take_notes()))
-        return prepared
+        """Each method, with the notes that it gave."""
+        runs = zip(self._names[stage.seed], self.methods, strict=True)
+        return [(stage.prepare(self._attempts.continued(*run, stage)), self._take_notes()) for run in runs]
 
     def _open(self, stage: Stage, prepared: list[Method]) -> None:
         """No result is written or removed until every setting has passed."""
@@ -137,7 +126,9 @@ class Job:
                 claims.require_fit_for_runs(folder, self._runs, resume=self.resume, overwrite=self.overwrite)
             if self.out and self.resume:
                 earlier = outputs.read_summary(self.out)
-                self._require_unchanged(earlier, prepared)
+                defaults = defaults_of(self.settings) | defaults_of(self.described | {"method": list(self.methods)})
+                methods = list(zip(self.methods, prepared, strict=True))
+                self._attempts.require_unchanged(earlier, self._given, defaults, methods)
         with self.team.sharing_errors():
             if folder and not self.resume:
                 folder.clear(RESULTS)
@@ -148,15 +139,6 @@ class Job:
         self._describe(stage, prepared, earlier)
         if folder and self.team.leads:
             self._outputs = outputs.Outputs(folder, self.summary, self.columns, len(self._runs))
-
-    def _require_unchanged(self, summary: dict[str, Any] | None, prepared: list[Method]) -> None:
-        defaults = defaults_of(self.settings) | defaults_of(self.described | {"method": list(self.methods)})
-        kept = {}
-        if self._began_in_format_one:  # where some settings that are now automatic had fixed defaults
-            for index, values in enumerate(map(automatic_values, self.methods, prepared)):
-                kept |= {f"method.{index}.{key}": value for key, value in values.items()}
-        for saved in filter(None, [(summary or {}).get("given"), *(origin.settings for _, origin in self._origins)]):
-            require_unchanged(saved, self._given, defaults, kept)
 
     def _describe(self, stage: Stage, prepared: list[Method], earlier: dict[str, Any] | None) -> None:
         filled = {"eval_every": self.settings.interval(self.settings.steps), "dtype": str(stage.task.dtype)[6:]}
