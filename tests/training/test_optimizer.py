@@ -96,6 +96,15 @@ def test_a_saved_state_continues_exactly(method, dtype):
     assert train(fresh, resumed, range(5, 10)) == train(model, optimizer, range(5, 10))
 
 
+def test_a_loaded_state_keeps_its_automatic_settings_unless_the_compressor_changed():
+    state = tw.Optimizer(network(), tw.DoCoM(lr=0.1)).state_dict()
+    state["thinwire"]["automatic"]["consensus_step"] = 0.123
+    for compressor, expected in (("top-k:5%", 0.123), ("none", 1)):
+        optimizer = tw.Optimizer(network(), tw.DoCoM(lr=0.1, compressor=compressor))
+        optimizer.load_state_dict(state)
+        assert optimizer.state_dict()["thinwire"]["automatic"]["consensus_step"] == expected
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 def test_a_change_to_the_weights_between_steps_is_kept(dtype):
     model = network(dtype)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from thinwire import kernels
-from thinwire.compressors import Context
+from thinwire.compressors import Compressor, Context
 from thinwire.errors import InputError, RunError
 from thinwire.methods.base import Method
 from thinwire.network.graph import Graph
@@ -28,15 +28,17 @@ from thinwire.objectives.flat import (
     varying_buffers,
 )
 from thinwire.training import state
+from thinwire.training.automatic import automatic_values, pinned
 from thinwire.training.groups import Groups, group_defaults
 from thinwire.training.loop_faults import SCALED, refuse_ddp, watched
+from thinwire.training.migrations import as_first_released
 from thinwire.training.run import CHECK_EVERY, periodic_check, remedy
 from thinwire.training.settings import require_agreement
 from thinwire.training.summary import describe_method
 
 log = logging.getLogger("thinwire")
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -93,10 +95,7 @@ class Optimizer(torch.optim.Optimizer):
         self._groups().settings(method)
         context = Context(objective.shapes, objective.dtype)
         self._network = Network(self._team.size, graph, context, objective.device, seed, self._team)
-        try:
-            self._method = method.prepare(self._layout.flatten(objective.dtype)[None], objective, self._network)
-        except InputError as error:
-            raise InputError(f"{method.name}: {error}") from None
+        self._given, self._method = method, self._prepared(method)
         self._state: Any = None
         self._step, self._is_watching, self._is_midway = 0, True, False
 
@@ -153,6 +152,7 @@ class Optimizer(torch.optim.Optimizer):
             "step": self._step,
             "bytes_sent": self.bytes_sent,
             "rank": self._team.rank,
+            "automatic": automatic_values(self._given, self._method),
         }
         ours |= {"settings": json.dumps(self._described), "state": self._state and state.flatten(self._state)}
         return super().state_dict() | {"thinwire": copy.deepcopy(ours)}
@@ -168,7 +168,7 @@ class Optimizer(torch.optim.Optimizer):
         super().load_state_dict({key: value for key, value in state_dict.items() if key != "thinwire"})
         for group in self.param_groups:  # an older state has fewer keys
             group.update(self.defaults | group)
-        self._is_midway = False
+        self._is_midway, self._method = False, self._prepared(self._continued(ours))
         self._state, self._step = None, ours["step"]
         self._network.faults.fill_(NO_FAULT)
         if ours["state"]:
@@ -197,6 +197,20 @@ class Optimizer(torch.optim.Optimizer):
             raise InputError("this state was saved on another graph, or with another number of ranks")
         if saved["rank"] != self._team.rank:
             raise InputError(f"rank {self._team.rank} was given rank {saved['rank']}'s state. Each must load its own")
+
+    def _continued(self, saved: dict[str, Any]) -> Method:
+        """The unprepared method, with the automatic settings that the saved run had for these compressors."""
+        if saved["format"] == 1:
+            return as_first_released(self._given, self._network)
+        before = json.loads(saved["settings"])["method"]
+        is_alike = all(before.get(key) == str(value) for key, value in self._given if isinstance(value, Compressor))
+        return pinned(self._given, saved["automatic"]) if is_alike else self._given
+
+    def _prepared(self, method: Method) -> Method:
+        try:
+            return method.prepare(self._layout.flatten(self._objective.dtype)[None], self._objective, self._network)
+        except InputError as error:
+            raise InputError(f"{method.name}: {error}") from None
 
     def _require_steppable(self, closure: Closure | None) -> None:
         if hasattr(self, "grad_scale"):
