@@ -6,15 +6,15 @@ from pathlib import Path
 
 from thinwire.experiments.experiment import make_experiment
 from thinwire.experiments.staging import make_stage
-from thinwire.network.team import Team
 from thinwire.training.run import Run
+from thinwire.transport.collectives import Collectives
 
 
 def stage_of(source, agents, partition, model, method, **settings):
     data = {"source": source, "agents": agents, "partition": partition}
     document = {"steps": 10**6, "data": data, "model": model, "network": {"topology": "ring"}, "method": [method]}
     experiment = make_experiment(document | settings, Path(__file__))
-    stage = make_stage(experiment, 0, Team())
+    stage = make_stage(experiment, 0, Collectives())
     return stage, stage.prepare(experiment.methods[0])
 
 

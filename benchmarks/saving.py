@@ -12,9 +12,9 @@ from unittest.mock import patch
 
 from thinwire.experiments.experiment import make_experiment
 from thinwire.experiments.staging import make_job
-from thinwire.network.team import Team
 from thinwire.training.checkpoints import Checkpoints
 from thinwire.training.outputs import Outputs
+from thinwire.transport.collectives import Collectives
 
 CHECKPOINT_EVERY = 100
 EXPERIMENT = {
@@ -42,7 +42,7 @@ def seconds_saving(evaluations):
     experiment = make_experiment(EXPERIMENT | {"steps": evaluations}, Path(__file__))
     with (
         tempfile.TemporaryDirectory() as out,
-        closing(make_job(experiment, Team(), Path(out))) as job,
+        closing(make_job(experiment, Collectives(), Path(out))) as job,
         timing(Checkpoints, "save", checkpoints),
         timing(Outputs, "add", results),
         timing(Outputs, "flush", results),

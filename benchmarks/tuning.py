@@ -10,14 +10,14 @@ from pathlib import Path
 from thinwire.experiments.experiment import load_experiments, make_experiment
 from thinwire.experiments.staging import make_stage
 from thinwire.experiments.tuning import tune_experiment
-from thinwire.network.team import Team
 from thinwire.report import Target
 from thinwire.training.run import Run
+from thinwire.transport.collectives import Collectives
 
 
 def grid(experiment):
     """Each point runs until it has sent as much as the best so far."""
-    stage, target, best = make_stage(experiment, 0, Team()), Target.parse(experiment.report.target), float("inf")
+    stage, target, best = make_stage(experiment, 0, Collectives()), Target.parse(experiment.report.target), float("inf")
     for method in experiment.methods:
         run, row = Run(stage.prepare(method), stage), {"bytes_per_agent": 0}
         while not (run.is_over or target.met_by(row) or row["bytes_per_agent"] >= best):

@@ -15,11 +15,11 @@ import torch
 import thinwire as tw
 from thinwire.experiments.experiment import load_experiments
 from thinwire.experiments.staging import make_job
-from thinwire.network.team import Team
 from thinwire.objectives.problem import make_task
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings
 from thinwire.training.stage import Stage
+from thinwire.transport.collectives import Collectives
 
 ROOT = Path(__file__).parents[1]
 TINY = ROOT / "tests" / "vectors" / "tiny.libsvm"
@@ -44,7 +44,7 @@ def write_experiment(folder, **changes):
 
 
 def train_file(path, *assignments, case="", out=None, **options):
-    job = make_job(load_experiments(path, assignments)[case], Team(), out, **options)
+    job = make_job(load_experiments(path, assignments)[case], Collectives(), out, **options)
     with closing(job):
         job.check_start()
         job.models = [model for *_, model in job.train()]
@@ -52,8 +52,8 @@ def train_file(path, *assignments, case="", out=None, **options):
 
 
 def make_stage(problem, graph="ring", dtype=torch.float64, seed=0, **settings):
-    task = make_task(problem, Team(), seed, dtype)
-    return Stage(task, tw.Graph(graph, task.agents), RunSettings(**{"steps": 100, **settings}), seed, Team())
+    task = make_task(problem, Collectives(), seed, dtype)
+    return Stage(task, tw.Graph(graph, task.agents), RunSettings(**{"steps": 100, **settings}), seed, Collectives())
 
 
 def start_run(method, stage):

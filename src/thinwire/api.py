@@ -3,6 +3,12 @@
 
 from thinwire.compressors import Compressor, Context
 from thinwire.errors import InputError, RunError
+from thinwire.exchange.gossip import CompressedGossip
+from thinwire.exchange.network import Network
+from thinwire.exchange.uplink import Uplink
+from thinwire.frontends.optimizer import Optimizer
+from thinwire.frontends.run import Result, run
+from thinwire.graphs.graph import Graph, ring
 from thinwire.methods import (
     BEER,
     CEDAS,
@@ -24,12 +30,6 @@ from thinwire.methods import (
 )
 from thinwire.methods.base import Method, State
 from thinwire.methods.schedule import Schedule
-from thinwire.network.gossip import CompressedGossip
-from thinwire.network.graph import Graph, ring
-from thinwire.network.network import Network
-from thinwire.network.uplink import Uplink
 from thinwire.objectives.fractional import fractional_gradient
 from thinwire.objectives.objective import Objective
 from thinwire.objectives.problem import Problem
-from thinwire.training.optimizer import Optimizer
-from thinwire.training.script import Result, run

@@ -12,7 +12,7 @@ import torch
 from support import THINWIRE, finish, start_rank, timeless, torchrun, train_file, two_hosts, wait_for, write_experiment
 
 import thinwire as tw
-from thinwire.network.channel import Channel
+from thinwire.exchange.channel import Channel
 from thinwire.report import read_results
 from thinwire.testing.processes import require_same_metrics
 
@@ -117,7 +117,7 @@ def test_a_folder_in_use_on_any_host_stops_all_and_a_killed_run_leaves_no_lock(e
 
 
 def test_processes_are_refused_on_windows(cli, experiment, tmp_path, monkeypatch):
-    monkeypatch.setattr("thinwire.network.launch.sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr("thinwire.transport.launch.sys", SimpleNamespace(platform="win32"))
     status, _, errors = cli("run", experiment, "--out", tmp_path / "out", "--processes", 2)
     assert (status, "--processes does not work on Windows" in errors) == (2, True)
 
@@ -183,9 +183,9 @@ def test_sites_read_their_own_files_and_listen_on_loopback(tmp_path):
 @pytest.mark.parametrize(("payload", "cause"), [(b"short", "5 bytes instead of 8"), (b"\xff" * 8, "not finite")])
 def test_a_damaged_message_names_its_sender(payload, cause):
     from thinwire.compressors import make_compressor
-    from thinwire.network.team import Team
+    from thinwire.transport.collectives import Collectives
 
-    network = tw.Network(2, None, tw.Context(((4,),), torch.float32), torch.device("cpu"), 0, Team())
+    network = tw.Network(2, None, tw.Context(((4,),), torch.float32), torch.device("cpu"), 0, Collectives())
     channel = Channel(network, make_compressor("rand-k:2"))
     with pytest.raises(tw.RunError, match=f"agent 7 sent a damaged message.*{cause}"):
         channel.decode(channel.compress(torch.ones(2, 4)), [(7, payload)])

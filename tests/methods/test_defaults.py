@@ -13,10 +13,10 @@ import thinwire as tw
 from thinwire.compressors import make_compressor
 from thinwire.experiments import staging
 from thinwire.experiments.experiment import load_experiments
-from thinwire.network.team import Team
 from thinwire.stepsizes.consensus import consensus_step
 from thinwire.training.migrations import as_first_released
 from thinwire.training.summary import describe_method
+from thinwire.transport.collectives import Collectives
 
 TREE = nx.full_rary_tree(2, 16)
 
@@ -159,7 +159,7 @@ def test_prepared_settings_are_plain_and_give_the_same_run(kind, agents):
 def test_the_first_releases_settings_are_worked_out_again(fixture):
     folder = ROOT / "tests" / "training" / fixture
     experiment = load_experiments(folder / "experiment.toml", ())[""]
-    stage = staging.make_stage(experiment, experiment.settings.seeds[0], Team())
+    stage = staging.make_stage(experiment, experiment.settings.seeds[0], Collectives())
     saved = json.loads((folder / "out" / "summary.json").read_text())["settings"]["method"]
     for method, released in zip(experiment.methods, saved, strict=True):
         found = describe_method(stage.prepare(as_first_released(method, stage.network())))

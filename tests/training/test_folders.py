@@ -13,8 +13,8 @@ from support import timeless, train_file, write_experiment
 import thinwire as tw
 from thinwire.experiments.experiment import load_experiments
 from thinwire.experiments.staging import make_job
-from thinwire.network.team import Team
 from thinwire.report import Target, read_results, write_report
+from thinwire.transport.collectives import Collectives
 
 RELEASED = Path(__file__).with_name("format-1")
 MODEL = "models/1-docom-seed-0.safetensors"
@@ -170,7 +170,7 @@ def test_a_file_in_the_way_of_a_later_case_is_refused_before_the_first(cli, tmp_
 
 
 def test_of_two_jobs_started_together_one_gets_the_folder(experiment, results, out):
-    first, second, third = (make_job(load_experiments(experiment)[""], Team(), out) for _ in range(3))
+    first, second, third = (make_job(load_experiments(experiment)[""], Collectives(), out) for _ in range(3))
     for job in (first, second, third):
         job.check_start()
     with closing(first):

@@ -6,7 +6,7 @@ import sys
 
 from thinwire.cli.commands import app
 from thinwire.errors import InputError, RunError
-from thinwire.network.launch import end_with_launcher, is_launched
+from thinwire.transport.launch import end_with_launcher, is_launched
 
 
 class _Notes(logging.Handler):

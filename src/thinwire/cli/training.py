@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from thinwire.errors import InputError
-from thinwire.network.launch import is_launched, launch
+from thinwire.transport.launch import is_launched, launch
 
 if TYPE_CHECKING:
     from thinwire.experiments.experiment import Experiment
@@ -30,8 +30,8 @@ def train(
     """Run each case in its own folder, then `finish` at rank 0. Tells every rank whether all runs finished."""
     from thinwire.experiments.experiment import naming
     from thinwire.experiments.staging import make_job
-    from thinwire.network.processes import join
     from thinwire.training.progress import make_display
+    from thinwire.transport.gloo import join
 
     if resume and overwrite:
         raise InputError("--resume continues the results and --overwrite replaces them. Choose one")

@@ -2,8 +2,8 @@
 
 from thinwire.compressors import COMPRESSORS
 from thinwire.data import NAMED_SETS, PARTITIONS
+from thinwire.graphs.topologies import TOPOLOGIES
 from thinwire.methods import METHODS
-from thinwire.network.topologies import TOPOLOGIES
 from thinwire.objectives.models import MODELS
 
 

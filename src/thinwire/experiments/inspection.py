@@ -13,19 +13,19 @@ from thinwire.methods.gossip.cedas import CEDAS
 from thinwire.methods.gossip.detag import DeTAG
 from thinwire.methods.gossip.docom import DoCoM
 from thinwire.methods.server.matrix import MatrixMethod
-from thinwire.network.team import Team
 from thinwire.objectives.logistic import LogisticSmoothness
 from thinwire.stepsizes.gossip_theory import docom_limits
 from thinwire.stepsizes.sketch import sketches
 from thinwire.stepsizes.step_size import GUARANTEE_ENDS, largest_smoothness
 from thinwire.training.run import Run
 from thinwire.training.stage import Stage
+from thinwire.transport.collectives import Collectives
 
 Facts = dict[str, str]
 
 
 def inspect_experiment(experiment: Experiment) -> Iterator[tuple[str, Facts]]:
-    stage = make_stage(experiment, experiment.settings.seeds[0], Team())
+    stage = make_stage(experiment, experiment.settings.seeds[0], Collectives())
     yield experiment.title, _setting(stage)
     for method in map(stage.prepare, experiment.methods):
         facts = _costs(method, stage)

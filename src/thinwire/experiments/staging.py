@@ -11,9 +11,8 @@ from torch import nn
 from thinwire.data import Data, Rows, Schema, load_data
 from thinwire.errors import InputError, ThinwireError
 from thinwire.experiments.experiment import Experiment
+from thinwire.graphs.graph import Graph
 from thinwire.kernels.random import seeded
-from thinwire.network.graph import Graph
-from thinwire.network.team import Team
 from thinwire.objectives.flat import trained_parameters
 from thinwire.objectives.models import Model, built_in, squared_loss
 from thinwire.objectives.problem import Task
@@ -21,21 +20,22 @@ from thinwire.objectives.shards import Pool, Separate, Shards
 from thinwire.plugins import is_plugin, load_plugin
 from thinwire.training.job import Job
 from thinwire.training.stage import Stage, require_room
+from thinwire.transport.collectives import Collectives
 
 MANY_SITES = 1000
 
 
-def make_job(experiment: Experiment, team: Team, out: Path | None, **options: Any) -> Job:
+def make_job(experiment: Experiment, team: Collectives, out: Path | None, **options: Any) -> Job:
     def stage(seed: int) -> Stage:
         return make_stage(experiment, seed, team)
 
     return Job(stage, experiment.methods, experiment.settings, experiment.described, team, out, **options)
 
 
-def make_stage(experiment: Experiment, seed: int, team: Team) -> Stage:
+def make_stage(experiment: Experiment, seed: int, team: Collectives) -> Stage:
     settings, folder, penalties = experiment.data, experiment.path.parent, experiment.model
     dtype = getattr(torch, experiment.settings.dtype or "float32")
-    with team.sharing_errors():
+    with team.barrier():
         if (
             settings.agents and settings.agents > MANY_SITES and is_plugin(settings.source)
         ):  # ask one before asking them all

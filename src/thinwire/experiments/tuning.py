@@ -23,7 +23,6 @@ from thinwire.folders import Folder
 from thinwire.folders.layout import TUNING
 from thinwire.methods.base import Method
 from thinwire.methods.schedule import Schedule
-from thinwire.network.team import Team
 from thinwire.plugins import is_plugin
 from thinwire.report import Table as Printable
 from thinwire.report import Target
@@ -33,6 +32,7 @@ from thinwire.training.outputs import as_text, csv_lines
 from thinwire.training.progress import Notes
 from thinwire.training.run import Run
 from thinwire.training.stage import Stage
+from thinwire.transport.collectives import Collectives
 
 GOALS = {"loss": "loss", "bytes": "bytes_per_agent", "seconds": "seconds"}
 DIVERGED = 1000.0  # scores are logarithms, so this is worse than any
@@ -57,13 +57,13 @@ def tune_experiment(
     if goal != "loss" and not target:
         raise InputError(f"the goal {goal} needs a target to reach, such as --target 'accuracy>=0.9'")
     _free_folder(out, overwrite)
-    stage = make_stage(experiment, experiment.settings.seeds[0], Team())
+    stage = make_stage(experiment, experiment.settings.seeds[0], Collectives())
     stage.check_data()
     given = [table for method in tables(experiment.document, "method") for table in swept(method)]
     searches = [Search(table, experiment.path.parent, stage, GOALS[goal], target, compression) for table in given]
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     logging.getLogger("thinwire").addFilter(Notes(shown=True))
-    with locked(out, Team(), "tune"):
+    with locked(out, Collectives(), "tune"):
         folder = _free_folder(out, overwrite)  # again, as another search may have had it since
         with suppress(KeyboardInterrupt):  # keep what has been found
             for done, search in enumerate(searches):

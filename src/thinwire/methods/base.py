@@ -9,7 +9,7 @@ from torch import Tensor
 
 from thinwire.compressors import Compressor
 from thinwire.errors import InputError
-from thinwire.network.network import Network
+from thinwire.exchange.network import Network
 from thinwire.objectives.objective import Objective
 from thinwire.settings import Settings
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.errors import InputError
-from thinwire.network.team import Team, raw_bytes
+from thinwire.transport.collectives import Collectives, raw_bytes
 
 
 class Layout:
@@ -90,7 +90,7 @@ def saved_buffers(module: nn.Module) -> Layout:
     return Layout({name: buffer for name, buffer in module.named_buffers() if name in saved})
 
 
-def varying_buffers(module: nn.Module, team: Team) -> Layout:
+def varying_buffers(module: nn.Module, team: Collectives) -> Layout:
     """The saved buffers, and those others that have one shape but not the same values at every process."""
     saved = saved_buffers(module).tensors
     unsaved = {
@@ -106,7 +106,7 @@ def varying_buffers(module: nn.Module, team: Team) -> Layout:
     return Layout(saved)
 
 
-def mean_buffers(buffers: Layout, rows: Tensor, agents: int, team: Team) -> Tensor:
+def mean_buffers(buffers: Layout, rows: Tensor, agents: int, team: Collectives) -> Tensor:
     """The buffers of the mean model, from the local agents' float64 `rows`.
 
     A running variance also takes in the spread of the agents' running means, which makes it that of the pooled data.
@@ -126,7 +126,7 @@ def mean_buffers(buffers: Layout, rows: Tensor, agents: int, team: Team) -> Tens
 
 
 @torch.no_grad()
-def start_alike(module: nn.Module, team: Team, only_if_weights_differ: bool = False) -> list[str]:
+def start_alike(module: nn.Module, team: Collectives, only_if_weights_differ: bool = False) -> list[str]:
     """Give every process rank 0's weights and buffers. Sends only the tensors that differ, and returns their names."""
     if team.size == 1:
         return []

@@ -14,11 +14,11 @@ from thinwire.data import Schema
 from thinwire.data.rows import gather_lists
 from thinwire.errors import InputError
 from thinwire.kernels.random import seeded
-from thinwire.network.team import Team
 from thinwire.objectives.copying import Memo, copy_measure, copy_module
 from thinwire.objectives.flat import require_usable
 from thinwire.objectives.models import Loss, built_in
 from thinwire.objectives.shards import Pool, Separate, Shards, is_pair, make_shards
+from thinwire.transport.collectives import Collectives
 
 Metric = Callable[[Any, Any], Tensor | float]
 MOST_CLASSES = 10**6
@@ -107,7 +107,7 @@ def count_agents(problem: Problem) -> int:
     return int(problem.agents or 0) if callable(problem.shards) else len(problem.shards)
 
 
-def make_task(problem: Problem, team: Team, seed: int, dtype: torch.dtype | None) -> Task:
+def make_task(problem: Problem, team: Collectives, seed: int, dtype: torch.dtype | None) -> Task:
     agents, model, test = count_agents(problem), problem.model, problem.test
     local = team.block(agents)
     if dtype is None:
@@ -137,7 +137,7 @@ def make_task(problem: Problem, team: Team, seed: int, dtype: torch.dtype | None
     return Task(module, loss, agents, train, tests, shared, dtype, *objective, metrics, link, schema, originals)
 
 
-def _require_same_columns(sets: list[tuple[Shards, list[Any]]], team: Team) -> None:
+def _require_same_columns(sets: list[tuple[Shards, list[Any]]], team: Collectives) -> None:
     """A data frame's columns become inputs by their place, so another order would be read as other data."""
     ours: dict[tuple[str, ...], str] = {}
     for shards, given in sets:
@@ -147,7 +147,7 @@ def _require_same_columns(sets: list[tuple[Shards, list[Any]]], team: Team) -> N
     _require_alike(ours, "the columns", team)
 
 
-def _require_alike(ours: dict[tuple[Any, ...], str], what: str, team: Team) -> None:
+def _require_alike(ours: dict[tuple[Any, ...], str], what: str, team: Collectives) -> None:
     """`ours` has each value that occurs here, with the name of the first shard that has it."""
     found = gather_lists(team.gather, list(ours.items()))
     for value, name in found[1:]:
@@ -155,7 +155,7 @@ def _require_alike(ours: dict[tuple[Any, ...], str], what: str, team: Team) -> N
             raise InputError(f"{name} has {what} {tuple(value)}, but {found[0][1]} has {tuple(found[0][0])}")
 
 
-def _describe(sets: list[Shards], team: Team) -> Schema:
+def _describe(sets: list[Shards], team: Collectives) -> Schema:
     """Targets that are all whole numbers are classes, whatever their type."""
     shapes: dict[tuple[int, ...], str] = {}
     for shards in sets:

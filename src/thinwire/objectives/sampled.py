@@ -11,12 +11,12 @@ from torch import Tensor
 from thinwire.data.rows import gather_lists
 from thinwire.errors import InputError
 from thinwire.kernels import random
-from thinwire.network.team import Team
 from thinwire.objectives.diagnosis import bad_row, naming_bad_rows
 from thinwire.objectives.objective import BatchSize, Objective
 from thinwire.objectives.problem import Task
 from thinwire.objectives.replica import Replica
 from thinwire.objectives.smoothness import GivenSmoothness, Smoothness, estimate_curvature
+from thinwire.transport.collectives import Collectives
 
 CURVATURE_ROWS = 512
 
@@ -33,7 +33,7 @@ class Scores:
 
 
 class SampledObjective(Objective):
-    def __init__(self, task: Task, team: Team, seed: int, device: torch.device, cyclic: bool) -> None:
+    def __init__(self, task: Task, team: Collectives, seed: int, device: torch.device, cyclic: bool) -> None:
         self.task, self.seed, self.device, self.dtype, self._cyclic = task, seed, device, task.dtype, cyclic
         self.local, self.sizes = team.block(task.agents), task.train.sizes
         self.all_sizes = gather_lists(team.gather, self.sizes.tolist())

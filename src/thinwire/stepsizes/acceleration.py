@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from thinwire.network.graph import Graph
+from thinwire.graphs.graph import Graph
 
 MOST_OVERSHOOT = 0.8  # gradient tracking allows an lr in proportion to (1 - overshoot)²
 

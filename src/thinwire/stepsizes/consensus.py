@@ -14,8 +14,8 @@ import torch
 from thinwire.compressors import Compressor, Context
 from thinwire.compressors.cosine import Cosine
 from thinwire.compressors.per_tensor import PerTensor
+from thinwire.graphs.graph import Graph
 from thinwire.kernels import random
-from thinwire.network.graph import Graph
 
 
 class Probe(NamedTuple):

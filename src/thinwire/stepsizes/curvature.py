@@ -9,9 +9,9 @@ from torch import Tensor
 
 from thinwire.errors import InputError
 from thinwire.memory import require_memory
-from thinwire.network.team import Service
 from thinwire.objectives.smoothness import Smoothness, lowest
 from thinwire.stepsizes.matrix import Matrix
+from thinwire.transport.collectives import Service
 
 DENSE_UP_TO = 500  # beyond this size, matrices are formed only for the rules that need them
 DENSE_COPIES = 12

@@ -11,8 +11,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from thinwire.errors import InputError
-from thinwire.network.network import Network
-from thinwire.network.team import Service, Tensors
+from thinwire.exchange.network import Network
 from thinwire.objectives.fractional import Caputo
 from thinwire.objectives.objective import Objective
 from thinwire.stepsizes.curvature import Curvature, ScalarCurvature, serve
@@ -20,6 +19,7 @@ from thinwire.stepsizes.matrix import Matrix
 from thinwire.stepsizes.optimal import optimal_alone, optimal_among
 from thinwire.stepsizes.rules import POWERS, Blocks, Rules, det_root
 from thinwire.stepsizes.sketch import Sketch
+from thinwire.transport.collectives import Service, Tensors
 
 log = logging.getLogger("thinwire")
 
@@ -88,7 +88,7 @@ def choose_step_size(request: Request, x: Tensor, objective: Objective, network:
     layerwise = len(request.sketches) > 1
     if request.lr and request.preconditioner in ("scalar", "identity") and not layerwise:
         return given_step_size(request.lr, request.scale, x)
-    with network.team.sharing_errors():
+    with network.team.barrier():
         smoothness = objective.smoothness(x, layerwise)
     kind = ScalarCurvature if request.preconditioner == "scalar" else Curvature
     dense = request.preconditioner in (*POWERS, "optimal")

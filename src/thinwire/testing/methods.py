@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from thinwire.exchange.gossip import CompressedGossip
+from thinwire.graphs.graph import ring
 from thinwire.methods.base import Method
-from thinwire.network.gossip import CompressedGossip
-from thinwire.network.graph import ring
-from thinwire.network.team import Team
 from thinwire.objectives.problem import Problem, make_task
 from thinwire.testing.problem import L2, optimum, require, shards
 from thinwire.training import state
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings
 from thinwire.training.stage import Stage
+from thinwire.transport.collectives import Collectives
 
 
 def check_method(
@@ -80,8 +80,8 @@ def _opposed_gradients() -> Problem:
 
 
 def _start(method: Method, problem: Problem, steps: int, batch_size: int | str) -> Run:
-    task = make_task(problem, Team(), 0, torch.float64)
-    stage = Stage(task, ring(task.agents), RunSettings(steps=steps, eval_every=steps), 0, Team())
+    task = make_task(problem, Collectives(), 0, torch.float64)
+    stage = Stage(task, ring(task.agents), RunSettings(steps=steps, eval_every=steps), 0, Collectives())
     return Run(stage.prepare(method.model_copy(update={"batch_size": batch_size, "steps": None})), stage)
 
 

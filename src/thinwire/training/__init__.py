@@ -1,1 +1,1 @@
-"""Running methods: the loop, metrics, checkpoints, outputs, and the optimizer for a user's own loop."""
+"""Running methods: the stepper, metrics, checkpoints and the results folder."""

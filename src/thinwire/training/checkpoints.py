@@ -18,10 +18,10 @@ from torch import Tensor
 
 from thinwire.errors import InputError
 from thinwire.folders.writing import replacing
-from thinwire.network.team import Team, pack, raw_bytes, unpack
 from thinwire.training.files import save_tensors
 from thinwire.training.journal import Journal, read_journal
 from thinwire.training.state import Flat
+from thinwire.transport.collectives import Collectives, pack, raw_bytes, unpack
 
 log = logging.getLogger("thinwire")
 
@@ -58,7 +58,7 @@ class Origin(NamedTuple):
 class Checkpoints:
     """Those of one run. The two newest are kept."""
 
-    def __init__(self, folder: Path, agents: int, origin: Origin, team: Team) -> None:
+    def __init__(self, folder: Path, agents: int, origin: Origin, team: Collectives) -> None:
         self._folder, self._agents, self._origin, self._team = folder, agents, origin, team
         self._newest, self._newest_journal = -1, 0
         self._begin_journal(0)
@@ -67,7 +67,7 @@ class Checkpoints:
         team, step = self._team, snapshot["step"]
         tensors = {name: value for name, value in snapshot.items() if isinstance(value, Tensor)}
         values = {name: value for name, value in snapshot.items() if name not in tensors and name != "rows"}
-        with team.sharing_errors():
+        with team.barrier():
             for name, tensor in tensors.items():
                 if tensor.dim() > 1 and len(tensor) != len(team.block(self._agents)):
                     raise InputError(f"{name} is a matrix without a row per agent, so it cannot be saved. Flatten it")
@@ -119,7 +119,7 @@ class Checkpoints:
                     reader = rank if part in seen[rank] else next(r for r in range(team.size) if part in seen[r])
                     plan.append((rank, reader, part, rows))
         files, fault = {}, None
-        with team.sharing_errors():
+        with team.barrier():
             try:
                 files = {part: _contents(self._folder, part) for part in {p for _, r, p, _ in plan if r == team.rank}}
             except DamagedError as error:
@@ -145,10 +145,10 @@ class DamagedError(Exception):
     pass
 
 
-def saved_origins(folder: Path, team: Team) -> list[tuple[str, Origin]]:
+def saved_origins(folder: Path, team: Collectives) -> list[tuple[str, Origin]]:
     """For each run below `folder` and each process that sees it, what its newest undamaged file says. Oldest first."""
     found = []
-    with team.sharing_errors():
+    with team.barrier():
         for run in sorted(path for path in folder.glob("*") if path.is_dir()):
             for part in sorted(_parts(run), reverse=True):
                 with suppress(DamagedError):

@@ -13,8 +13,8 @@ from thinwire.errors import InputError
 from thinwire.folders import Folder, make_lock, require_folder
 from thinwire.folders.layout import PRIVATE, RESULTS, checkpoint_files, model_name
 from thinwire.folders.writing import writing
-from thinwire.network.team import Team
 from thinwire.report.files import report_files
+from thinwire.transport.collectives import Collectives
 
 RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 
@@ -40,18 +40,18 @@ def require_fit_for_runs(folder: Folder, runs: Sequence[str], *, resume: bool, o
 
 
 @contextmanager
-def locked(folder: Path, team: Team, job: str = "run") -> Iterator[bool]:
+def locked(folder: Path, team: Collectives, job: str = "run") -> Iterator[bool]:
     """Keep other jobs out. Yields whether we hold the lock, as rank 0 and one process on each other disk do."""
     token, mark = team.gather(secrets.token_hex(8))[0], folder / PRIVATE / f"{job}.holder"
     with ExitStack() as held:
         holds = False
         for our_turn in (team.leads, not team.leads):
-            with team.sharing_errors(), writing(folder), suppress(Timeout):
+            with team.barrier(), writing(folder), suppress(Timeout):
                 if our_turn:
                     held.enter_context(make_lock(folder, job).acquire(blocking=False))
                     mark.write_text(token)
                     holds = True
-        with team.sharing_errors():
+        with team.barrier():
             if not (holds or (mark.exists() and mark.read_text() == token)):
                 raise InputError(f"another thinwire is writing to {folder}. Wait for it to end, or name another folder")
         yield holds

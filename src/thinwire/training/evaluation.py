@@ -10,16 +10,16 @@ from torch import Tensor
 
 from thinwire.data.rows import gather_lists
 from thinwire.kernels.rows import norms
-from thinwire.network.team import Team
 from thinwire.objectives.flat import mean_buffers
 from thinwire.objectives.sampled import SampledObjective, Scores
+from thinwire.transport.collectives import Collectives
 
 Metrics = dict[str, Any]
 ACCURACIES = ("accuracy", "test_accuracy")
 
 
 class Evaluator:
-    def __init__(self, objective: SampledObjective, team: Team) -> None:
+    def __init__(self, objective: SampledObjective, team: Collectives) -> None:
         self._objective, self._team, self._task = objective, team, objective.task
 
     def mean_model(self, x: Tensor) -> tuple[Tensor, Tensor]:

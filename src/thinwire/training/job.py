@@ -18,7 +18,6 @@ from thinwire.errors import InputError, RunError
 from thinwire.folders import Folder
 from thinwire.folders.layout import RESULTS, model_name, run_name
 from thinwire.methods.base import Method
-from thinwire.network.team import Team
 from thinwire.training import claims, outputs
 from thinwire.training.attempts import Attempts
 from thinwire.training.automatic import automatic_values
@@ -29,6 +28,7 @@ from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings, defaults_of, require_agreement
 from thinwire.training.stage import Stage
 from thinwire.training.summary import describe_method, describe_stage, fingerprint
+from thinwire.transport.collectives import Collectives
 
 log = logging.getLogger("thinwire")
 
@@ -50,7 +50,7 @@ class Job:
     methods: Sequence[Method]
     settings: RunSettings
     described: dict[str, Any]
-    team: Team
+    team: Collectives
     out: Path | None = None
     resume: bool = False
     overwrite: bool = False
@@ -75,7 +75,7 @@ class Job:
     def check_start(self) -> None:
         """Refuse ranks that differ, and a folder that is taken."""
         self.resume |= any(self.team.gather(bool(self.out and claims.is_restart(self.out))))
-        with self.team.sharing_errors():
+        with self.team.barrier():
             require_agreement(self._given | {"resume": self.resume, "writes results": self.out is not None}, self.team)
             if self.out:
                 claims.require_fit_for_runs(Folder(self.out), self._runs, resume=self.resume, overwrite=self.overwrite)
@@ -121,7 +121,7 @@ class Job:
         require_agreement(self._given, self.team)
         keeps_disk = self.out and self._lock.enter_context(claims.locked(self.out, self.team))
         folder, earlier = None, None
-        with self.team.sharing_errors():
+        with self.team.barrier():
             if self.out and keeps_disk:  # again, as another job may have had the folder since the start
                 folder = Folder(self.out)
                 claims.require_fit_for_runs(folder, self._runs, resume=self.resume, overwrite=self.overwrite)
@@ -130,7 +130,7 @@ class Job:
                 defaults = defaults_of(self.settings) | defaults_of(self.described | {"method": list(self.methods)})
                 methods = list(zip(self.methods, prepared, strict=True))
                 self._attempts.require_unchanged(earlier, self._given, defaults, methods)
-        with self.team.sharing_errors():
+        with self.team.barrier():
             if folder and not self.resume:
                 folder.clear(RESULTS)
             if folder:
@@ -183,7 +183,7 @@ class Job:
 
     def _restore(self, run: Run, checkpoints: Checkpoints) -> None:
         saved = checkpoints.load()
-        with self.team.sharing_errors():
+        with self.team.barrier():
             earlier = [other for other in self.summary["methods"][run.label]["runs"] if other["seed"] == run.stage.seed]
             if saved:
                 run.restore(saved)

@@ -3,12 +3,12 @@
 from typing import Any
 
 from thinwire.compressors import Compressor
+from thinwire.exchange.network import Network
 from thinwire.methods.base import Method
 from thinwire.methods.gossip.cedas import CEDAS
 from thinwire.methods.gossip.compressed import CompressedMethod, TrackingMethod
 from thinwire.methods.gossip.detag import DeTAG
 from thinwire.methods.schedule import Auto, Schedule
-from thinwire.network.network import Network
 from thinwire.stepsizes.acceleration import best_momentum
 from thinwire.stepsizes.consensus import probe
 

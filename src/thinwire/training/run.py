@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.errors import InputError
+from thinwire.exchange.network import NO_FAULT, Network
 from thinwire.kernels import random
 from thinwire.methods.base import Method
-from thinwire.network.network import NO_FAULT, Network
 from thinwire.stepsizes.step_size import StepSize
 from thinwire.training import state
 from thinwire.training.evaluation import Evaluator, Metrics

@@ -9,8 +9,8 @@ from pydantic_core import to_jsonable_python
 
 from thinwire.errors import InputError, unknown
 from thinwire.methods.base import Count
-from thinwire.network.team import Team
 from thinwire.settings import Settings
+from thinwire.transport.collectives import Collectives
 
 WORST = ("loss", "grad_norm", "accuracy", "test_accuracy")
 Seed = Annotated[StrictInt, Field(ge=0, lt=2**63)]
@@ -91,7 +91,7 @@ def differences(ours: Any, theirs: Any, key: str = "") -> Iterator[tuple[str, An
         yield key, ours, theirs
 
 
-def require_agreement(settings: dict[str, Any], team: Team) -> None:
+def require_agreement(settings: dict[str, Any], team: Collectives) -> None:
     first, *others = team.gather(settings)
     for rank, theirs in enumerate(others, 1):
         for key, ours, other in differences(first, theirs):

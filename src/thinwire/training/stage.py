@@ -10,11 +10,10 @@ from torch.nn.parameter import is_lazy
 from thinwire import kernels
 from thinwire.compressors import Context
 from thinwire.errors import InputError
+from thinwire.exchange.network import Network
+from thinwire.graphs.graph import Graph
 from thinwire.memory import require_memory
 from thinwire.methods.base import Method
-from thinwire.network.graph import Graph
-from thinwire.network.network import Network
-from thinwire.network.team import Team
 from thinwire.objectives.flat import start_alike
 from thinwire.objectives.linear import LinearObjective
 from thinwire.objectives.module import ModuleObjective
@@ -22,17 +21,18 @@ from thinwire.objectives.placing import place
 from thinwire.objectives.problem import Task
 from thinwire.objectives.shards import Pool
 from thinwire.training.settings import RunSettings
+from thinwire.transport.collectives import Collectives
 
 
 class Stage:
-    def __init__(self, task: Task, graph: Graph | None, settings: RunSettings, seed: int, team: Team) -> None:
+    def __init__(self, task: Task, graph: Graph | None, settings: RunSettings, seed: int, team: Collectives) -> None:
         self.task, self.graph, self.settings, self.seed, self.team = task, graph, settings, seed, team
         kernels.share_threads()
-        with team.sharing_errors():
+        with team.barrier():
             device = choose_device(settings.device)
             place(task, device, seed)
         start_alike(task.module, team)
-        with team.sharing_errors():
+        with team.barrier():
             if graph and graph.agents != task.agents:
                 raise InputError(f"the graph has {graph.agents} agents, but the data is shared among {task.agents}")
             # Pixels stay bytes, which the closed forms cannot read.
@@ -45,7 +45,7 @@ class Stage:
 
     def check_data(self) -> None:
         """Refuse rows that the model cannot take. It costs a pass over the data."""
-        with self.team.sharing_errors():
+        with self.team.barrier():
             self.objective.check_data()
 
     def start(self) -> Tensor:
@@ -61,7 +61,7 @@ class Stage:
         method = method.model_copy(update={"steps": method.steps or self.settings.steps})
         network = self.network()
         try:
-            with self.team.sharing_errors():
+            with self.team.barrier():
                 require_memory(self.memory_needed(method), f"training {len(network.local):,} agents", _REMEDY)
                 if method.family == "gossip":
                     _ = network.graph
@@ -84,7 +84,7 @@ class Stage:
 _REMEDY = "Use fewer agents, a smaller model or batch, or more hosts"
 
 
-def require_room(module: torch.nn.Module, agents: int, methods: Iterable[Method], team: Team) -> None:
+def require_room(module: torch.nn.Module, agents: int, methods: Iterable[Method], team: Collectives) -> None:
     """A first estimate, which can be made before the agents' data and their graph exist."""
     size = sum(p.numel() for p in module.parameters() if p.requires_grad and not is_lazy(p))
     here = len(team.block(agents)) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from thinwire.data.rows import gather_lists
+from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
-from thinwire.network.graph import Graph
 from thinwire.objectives.shards import Pool
 from thinwire.training.stage import Stage
 

@@ -11,7 +11,6 @@ from thinwire.experiments.papers.findings import Findings
 from thinwire.experiments.staging import make_stage
 from thinwire.folders import Folder
 from thinwire.methods.base import Method
-from thinwire.network.team import Team
 from thinwire.report import Results, read_results
 from thinwire.report.columns import format_seconds
 from thinwire.report.files import KINDS
@@ -19,6 +18,7 @@ from thinwire.report.panel import render_panels
 from thinwire.training.outputs import write_summary
 from thinwire.training.run import Run
 from thinwire.training.stage import Stage
+from thinwire.transport.collectives import Collectives
 
 JUDGES: dict[str, Callable[[dict[str, Results]], Findings]] = {
     "docom-synthetic": docom.synthetic,
@@ -45,7 +45,7 @@ def require_room_for_figure(paper: Paper, out: Path) -> None:
 def estimate_time(experiments: Mapping[str, Experiment]) -> str:
     seconds = 0.0
     for experiment in experiments.values():
-        stage = make_stage(experiment, experiment.settings.seeds[0], Team())
+        stage = make_stage(experiment, experiment.settings.seeds[0], Collectives())
         evaluation = None
         for method in experiment.methods:
             run, step = _trial(method, stage)

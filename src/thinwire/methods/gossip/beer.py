@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from thinwire.exchange.network import Network
 from thinwire.methods.base import State
 from thinwire.methods.gossip.compressed import TrackingMethod
-from thinwire.network.network import Network
 from thinwire.objectives.objective import Objective
 
 

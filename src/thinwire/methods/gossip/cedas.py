@@ -9,10 +9,10 @@ from torch import Tensor
 
 from thinwire.compressors import Compressor, Context
 from thinwire.errors import InputError
+from thinwire.exchange.gossip import CompressedGossip
+from thinwire.exchange.network import Network
 from thinwire.methods.base import State
 from thinwire.methods.gossip.compressed import CompressedMethod
-from thinwire.network.gossip import CompressedGossip
-from thinwire.network.network import Network
 from thinwire.objectives.objective import Objective
 from thinwire.stepsizes.consensus import diffusion_step, probe_parts
 

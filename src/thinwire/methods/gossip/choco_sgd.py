@@ -6,10 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from thinwire.exchange.gossip import CompressedGossip
+from thinwire.exchange.network import Network
 from thinwire.methods.base import Decay, State
 from thinwire.methods.gossip.compressed import CompressedMethod
-from thinwire.network.gossip import CompressedGossip
-from thinwire.network.network import Network
 from thinwire.objectives.objective import Objective
 
 

@@ -6,10 +6,10 @@ from pydantic import model_validator
 from torch import Tensor
 
 from thinwire.compressors import Compressor, make_compressor
+from thinwire.exchange.gossip import CompressedGossip
+from thinwire.exchange.network import Network
 from thinwire.methods.base import Method, State
 from thinwire.methods.schedule import Auto, Schedule, Share
-from thinwire.network.gossip import CompressedGossip
-from thinwire.network.network import Network
 from thinwire.objectives.objective import Objective
 from thinwire.stepsizes.consensus import consensus_step
 

@@ -7,9 +7,9 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from thinwire.errors import InputError
+from thinwire.exchange.network import Network
 from thinwire.methods.base import Decay, State
 from thinwire.methods.gossip.gnsd import GNSD
-from thinwire.network.network import Network
 from thinwire.objectives.objective import Objective
 
 

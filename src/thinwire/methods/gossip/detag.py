@@ -4,9 +4,9 @@ from typing import Self
 
 from torch import Tensor
 
+from thinwire.exchange.network import Network
 from thinwire.methods.base import Count, Decay, State
 from thinwire.methods.gossip.gnsd import GNSD
-from thinwire.network.network import Network
 from thinwire.objectives.objective import Objective
 from thinwire.stepsizes.acceleration import enough_rounds, safe_momentum
 

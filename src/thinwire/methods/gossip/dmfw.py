@@ -6,8 +6,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from thinwire.exchange.network import Network
 from thinwire.methods.base import Method, State
-from thinwire.network.network import Network
 from thinwire.objectives.objective import Objective
 
 

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from thinwire.exchange.network import Network
 from thinwire.methods.base import BatchSize, State
 from thinwire.methods.gossip.compressed import TrackingMethod
 from thinwire.methods.schedule import Schedule, Share
-from thinwire.network.network import Network
 from thinwire.objectives.objective import Objective
 
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from thinwire.exchange.network import Network
 from thinwire.methods.base import BatchSize, Method, State
 from thinwire.methods.schedule import Schedule, Share
-from thinwire.network.network import Network
 from thinwire.objectives.objective import Objective
 
 

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from thinwire.exchange.network import Network
+from thinwire.exchange.uplink import Uplink
 from thinwire.methods.base import State
 from thinwire.methods.server.matrix import MatrixMethod
-from thinwire.network.network import Network
-from thinwire.network.uplink import Uplink
 from thinwire.objectives.objective import Objective
 
 

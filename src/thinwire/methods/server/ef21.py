@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from thinwire.compressors import Compressor, make_compressor
+from thinwire.exchange.network import Network
+from thinwire.exchange.uplink import Uplink
 from thinwire.methods.base import BatchSize, Method, State
 from thinwire.methods.schedule import Schedule
-from thinwire.network.network import Network
-from thinwire.network.uplink import Uplink
 from thinwire.objectives.objective import Objective
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.compressors.per_tensor import PerTensor
+from thinwire.exchange.network import Network
 from thinwire.methods.base import BatchSize, Method
 from thinwire.methods.schedule import Schedule
-from thinwire.network.network import Network
 from thinwire.objectives.fractional import Caputo
 from thinwire.objectives.objective import Objective
 from thinwire.stepsizes.sketch import sketches

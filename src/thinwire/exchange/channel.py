@@ -13,7 +13,7 @@ from thinwire.kernels import random
 from thinwire.kernels.rows import Entries, zero_faulty
 
 if TYPE_CHECKING:
-    from thinwire.network.network import Network
+    from thinwire.exchange.network import Network
 
 LENGTH_BYTES = 4
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.errors import InputError
+from thinwire.exchange.channel import Channel, dense_copy
+from thinwire.exchange.network import Network
 from thinwire.kernels.rows import Entries
-from thinwire.network.channel import Channel, dense_copy
-from thinwire.network.network import Network
 
 
 class Uplink:

@@ -8,26 +8,26 @@ from scipy.sparse import csr_array
 
 from thinwire.compressors.packing import split
 from thinwire.errors import RunError
-from thinwire.network.channel import Channel, Message
-from thinwire.network.team import Team
+from thinwire.exchange.channel import Channel, Message
+from thinwire.transport.collectives import Collectives
 
 
 @dataclass(frozen=True)
 class Routes:
-    team: Team
+    team: Collectives
     outgoing: dict[int, list[int]]
     """For each peer process, the places in our block of the agents that it hears."""
     incoming: dict[int, list[int]]
     """For each peer process, the numbers of its agents that we hear."""
 
     @classmethod
-    def to_server(cls, team: Team, agents: int) -> "Routes":
+    def to_server(cls, team: Collectives, agents: int) -> "Routes":
         if team.leads:
             return cls(team, {}, {rank: list(team.block(agents, rank)) for rank in team.others})
         return cls(team, {0: list(range(len(team.block(agents))))}, {})
 
     @classmethod
-    def along(cls, team: Team, matrix: csr_array) -> "Routes":
+    def along(cls, team: Collectives, matrix: csr_array) -> "Routes":
         local, outgoing, incoming = team.block(matrix.shape[0]), {}, {}
         ours = matrix[local.start : local.stop]
         for rank in team.others:

@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thinwire.errors import InputError, RunError, ThinwireError
-from thinwire.network.launch import STORE_FILE
-from thinwire.network.team import Team
+from thinwire.transport.collectives import Collectives
+from thinwire.transport.launch import STORE_FILE
 
 ROLL_CALL_SECONDS = 3.0
 UNUSED_TAG = 2**30
@@ -29,7 +29,7 @@ RESUME = "Start every rank again with --resume (resume=True in Python), or raise
 T = TypeVar("T")
 
 
-class Processes(Team):
+class Processes(Collectives):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         self._tags: dict[tuple[str, int], int] = {}
@@ -145,13 +145,13 @@ class Processes(Team):
 _joined: Processes | None = None
 
 
-def join(timeout: float) -> Team:
+def join(timeout: float) -> Collectives:
     """The team that this process was started in, by `--processes`, `torchrun` or a script's own process group."""
     global _joined
     grouped = dist.is_available() and dist.is_initialized()
     size = dist.get_world_size() if grouped else int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
-        return Team()
+        return Collectives()
     if _joined is None:
         if grouped:
             store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()

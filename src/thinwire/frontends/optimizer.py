@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from thinwire import kernels
 from thinwire.compressors import Compressor, Context
 from thinwire.errors import InputError, RunError
+from thinwire.exchange.network import NO_FAULT, Network
+from thinwire.frontends.groups import Groups, group_defaults
+from thinwire.frontends.loop_faults import SCALED, refuse_ddp, watched
+from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
-from thinwire.network.graph import Graph
-from thinwire.network.network import NO_FAULT, Network
-from thinwire.network.processes import join
-from thinwire.network.team import Team
 from thinwire.objectives.closure import Closure, ClosureObjective
 from thinwire.objectives.copying import copy_module, ready_for_use
 from thinwire.objectives.flat import (
@@ -29,12 +29,12 @@ from thinwire.objectives.flat import (
 )
 from thinwire.training import state
 from thinwire.training.automatic import automatic_values, pinned
-from thinwire.training.groups import Groups, group_defaults
-from thinwire.training.loop_faults import SCALED, refuse_ddp, watched
 from thinwire.training.migrations import as_first_released
 from thinwire.training.run import CHECK_EVERY, periodic_check, remedy
 from thinwire.training.settings import require_agreement
 from thinwire.training.summary import describe_method
+from thinwire.transport.collectives import Collectives
+from thinwire.transport.gloo import join
 
 log = logging.getLogger("thinwire")
 
@@ -70,9 +70,9 @@ class Optimizer(torch.optim.Optimizer):
         _require_suited(model, method)
         super().__init__(model.parameters() if params is None else params, group_defaults(method))
         is_alone = getattr(graph, "agents", None) == 1 and not (dist.is_available() and dist.is_initialized())
-        self._model, self._team = model, Team() if is_alone else join(timeout)
+        self._model, self._team = model, Collectives() if is_alone else join(timeout)
         kernels.share_threads()
-        with self._team.sharing_errors():
+        with self._team.barrier():
             for module in model.modules():
                 refuse_ddp(module, self)
             self._layout = self._trained_parameters()
@@ -161,7 +161,7 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank must call this, each with the state that it saved. The trained weights are restored too."""
         ours = state_dict.get("thinwire", {})
-        with self._team.sharing_errors():
+        with self._team.barrier():
             self._require_ours(ours)
             if len(steps := set(self._team.gather(ours["step"]))) > 1:
                 raise InputError(f"the ranks' states are from the steps {sorted(steps)}. All must load the same step")

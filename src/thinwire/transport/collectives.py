@@ -19,7 +19,7 @@ Tensors = dict[str, Tensor]
 Service = Callable[[Any, Tensor], Tensor]
 
 
-class Team:
+class Collectives:
     """Everything between processes travels as raw bytes, JSON or safetensors, so that nothing is ever unpickled."""
 
     rank = 0
@@ -120,7 +120,7 @@ class Team:
 
         result: Tensors = {}
         if self.leads:
-            with self.sharing_errors():
+            with self.barrier():
                 result = work(lambda request, tensor: answer(self.gather(request)[0], tensor))
         else:
             while (request := self.gather(None)[0]) is not None:
@@ -132,7 +132,7 @@ class Team:
         if self.size == 1:
             work()
         elif self.leads:
-            with self.sharing_errors(), ThreadPoolExecutor(1) as worker:
+            with self.barrier(), ThreadPoolExecutor(1) as worker:
                 task = worker.submit(work)
                 while not wait([task], SECONDS_BETWEEN_SIGNS_OF_LIFE).done:
                     self.gather("busy")

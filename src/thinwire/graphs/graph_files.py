@@ -10,7 +10,7 @@ import networkx as nx
 
 from thinwire.data import read_text
 from thinwire.errors import InputError, unknown
-from thinwire.network.edge_lists import Node, as_node, parse_edge_list
+from thinwire.graphs.edge_lists import Node, as_node, parse_edge_list
 
 log = logging.getLogger("thinwire")
 

@@ -12,10 +12,10 @@ from scipy.sparse import csr_array, triu
 from scipy.sparse.csgraph import connected_components
 
 from thinwire.errors import InputError, unknown
-from thinwire.network.graph_files import read_graph
-from thinwire.network.spectrum import extremes
-from thinwire.network.topologies import is_named, named_graph
-from thinwire.network.weights import WEIGHTS, mixing_matrix
+from thinwire.graphs.graph_files import read_graph
+from thinwire.graphs.spectrum import extremes
+from thinwire.graphs.topologies import is_named, named_graph
+from thinwire.graphs.weights import WEIGHTS, mixing_matrix
 
 
 class Graph:

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from thinwire.errors import InputError, RunError
+from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
-from thinwire.network.graph import Graph
-from thinwire.network.processes import join
 from thinwire.objectives.problem import Problem, count_agents, make_task
 from thinwire.training.job import Job
 from thinwire.training.progress import make_display
 from thinwire.training.settings import RunSettings
 from thinwire.training.stage import Stage, require_room
+from thinwire.transport.gloo import join
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def run(
     team, agents = join(checked.timeout), count_agents(problem)
 
     def stage(seed: int) -> Stage:
-        with team.sharing_errors():
+        with team.barrier():
             if isinstance(problem.model, nn.Module):
                 require_room(problem.model, agents, methods, team)
             task = make_task(problem, team, seed, checked.dtype and getattr(torch, checked.dtype))

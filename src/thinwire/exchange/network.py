@@ -13,13 +13,13 @@ from thinwire.compressors import Context
 from thinwire.compressors.identity import Identity
 from thinwire.compressors.packing import pack_floats, unpack_floats
 from thinwire.errors import InputError
+from thinwire.exchange.channel import Channel, Message
+from thinwire.exchange.routes import Routes
+from thinwire.graphs.graph import Graph
 from thinwire.kernels import random
 from thinwire.kernels.mixing import Mixer
 from thinwire.kernels.rows import Entries
-from thinwire.network.channel import Channel, Message
-from thinwire.network.graph import Graph
-from thinwire.network.routes import Routes
-from thinwire.network.team import Team
+from thinwire.transport.collectives import Collectives
 
 NO_FAULT = 2**62
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Network:
     """
 
     def __init__(
-        self, agents: int, graph: Graph | None, context: Context, device: torch.device, seed: int, team: Team
+        self, agents: int, graph: Graph | None, context: Context, device: torch.device, seed: int, team: Collectives
     ) -> None:
         self.agents, self.context, self.seed, self.team = agents, context, seed, team
         self._graph, self._device = graph, device

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 from scipy.sparse import coo_array, csr_array, diags_array
 
-from thinwire.network.spectrum import extremes
+from thinwire.graphs.spectrum import extremes
 
 log = logging.getLogger("thinwire")
 

@@ -1,0 +1,1 @@
+"""Topologies, their weights, and which links are on at a step."""

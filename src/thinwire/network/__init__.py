@@ -1,1 +1,0 @@
-"""Graphs, processes, and the exchange of messages between agents."""

@@ -1,0 +1,1 @@
+"""Frames between processes, and the few collectives that are built on them."""
