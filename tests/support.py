@@ -15,7 +15,7 @@ import torch
 import thinwire as tw
 from thinwire.experiments.experiment import load_experiments
 from thinwire.experiments.staging import make_job
-from thinwire.objectives.problem import make_task
+from thinwire.frontends.tasks import make_task
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings
 from thinwire.training.stage import Stage

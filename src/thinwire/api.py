@@ -8,6 +8,7 @@ from thinwire.exchange.network import Network
 from thinwire.exchange.uplink import Uplink
 from thinwire.frontends.optimizer import Optimizer
 from thinwire.frontends.run import Result, run
+from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph, ring
 from thinwire.methods import (
     BEER,

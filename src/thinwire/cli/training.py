@@ -31,11 +31,13 @@ def train(
     from thinwire.experiments.experiment import naming
     from thinwire.experiments.staging import make_job
     from thinwire.training.progress import make_display
-    from thinwire.transport.gloo import join
+    from thinwire.transport.collectives import Collectives
+    from thinwire.transport.gloo import connect
+    from thinwire.transport.remote import wait_for_lead
 
     if resume and overwrite:
         raise InputError("--resume continues the results and --overwrite replaces them. Choose one")
-    team, finished = join(next(iter(experiments.values())).settings.timeout), True
+    team, finished = Collectives(connect(next(iter(experiments.values())).settings.timeout)), True
     options = {"resume": resume, "overwrite": overwrite, "display": make_display(team.leads)}
     jobs = {name: make_job(experiment, team, out / name, **options) for name, experiment in experiments.items()}
     for job in jobs.values():
@@ -49,5 +51,5 @@ def train(
                 for _, _, model in job.train():
                     finished &= model is not None
         # A launcher ends every rank once one has failed, so none may leave before the report is written.
-        team.wait_for_lead(finish)
+        wait_for_lead(team, finish)
     return finished

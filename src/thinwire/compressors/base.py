@@ -1,9 +1,9 @@
-"""What a compressor is, and the two scalings that methods ask for."""
+"""What a compressor is, the packets that it makes, and the two scalings that methods ask for."""
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ class Context:
     dtype: torch.dtype
     step: int = 0
     keys: np.ndarray = field(default_factory=lambda: np.zeros(1, np.uint64))
-    """The message's random key; in `compress`, one for each row."""
+    """The message's random key; for a block, one for each row."""
     state: dict[str, Tensor] = field(default_factory=dict)
     """The sender's own state, to change or assign while encoding. Receivers see none of it."""
 
@@ -71,14 +71,6 @@ class Compressor(ABC):
         """One sender's starting `context.state`. Checkpoints save it."""
         return {}
 
-    def compress(self, rows: Tensor, context: Context) -> Entries | None:
-        """An optional short cut for the simulator: exactly `decode(encode(x))` for a whole block of rows."""
-        return None
-
-    def compress_change(self, rows: Tensor, base: Tensor, context: Context) -> Entries | None:
-        """`compress(rows - base)`, which a sparse compressor can find without forming the difference."""
-        return self.compress(rows - base, context)
-
     def positions(self, context: Context) -> np.ndarray | None:
         """For each key, the only entries that will be read, if that is known before the values are."""
         return None
@@ -109,31 +101,120 @@ class Compressor(ABC):
         return core_schema.no_info_plain_validator_function(make_compressor, serialization=as_text)
 
 
-class Shrunk(Compressor):
-    """An unbiased compressor divided by `1 + ω`, which makes it a contraction."""
+class Packet(NamedTuple):
+    """A compressed block in its compact form, on the rows' device."""
 
-    def __init__(self, inner: Compressor, factor: float) -> None:
-        self.inner, self.factor = inner, factor
-        self.fixed_length = inner.fixed_length
+    rows: Entries
+    """As every receiver decodes them. A row that was not finite need not be."""
+    parts: Any = None
+    """What else `pack` needs."""
+
+
+class Codec(Compressor):
+    """A compressor that works on whole blocks. A process applies the packet, and packs the rows that others need."""
+
+    is_sparse = False
+
+    @abstractmethod
+    def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
+        """Of `rows - base`. The context has a key and a state for each row."""
+
+    @abstractmethod
+    def pack(self, packet: Packet, i: int, context: Context) -> bytes: ...
+
+    @abstractmethod
+    def unpack(self, data: bytes, context: Context) -> Entries:
+        """A block of one row, on the CPU."""
 
     def encode(self, x: Tensor, context: Context) -> bytes:
-        return self.inner.encode(x, context)
+        block = replace(context, state={name: value[None] for name, value in context.state.items()})
+        return self.pack(self.packet(x[None], None, block), 0, block)
 
     def decode(self, data: bytes, context: Context) -> Tensor:
-        return self.inner.decode(data, context) * self.factor
+        return self.unpack(data, context).dense(context.size)[0]
+
+
+def codec_of(compressor: Compressor) -> Codec:
+    return compressor if isinstance(compressor, Codec) else RowByRow(compressor)
+
+
+def minus(rows: Tensor, base: Tensor | None) -> Tensor:
+    return rows if base is None else rows - base
+
+
+class Wrapper(Codec):
+    """A codec that is another compressor, with a change."""
+
+    def __init__(self, inner: Compressor) -> None:
+        self.inner, self.fixed_length = inner, inner.fixed_length
 
     def max_bytes(self, context: Context) -> int:
         return self.inner.max_bytes(context)
 
-    def delta(self, context: Context) -> float:
-        return self.factor
-
     def initial_state(self, context: Context) -> dict[str, Tensor]:
         return self.inner.initial_state(context)
 
-    def compress(self, rows: Tensor, context: Context) -> Entries | None:
-        compressed = self.inner.compress(rows, context)
-        return compressed and compressed.scaled(self.factor)
-
     def __str__(self) -> str:
         return str(self.inner)
+
+
+class RowByRow(Wrapper):
+    """The adapter for a compressor that has only `encode` and `decode`. Its packet holds the bytes."""
+
+    def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
+        payloads, decoded = [], torch.empty(rows.shape, dtype=rows.dtype)
+        for i, row in enumerate(minus(rows, base).cpu()):
+            own = replace(context, keys=context.keys[i : i + 1], state={})
+            is_finite = bool(row.isfinite().all())
+            state = {name: values[i] for name, values in context.state.items()}
+            payloads.append(self._encode(row if is_finite else torch.zeros_like(row), own, state))
+            decoded[i] = self.inner.decode(payloads[-1], own) if is_finite else torch.nan
+        return Packet(Entries(decoded.to(rows.device)), payloads)
+
+    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+        return packet.parts[i]
+
+    def unpack(self, data: bytes, context: Context) -> Entries:
+        return Entries(torch.empty(1, context.size, dtype=context.dtype).copy_(self.inner.decode(data, context)))
+
+    def _encode(self, row: Tensor, context: Context, state: dict[str, Tensor]) -> bytes:
+        context = replace(context, state=dict(state))
+        payload, limit = bytes(self.inner.encode(row, context)), self.max_bytes(context)
+        if len(payload) > limit or (self.fixed_length and len(payload) < limit):
+            raise InputError(
+                f"{self} packed {len(payload)} bytes, but its max_bytes is {limit}. Correct that, and set "
+                "fixed_length = False if its length varies"
+            )
+        for name in context.state.keys() ^ state.keys():
+            raise InputError(f"{self} added or removed the state {name!r}. Keep the keys of initial_state")
+        # What was assigned is all copied before any is stored, as one may be a view of another.
+        assigned = {
+            name: torch.asarray(value, dtype=state[name].dtype, copy=True)
+            for name, value in context.state.items()
+            if value is not state[name]
+        }
+        for name, value in assigned.items():
+            state[name][...] = value
+        return payload
+
+
+class Shrunk(Wrapper):
+    """An unbiased compressor divided by `1 + ω`, which makes it a contraction."""
+
+    def __init__(self, inner: Compressor, factor: float) -> None:
+        super().__init__(inner)
+        self.factor, self._codec = factor, codec_of(inner)
+        self.is_sparse = self._codec.is_sparse
+
+    def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
+        packet = self._codec.packet(rows, base, context)
+        return Packet(packet.rows.scaled(self.factor), packet)
+
+    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+        return self._codec.pack(packet.parts, i, context)
+
+    def unpack(self, data: bytes, context: Context) -> Entries:
+        return self._codec.unpack(data, context).scaled(self.factor)
+
+    def delta(self, context: Context) -> float:
+        return self.factor

@@ -2,22 +2,22 @@
 
 from torch import Tensor
 
-from thinwire.compressors.base import Compressor, Context
+from thinwire.compressors.base import Codec, Context, Packet, minus
 from thinwire.compressors.packing import pack_floats, unpack_floats
 from thinwire.kernels.rows import Entries
 
 
-class Identity(Compressor):
+class Identity(Codec):
     """Every value, as it is."""
 
-    def compress(self, rows: Tensor, context: Context) -> Entries:
-        return Entries(rows)
+    def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
+        return Packet(Entries(minus(rows, base)))
 
-    def encode(self, x: Tensor, context: Context) -> bytes:
-        return pack_floats(x)
+    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+        return pack_floats(packet.rows.values[i])
 
-    def decode(self, data: bytes, context: Context) -> Tensor:
-        return unpack_floats(data, context.dtype, context.size)
+    def unpack(self, data: bytes, context: Context) -> Entries:
+        return Entries(unpack_floats(data, context.dtype, context.size)[None])
 
     def max_bytes(self, context: Context) -> int:
         return context.size * context.dtype.itemsize

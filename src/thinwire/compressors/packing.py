@@ -1,5 +1,8 @@
 """Floats, small integers and sorted positions as bytes. Every reader checks what it is given."""
 
+from functools import lru_cache
+from itertools import accumulate
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,12 +15,11 @@ def bytes_for(bits: int) -> int:
 def split(data: bytes, *lengths: int) -> list[bytes]:
     if len(data) != sum(lengths):
         raise ValueError(f"a message has {len(data)} bytes instead of {sum(lengths)}")
-    ends = np.cumsum(lengths)
-    return [data[end - length : end] for end, length in zip(ends, lengths, strict=True)]
+    return [data[end - length : end] for end, length in zip(accumulate(lengths), lengths, strict=True)]
 
 
 def pack_floats(values: Tensor) -> bytes:
-    return values.flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    return values.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
 
 
 def unpack_floats(data: bytes, dtype: torch.dtype, count: int) -> Tensor:
@@ -78,3 +80,6 @@ class PositionCode:
         if positions[-1] >= self._d or (np.diff(positions) <= 0).any():
             raise ValueError("a message's positions are out of order or out of range")
         return torch.from_numpy(positions)
+
+
+position_code = lru_cache(1024)(PositionCode)

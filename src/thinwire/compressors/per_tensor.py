@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinwire.compressors.base import Compressor, Context
+from thinwire.compressors.base import Codec, Compressor, Context, Packet, codec_of
 from thinwire.compressors.count import Count
 from thinwire.compressors.packing import split
 from thinwire.errors import InputError
@@ -16,40 +16,32 @@ from thinwire.kernels.random import split_keys
 from thinwire.kernels.rows import Entries
 
 
-class PerTensor(Compressor):
+class PerTensor(Codec):
     def __init__(self, inner: Compressor, shrink: bool = False) -> None:
         if not inner.fixed_length:
             raise InputError(f"{inner} varies in length, so it must split its rows into tensors itself")
-        self.inner, self.shrink = inner, shrink
+        self.inner, self.shrink, self.is_sparse = inner, shrink, codec_of(inner).is_sparse
 
-    def compress(self, rows: Tensor, context: Context) -> Entries | None:
-        parts = [(span, inner.compress(rows[:, span], part)) for span, inner, part in self.parts(context)]
-        values, positions = [], []
-        for span, compressed in parts:
-            if compressed is None:
-                return None
-            everywhere = torch.arange(span.stop - span.start, device=rows.device).expand(len(rows), -1)
-            values.append(compressed.values)
-            positions.append(span.start + (everywhere if compressed.positions is None else compressed.positions))
-        return Entries(torch.cat(values, 1), torch.cat(positions, 1))
+    def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
+        packets = [
+            codec_of(inner).packet(rows[:, span], None if base is None else base[:, span], part)
+            for span, inner, part in self.parts(context)
+        ]
+        return Packet(_side_by_side([packet.rows for packet in packets], context), packets)
+
+    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+        pairs = zip(packet.parts, self.parts(context), strict=True)
+        return b"".join(codec_of(inner).pack(piece, i, part) for piece, (_, inner, part) in pairs)
+
+    def unpack(self, data: bytes, context: Context) -> Entries:
+        parts = list(self.parts(context))
+        pairs = zip(split(data, *(inner.max_bytes(part) for _, inner, part in parts)), parts, strict=True)
+        return _side_by_side([codec_of(inner).unpack(piece, part) for piece, (_, inner, part) in pairs], context)
 
     def positions(self, context: Context) -> np.ndarray | None:
         found = [(span.start, inner.positions(part)) for span, inner, part in self.parts(context)]
         known = [start + positions for start, positions in found if positions is not None]
         return np.hstack(known) if len(known) == len(found) else None
-
-    def encode(self, x: Tensor, context: Context) -> bytes:
-        pieces, state = [], dict[str, Tensor]()
-        for index, (span, inner, part) in enumerate(self.parts(context)):
-            pieces.append(inner.encode(x[span], part))
-            state |= {f"{index}.{name}": value for name, value in part.state.items()}
-        context.state = state  # with what was assigned rather than changed in place
-        return b"".join(pieces)
-
-    def decode(self, data: bytes, context: Context) -> Tensor:
-        parts = list(self.parts(context))
-        pieces = split(data, *(inner.max_bytes(part) for _, inner, part in parts))
-        return torch.cat([inner.decode(piece, part) for piece, (_, inner, part) in zip(pieces, parts, strict=True)])
 
     def max_bytes(self, context: Context) -> int:
         return sum(inner.max_bytes(part) for _, inner, part in self.parts(context))
@@ -86,3 +78,16 @@ class PerTensor(Compressor):
 
     def __str__(self) -> str:
         return f"{self.inner},per-tensor"
+
+
+def _side_by_side(blocks: list[Entries], context: Context) -> Entries:
+    values = torch.cat([block.values for block in blocks], 1)
+    if all(block.positions is None for block in blocks):
+        return Entries(values)
+    positions, start = [], 0
+    for block, shape in zip(blocks, context.shapes, strict=True):
+        size = math.prod(shape)
+        own = torch.arange(size, device=values.device) if block.positions is None else block.positions
+        positions.append(start + own.expand(len(values), -1))
+        start += size
+    return Entries(values, torch.cat(positions, 1))

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from thinwire.compressors.base import Compressor, Context
+from thinwire.compressors.base import Codec, Context, Packet, minus
 from thinwire.compressors.packing import bytes_for, pack_floats, pack_integers, split, unpack_floats, unpack_integers
 from thinwire.errors import InputError
 from thinwire.kernels.random import to_device, uniform
 from thinwire.kernels.rows import Entries, norms
 
 
-class QSGD(Compressor):
+class QSGD(Codec):
     """Each entry as a sign and one of 2^B levels of the norm, rounded at random."""
 
     def __init__(self, bits: str | int) -> None:
@@ -21,20 +21,20 @@ class QSGD(Compressor):
         self.bits = int(bits)
         self.top = 2**self.bits - 1  # with zero, these levels fit in the bits
 
-    def compress(self, rows: Tensor, context: Context) -> Entries:
-        norm, levels = self._quantise(rows, context)
-        return Entries(levels.mul_(norm / self.top))
+    def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
+        norm, levels = self._quantise(minus(rows, base), context)
+        return Packet(Entries(levels * (norm / self.top)), (norm, levels))
 
-    def encode(self, x: Tensor, context: Context) -> bytes:
-        norm, levels = self._quantise(x[None], context)
-        return pack_floats(norm) + pack_integers(levels[0].int().numpy() + self.top, self.bits + 1)
+    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+        norm, levels = (part[i] for part in packet.parts)
+        return pack_floats(norm) + pack_integers(levels.int().cpu().numpy() + self.top, self.bits + 1)
 
-    def decode(self, data: bytes, context: Context) -> Tensor:
+    def unpack(self, data: bytes, context: Context) -> Entries:
         norm, packed = split(data, context.dtype.itemsize, bytes_for((self.bits + 1) * context.size))
         levels = torch.from_numpy(unpack_integers(packed, self.bits + 1, context.size) - self.top)
         if levels.max() > self.top:
             raise ValueError("a message has a level above the highest")
-        return levels.to(context.dtype) * (unpack_floats(norm, context.dtype, 1) / self.top)
+        return Entries(levels.to(context.dtype)[None] * (unpack_floats(norm, context.dtype, 1) / self.top))
 
     def max_bytes(self, context: Context) -> int:
         return context.dtype.itemsize + bytes_for((self.bits + 1) * context.size)

@@ -4,15 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinwire.compressors.base import Compressor, Context
+from thinwire.compressors.base import Codec, Context, Packet, minus
 from thinwire.compressors.count import Count
 from thinwire.compressors.packing import pack_floats, unpack_floats
 from thinwire.kernels.random import subsets, to_device
 from thinwire.kernels.rows import Entries
 
 
-class RandK(Compressor):
+class RandK(Codec):
     """K random entries; the receiver redraws their positions."""
+
+    is_sparse = True
 
     def __init__(self, k: str | int) -> None:
         self.k = Count(k)
@@ -21,17 +23,18 @@ class RandK(Compressor):
         d = context.size
         return subsets(context.keys, d, self.k.of(d))
 
-    def compress(self, rows: Tensor, context: Context) -> Entries:
+    def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
         positions = to_device(self.positions(context), rows.device)
-        return Entries(rows.gather(1, positions) * (rows.shape[1] / positions.shape[1]), positions)
+        values = minus(rows.gather(1, positions), None if base is None else base.gather(1, positions))
+        return Packet(Entries(values * (rows.shape[1] / positions.shape[1]), positions), values)
 
-    def encode(self, x: Tensor, context: Context) -> bytes:
-        return pack_floats(x[torch.from_numpy(self.positions(context)[0])])
+    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+        return pack_floats(packet.parts[i])
 
-    def decode(self, data: bytes, context: Context) -> Tensor:
-        positions = torch.from_numpy(self.positions(context)[0])
-        values = unpack_floats(data, context.dtype, len(positions)) * (context.size / len(positions))
-        return values.new_zeros(context.size).scatter_(0, positions, values)
+    def unpack(self, data: bytes, context: Context) -> Entries:
+        positions = torch.from_numpy(self.positions(context))
+        k = positions.shape[1]
+        return Entries(unpack_floats(data, context.dtype, k)[None] * (context.size / k), positions)
 
     def max_bytes(self, context: Context) -> int:
         return self.k.of(context.size) * context.dtype.itemsize

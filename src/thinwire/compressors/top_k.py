@@ -3,41 +3,39 @@
 import torch
 from torch import Tensor
 
-from thinwire.compressors.base import Compressor, Context
+from thinwire.compressors.base import Codec, Context, Packet
 from thinwire.compressors.count import Count
-from thinwire.compressors.packing import PositionCode, pack_floats, split, unpack_floats
+from thinwire.compressors.packing import pack_floats, position_code, split, unpack_floats
 from thinwire.kernels.rows import Entries
 from thinwire.kernels.select import top_k
 
 
-class TopK(Compressor):
+class TopK(Codec):
     """The K largest magnitudes with their positions."""
+
+    is_sparse = True
 
     def __init__(self, k: str | int, half: bool = False) -> None:
         self.k, self.half = Count(k), half
 
-    def compress(self, rows: Tensor, context: Context) -> Entries:
-        return self.compress_change(rows, None, context)
-
-    def compress_change(self, rows: Tensor, base: Tensor | None, context: Context) -> Entries:
+    def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
         positions, values = top_k(rows, self.k.of(rows.shape[1]), base)
-        return Entries(values.to(self._wire_dtype(context)).to(rows.dtype) if self.half else values, positions)
+        on_wire = values.to(self._wire_dtype(context)) if self.half else values
+        return Packet(Entries(on_wire.to(rows.dtype) if self.half else values, positions), (on_wire, positions))
 
-    def encode(self, x: Tensor, context: Context) -> bytes:
-        k = self.k.of(context.size)
-        positions, values = top_k(x[None], k)
-        return pack_floats(values.to(self._wire_dtype(context))) + PositionCode(k, len(x)).pack(positions[0].numpy())
+    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+        values, positions = (part[i] for part in packet.parts)
+        return pack_floats(values) + position_code(len(values), context.size).pack(positions.cpu().numpy())
 
-    def decode(self, data: bytes, context: Context) -> Tensor:
+    def unpack(self, data: bytes, context: Context) -> Entries:
         k, wire = self.k.of(context.size), self._wire_dtype(context)
-        code = PositionCode(k, context.size)
+        code = position_code(k, context.size)
         values, positions = split(data, k * wire.itemsize, code.length)
-        x = torch.zeros(context.size, dtype=context.dtype)
-        return x.scatter_(0, code.unpack(positions), unpack_floats(values, wire, k).to(x.dtype))
+        return Entries(unpack_floats(values, wire, k).to(context.dtype)[None], code.unpack(positions)[None])
 
     def max_bytes(self, context: Context) -> int:
         k = self.k.of(context.size)
-        return k * self._wire_dtype(context).itemsize + PositionCode(k, context.size).length
+        return k * self._wire_dtype(context).itemsize + position_code(k, context.size).length
 
     def delta(self, context: Context) -> float:
         rounding = 2.0**-16 if self.half else 0.0

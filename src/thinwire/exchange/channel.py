@@ -1,137 +1,151 @@
-"""One stream of compressed messages: the local agents' compressor, its state, and the packing."""
+"""One stream's messages: from rows to a packet, from the packet to frames, and back."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from thinwire.compressors import Compressor, Context
-from thinwire.errors import InputError, RunError
+from thinwire.compressors.base import Packet, codec_of
+from thinwire.errors import RunError
+from thinwire.exchange.routes import Routes
+from thinwire.exchange.wire import Wire
 from thinwire.kernels import random
-from thinwire.kernels.rows import Entries, zero_faulty
+from thinwire.kernels.rows import Entries, finite_rows
+from thinwire.transport.base import Label
 
-if TYPE_CHECKING:
-    from thinwire.exchange.network import Network
-
-LENGTH_BYTES = 4
+LENGTH = struct.Struct("<I")
+"""Comes before each row whose length varies, and counts."""
 
 
 class Message(NamedTuple):
-    """The local agents' rows as a receiver decodes them. The simulator may have skipped the `payloads`."""
-
     rows: Entries
-    payloads: list[bytes]
-    step: int
+    """As every receiver decodes them."""
+    packet: Packet
+    context: Context
+    label: Label
     purpose: int
+    finite: Tensor | None
+    """Which rows were finite, unless all are known to be. The others are sent as zeros."""
 
 
 class Channel:
-    """Carries the rows that `context` describes, which by default are the model's."""
+    """Its *senders* are the local agents, or their ends of links. `owners` has each one's place in the local block."""
 
-    def __init__(self, network: "Network", compressor: Compressor, context: Context | None = None) -> None:
-        self.network, self.compressor, self.context = network, compressor, context or network.context
-        self.max_bytes = compressor.max_bytes(self.context)
+    def __init__(
+        self, wire: Wire, name: str, compressor: Compressor, context: Context, owners: np.ndarray | None = None
+    ) -> None:
+        self.name, self.compressor, self.context = name, compressor, context
+        self._wire, self._codec, self.max_bytes = wire, codec_of(compressor), compressor.max_bytes(context)
+        self._owners = np.arange(len(wire.placement.local)) if owners is None else owners
+        self._is_by_agent, self.round = owners is None, 0
         self._promised: dict[int, int] = {}
         """By step, the purpose whose draws `positions` has shown."""
-        keys = self._keys(network.local, 0, random.PROBE)
-        self.state: dict[str, Tensor] = {}
-        if compressor.initial_state(self.context):
-            states = [compressor.initial_state(self._context(key[None], 0)) for key in keys]
-            # The extra axis makes even a scalar a row of a matrix, which is what marks state as an agent's own.
-            self.state = {name: torch.stack([state[name][None] for state in states]) for name in states[0]}
+        # The extra axis makes even a scalar a row of a matrix, which is what marks state as a sender's own.
+        self.state = {name: rows[self._owners, None] for name, rows in self._first_states().items()}
 
     def positions(self) -> np.ndarray | None:
         """The only entries that this channel's next message of this step will read, if the compressor knows them."""
-        network, step = self.network, self.network.step
-        purpose = self._promised.get(step, network.next_purpose)
-        positions = self.compressor.positions(self._context(self._keys(network.local, step, purpose), step))
+        wire, step = self._wire, self._wire.step
+        positions = self.compressor.positions(self._context(step, self._promised.get(step, wire.next_purpose)))
         if positions is not None and step not in self._promised:
-            self._promised = {step: network.take_purpose()}
+            self._promised = {step: wire.take_purpose()}
         return positions
 
     @property
     def has_promised(self) -> bool:
-        return self.network.step in self._promised
+        return self._wire.step in self._promised
 
-    def compress(self, rows: Tensor, base: Tensor | None = None) -> Message:
-        """Compress `rows - base`. Rows that are not finite go out as zeros, and are recorded as faults."""
-        network, step = self.network, self.network.step
-        purpose = self._promised.pop(step) if step in self._promised else network.take_purpose()
-        keys = self._keys(network.local, step, purpose)
-        if network.team.size == 1 and not self.state and self.compressor.fixed_length:
-            codec, context = self.compressor, self._context(keys, step)
-            compressed = codec.compress(rows, context) if base is None else codec.compress_change(rows, base, context)
-            if compressed is not None:
-                values, positions = compressed
-                return Message(Entries(zero_faulty(values, network.faults, step), positions), [], step, purpose)
-        rows = rows if base is None else rows - base
-        payloads, decoded = [], torch.empty(rows.shape, dtype=rows.dtype)
-        for i, row in enumerate(zero_faulty(rows, network.faults, step).cpu()):
-            payload, decoded[i] = self._round_trip(row, keys[i : i + 1], step, i)
-            if not _finite(decoded[i]):  # a finite row can still overflow, in its norm for instance
-                network.faults[i].clamp_(max=step)
-                payload, decoded[i] = self._round_trip(torch.zeros_like(row), keys[i : i + 1], step, i)
-            payloads.append(payload)
-        return Message(Entries(decoded.to(rows.device)), payloads, step, purpose)
+    def compress(
+        self, rows: Tensor, base: Tensor | None = None, senders: np.ndarray | None = None, draws: bool = True
+    ) -> Message:
+        """The next round: `rows - base`, with a row for each of `senders`, or for all.
 
-    def cost(self, message: Message, copies: list[int]) -> int:
-        """The bytes on the wire when local agent i's row is sent `copies[i]` times."""
+        A message that not every process sends must leave the order of the step's `draws` alone.
+        """
+        wire, step = self._wire, self._wire.step
+        purpose = self._promised.pop(step) if step in self._promised else wire.take_purpose() if draws else 0
+        context, chosen = self._context(step, purpose), slice(None) if senders is None else senders
+        if not self._is_by_agent:
+            context.keys = context.keys[self._owners[chosen]]
+        context.state = {name: values[chosen, 0] for name, values in self.state.items()}
+        packet = self._codec.packet(rows, base, context) if len(rows) else Packet(Entries(rows), [])
+        for name, values in self.state.items():
+            values[chosen, 0] = context.state[name]
+        entries, finite = packet.rows, finite_rows(packet.rows.values)
+        if finite is not None:
+            wire.note_faults(self._owners[chosen], finite)
+            entries = Entries(torch.where(finite[:, None], entries.values, 0), entries.positions)
+        self.round += 1
+        return Message(entries, packet, context, Label(self.name, self.round), purpose, finite)
+
+    def cost(self, message: Message, copies: list[int] | None = None) -> int:
+        """The bytes on the wire when row i is sent `copies[i]` times, or once."""
+        rows = len(message.rows.values)
         if self.compressor.fixed_length:
-            return self.max_bytes * sum(copies)
-        return sum(n * (LENGTH_BYTES + len(payload)) for n, payload in zip(copies, message.payloads, strict=True))
+            return self.max_bytes * (sum(copies) if copies else rows)
+        return sum(n * len(self._pack(message, i)) for i, n in enumerate(copies or [1] * rows))
 
-    def decode(self, message: Message, payloads: Sequence[tuple[int, bytes]]) -> Entries:
-        """The local rows of `message`, followed by the rows that other agents sent at the same point."""
-        local = message.rows.dense(self.context.size)
-        remote = torch.empty(len(payloads), local.shape[1], dtype=local.dtype)
-        for row, (agent, payload) in zip(remote, payloads, strict=True):
-            keys = self._keys(range(agent, agent + 1), message.step, message.purpose)
+    def carry(self, message: Message, routes: Routes) -> Callable[[], list[Entries]]:
+        """Post one frame for each peer process. The result waits, and returns the row of each sender that is heard."""
+        if not (routes.outgoing or routes.incoming):
+            return list
+        is_fixed = self.compressor.fixed_length
+        payloads = {i: self._pack(message, i) for i in set().union(*routes.outgoing.values())}
+        frames = {rank: b"".join(payloads[i] for i in rows) for rank, rows in routes.outgoing.items()}
+        longest = self.max_bytes + (0 if is_fixed else LENGTH.size)
+        expected = {rank: longest * len(senders) for rank, senders in routes.incoming.items()}
+        arrive = self._wire.transport.post(message.label, frames, expected, exact=is_fixed)
+        step, purpose = message.context.step, message.purpose
+        return lambda: [
+            row for rank, f in arrive().items() for row in self.unpack(f, routes.incoming[rank], step, purpose)
+        ]
+
+    def unpack(self, frame: bytes, senders: list[int], step: int, purpose: int) -> Iterator[Entries]:
+        start = 0
+        for agent in senders:
             try:
-                row.copy_(self.compressor.decode(payload, self._context(keys, message.step)))
-                if not _finite(row):
+                length = self.max_bytes
+                if not self.compressor.fixed_length:
+                    (length,), start = LENGTH.unpack_from(frame, start), start + LENGTH.size
+                payload, start = frame[start : start + length], start + length
+                if not len(payload) == length <= self.max_bytes:
+                    raise ValueError(f"it has {len(payload)} bytes instead of {min(length, self.max_bytes)}")
+                keys = random.make_keys(self._wire.seed, agent, 1, step, purpose)
+                row = self._codec.unpack(payload, Context(self.context.shapes, self.context.dtype, step, keys))
+                if (finite := finite_rows(row.values)) is not None and not finite.all():
                     raise ValueError("its values are not finite")
-            except ValueError as error:
-                raise RunError(f"agent {agent} sent a damaged message at step {message.step}: {error}") from error
-        return Entries(torch.cat([local, remote.to(local.device)]))
+            except (ValueError, struct.error) as error:
+                raise RunError(f"agent {agent} sent a damaged message at step {step}: {error}") from error
+            yield row.to(self._wire.device)
 
-    def _round_trip(self, row: Tensor, key: np.ndarray, step: int, index: int) -> tuple[bytes, Tensor]:
-        context = self._context(key, step)
-        own = {name: value[index, 0] for name, value in self.state.items()}
-        context.state = dict(own)
-        payload = bytes(self.compressor.encode(row, context))
-        self._keep_state(own, context.state)
-        if len(payload) > self.max_bytes or (self.compressor.fixed_length and len(payload) < self.max_bytes):
-            raise InputError(
-                f"{self.compressor} packed {len(payload)} bytes, but its max_bytes is {self.max_bytes}. Correct that, "
-                "and set fixed_length = False if its length varies"
-            )
-        return payload, self.compressor.decode(payload, self._context(key, step))
+    def restart(self, senders: np.ndarray) -> None:
+        """Give these the state that a compressor begins with."""
+        for name, rows in self._first_states().items():
+            self.state[name][senders] = rows[self._owners[senders], None]
 
-    def _keep_state(self, own: dict[str, Tensor], left: dict[str, Tensor]) -> None:
-        """Store what the compressor assigned rather than changed in place."""
-        for name in left.keys() ^ own.keys():
-            raise InputError(f"{self.compressor} added or removed the state {name!r}. Keep the keys of initial_state")
-        # All are copied before any is stored, as one may be a view of another.
-        assigned = {
-            name: torch.asarray(value, dtype=own[name].dtype, copy=True)
-            for name, value in left.items()
-            if value is not own[name]
-        }
-        for name, value in assigned.items():
-            own[name][...] = value
+    def _pack(self, message: Message, i: int) -> bytes:
+        if message.finite is None or message.finite[i]:
+            payload = self._codec.pack(message.packet, i, message.context)
+        else:
+            context = replace(message.context, keys=message.context.keys[i : i + 1])
+            context.state = self.compressor.initial_state(context)
+            payload = self.compressor.encode(torch.zeros(context.size, dtype=context.dtype), context)
+        return payload if self.compressor.fixed_length else LENGTH.pack(len(payload)) + payload
 
-    def _keys(self, agents: range, step: int, purpose: int) -> np.ndarray:
-        return random.make_keys(self.network.seed, agents.start, len(agents), step, purpose)
+    def _first_states(self) -> dict[str, Tensor]:
+        if not self.compressor.initial_state(self.context):
+            return {}
+        keys = self._context(0, random.PROBE).keys
+        states = [self.compressor.initial_state(replace(self.context, keys=key[None])) for key in keys]
+        return {name: torch.stack([state[name] for state in states]) for name in states[0]}
 
-    def _context(self, keys: np.ndarray, step: int) -> Context:
+    def _context(self, step: int, purpose: int) -> Context:
+        """With a key for each local agent."""
+        local = self._wire.placement.local
+        keys = random.make_keys(self._wire.seed, local.start, len(local), step, purpose)
         return Context(self.context.shapes, self.context.dtype, step, keys)
-
-
-def dense_copy(rows: Entries, width: int) -> Tensor:
-    return rows.values.clone() if rows.positions is None else rows.dense(width)
-
-
-def _finite(row: Tensor) -> bool:
-    return bool(np.isfinite(row.numpy()).all())

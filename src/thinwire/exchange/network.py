@@ -1,28 +1,27 @@
 """What a method sees of the other agents."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
 from thinwire.compressors import Context
 from thinwire.compressors.identity import Identity
-from thinwire.compressors.packing import pack_floats, unpack_floats
 from thinwire.errors import InputError
-from thinwire.exchange.channel import Channel, Message
-from thinwire.exchange.routes import Routes
+from thinwire.exchange.changing import ChangingLinks
+from thinwire.exchange.channel import Channel
+from thinwire.exchange.ends import hand_over
+from thinwire.exchange.fixed import FixedLinks
+from thinwire.exchange.server import Server
+from thinwire.exchange.wire import NO_FAULT, Wire
 from thinwire.graphs.graph import Graph
+from thinwire.graphs.timetable import Moment, Timetable
 from thinwire.kernels import random
-from thinwire.kernels.mixing import Mixer
-from thinwire.kernels.rows import Entries
 from thinwire.transport.collectives import Collectives
-
-NO_FAULT = 2**62
-T = TypeVar("T")
 
 
 class Network:
@@ -32,17 +31,23 @@ class Network:
     """
 
     def __init__(
-        self, agents: int, graph: Graph | None, context: Context, device: torch.device, seed: int, team: Collectives
+        self,
+        agents: int,
+        graph: Graph | None,
+        context: Context,
+        device: torch.device,
+        seed: int,
+        team: Collectives,
+        timetable: Timetable | None = None,
     ) -> None:
-        self.agents, self.context, self.seed, self.team = agents, context, seed, team
-        self._graph, self._device = graph, device
-        self.local = team.block(agents)
-        self.faults = torch.full((len(self.local),), NO_FAULT, device=device)
-        """The first step at which each local agent had a value that was not finite to send."""
-        self.bytes_sent = self.bytes_down = self.rounds = self.rounds_done = 0
-        self.under_way: list[Exchange] = []
-        self._plain_channels: dict[tuple[torch.Size, torch.dtype], Channel] = {}
-        self.begin(0)
+        self.agents, self._graph, self.context, self.timetable = agents, graph, context, timetable
+        self.team = team
+        """For a method's set-up. A step never uses it."""
+        self.wire = Wire(team.transport, team.place(agents), seed, device)
+        self.local = self.wire.placement.local
+        self._changing = timetable and ChangingLinks(self.wire, timetable, timetable.graph.links)
+        self._averages: dict[tuple[torch.Size, torch.dtype], Channel] = {}
+        self._mixes = Counter[str]()
 
     @property
     def graph(self) -> Graph:
@@ -50,120 +55,103 @@ class Network:
             raise InputError('a gossip method needs a graph: [network] with topology = "ring", or thinwire.ring(n)')
         return self._graph
 
-    def mix(self, x: Tensor) -> Tensor:
-        """`W x`, uncompressed."""
-        return self.mix_later(x)()
+    def mix(self, x: Tensor, *, tracker: bool | None = None) -> Tensor:
+        """`W x`, uncompressed. `tracker` says whether the rows' sum must survive a link that closes."""
+        return self.mix_later(x, tracker=tracker)()
 
-    def mix_later(self, x: Tensor) -> Callable[[], Tensor]:
-        """Start `mix(x)`, so that other work can overlap it. Call the result to wait for it."""
-        channel = self._plain(x)
-        return self.to_neighbours(channel, channel.compress(x), lambda rows: self.mixer.mix(rows.values))
+    def mix_later(self, x: Tensor, *, tracker: bool | None = None) -> Callable[[], Tensor]:
+        """Start `mix(x)`, so that other work can overlap it. Call the result to wait for it.
+
+        Each step's first call for a tracker is one stream, its second another, and so on. The same holds for the rest.
+        """
+        kind = "tracker" if tracker else "mix"
+        self._mixes[kind] += 1
+        return self.links.mix(f"{kind}-{self._mixes[kind]}", x, self.context_of(x), tracker)
 
     def average(self, rows: Tensor) -> Tensor:
         """The mean of all agents' rows, uncompressed, by way of the server."""
         if rows.dim() > 2:
             return self.average(rows.flatten(1)).view(rows.shape[1:])
-        return self.to_server(self._plain(rows), rows)[1]
+        if (layout := (rows.shape, rows.dtype)) not in self._averages:
+            self._averages[layout] = Channel(self.wire, "average", Identity(), self.context_of(rows))
+        return self.server.average(self._averages[layout], rows)[1]
 
     def coin(self, probability: float) -> bool:
         """This step's coin, which falls the same way for all agents."""
-        return bool(random.uniform(random.make_keys(self.seed, 0, 1, self.step, random.COIN), 1)[0, 0] < probability)
+        keys = random.make_keys(self.wire.seed, 0, 1, self.wire.step, random.COIN)
+        return bool(random.uniform(keys, 1)[0, 0] < probability)
+
+    def require_fixed(self, reason: str) -> None:
+        if self.timetable:
+            keys = " or ".join(self.timetable.conditions.changes)
+            raise InputError(f"it cannot run with {keys}, as {reason}. Remove that, or use a method such as docom")
+
+    @cached_property
+    def links(self) -> FixedLinks | ChangingLinks:
+        return self._changing or FixedLinks(self.wire, self.graph)
+
+    @cached_property
+    def server(self) -> Server:
+        self.require_fixed("a server waits for every agent at every step")
+        return Server(self.wire)
+
+    @property
+    def moment(self) -> Moment | None:
+        """Who takes part in this step, if that can change."""
+        return self._changing.moment if self._changing else None
 
     def begin(self, step: int) -> None:
-        self.step, self.next_purpose = step, random.MESSAGE
+        self.wire.begin(step)
+        self._mixes.clear()
+        if self._changing:
+            self._changing.begin(step)
 
-    def take_purpose(self) -> int:
-        """Each message of a step has its own draws, in the order of asking."""
-        self.next_purpose += 1
-        return self.next_purpose - 1
+    def hand_over(self, x: Tensor, pairs: np.ndarray) -> Tensor:
+        """The points that local agents take from their neighbours as they join."""
+        return hand_over(self.wire, "join", self.wire.step, x, pairs)
+
+    def unlinked(self) -> "Network":
+        """One with no link, on which an agent that joins can start its method without disturbing the others."""
+        assert self.timetable
+        network = Network(self.agents, self.graph, self.context, self.wire.device, self.wire.seed, self.team)
+        network.timetable = self.timetable
+        network._changing = ChangingLinks(network.wire, self.timetable, self.graph.links[:0])
+        return network
 
     def context_of(self, rows: Tensor) -> Context:
         """Rows as wide as the model hold its parameter tensors, and any other row is one tensor."""
-        is_matrix = rows.dim() == 2 and len(rows) == len(self.local) and rows.numel()
-        if not is_matrix or rows.dtype not in (torch.float32, torch.float64):
+        shape, dtype = rows.shape, rows.dtype
+        if shape == (len(self.local), self._size) and dtype == self.context.dtype:
+            return self.context
+        if (
+            len(shape) != 2
+            or shape[0] != len(self.local)
+            or not shape[1]
+            or dtype not in (torch.float32, torch.float64)
+        ):
             raise InputError(
                 f"a message is a float32 or float64 matrix with a row for each of the {len(self.local)} local agents, "
-                f"not {rows.dtype} of shape {list(rows.shape)}. Cast it, or reshape it to [agents, values]"
+                f"not {dtype} of shape {list(shape)}. Cast it, or reshape it to [agents, values]"
             )
-        width = rows.shape[1]
-        return Context(self.context.shapes if width == self.context.size else ((width,),), rows.dtype)
+        return Context(self.context.shapes if shape[1] == self._size else ((shape[1],),), dtype)
 
-    def settle(self) -> None:
-        """Wait for every message that is under way."""
-        for exchange in self.under_way[:]:
-            exchange.receive()
+    def state_dict(self) -> dict[str, Any]:
+        """The counts, and what lives on links. A stream on a fixed graph is saved with the method that holds it."""
+        wire = self.wire
+        wire.settle()
+        counts = {"rounds": wire.rounds, "bytes": wire.bytes_sent, "bytes_down": wire.bytes_down}
+        return counts | (self._changing.state_dict() if self._changing else {})
 
-    def to_neighbours(self, channel: Channel, message: Message, use: Callable[[Entries], T]) -> "Exchange[T]":
-        """Send rows along the links. `use` gets the local rows, followed by those heard from other processes."""
-        self.bytes_sent += channel.cost(message, self._degrees)
-        if self.team.size == 1:
-            result = use(message.rows)
-            return Exchange(self, lambda: result)
-        arrive = self._routes.carry(channel, message)
-        return Exchange(self, lambda: use(channel.decode(message, arrive())))
-
-    def to_server(self, channel: Channel, rows: Tensor) -> tuple[Entries, Tensor]:
-        """Send rows up. Returns them as the server decodes them, and the mean that it broadcasts."""
-        message, d = channel.compress(rows), rows.shape[1]
-        self.bytes_sent += channel.cost(message, [1] * len(self.local))
-        self.bytes_down += len(rows) * d * rows.element_size()
-        self.rounds_done += 2
-        self.rounds = max(self.rounds, self.rounds_done)
-        if self.team.size == 1:
-            return message.rows, message.rows.mean(d)
-        heard = self._uplinks.carry(channel, message)()
-        if self.team.leads:
-            mean = channel.decode(message, heard).mean(d)
-            self.team.post(dict.fromkeys(self.team.others, pack_floats(mean.cpu())), {})()
-            return message.rows, mean
-        data = self.team.post({}, {0: d * rows.element_size()})()[0]
-        return message.rows, unpack_floats(data, rows.dtype, d).to(rows.device)
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        wire = self.wire
+        wire.settle()
+        wire.begin(saved["step"])
+        wire.faults.fill_(NO_FAULT)
+        wire.rounds = wire.rounds_done = saved["rounds"]
+        wire.bytes_sent, wire.bytes_down = saved["bytes"], saved["bytes_down"]
+        if self._changing:
+            self._changing.load_state_dict(saved, saved["step"])
 
     @cached_property
-    def mixer(self) -> Mixer:
-        block = self.graph.matrix[self.local.start : self.local.stop].tocoo()
-        between = block.col != block.row + self.local.start
-        place = np.zeros(self.agents, np.int64)
-        senders = [*self.local, *self._routes.heard]
-        place[senders] = np.arange(len(senders))
-        # Links stay in the order of the agents' numbers, so that sums round alike on any number of processes.
-        starts = np.concatenate([[0], np.cumsum(self._degrees)])
-        weights = csr_array((block.data[between], place[block.col[between]], starts), (len(self.local), len(senders)))
-        return Mixer(weights, self._device)
-
-    @cached_property
-    def _degrees(self) -> list[int]:
-        return np.bincount(self.graph.links.ravel(), minlength=self.agents)[self.local].tolist()
-
-    @cached_property
-    def _routes(self) -> Routes:
-        return Routes.along(self.team, self.graph.matrix)
-
-    @cached_property
-    def _uplinks(self) -> Routes:
-        return Routes.to_server(self.team, self.agents)
-
-    def _plain(self, rows: Tensor) -> Channel:
-        if (layout := (rows.shape, rows.dtype)) not in self._plain_channels:
-            self._plain_channels[layout] = Channel(self, Identity(), self.context_of(rows))
-        return self._plain_channels[layout]
-
-
-class Exchange(Generic[T]):
-    """Messages under way; call it for the result. Those that are under way together count as one round."""
-
-    def __init__(self, network: Network, finish: Callable[[], T]) -> None:
-        self._network, self._round = network, network.rounds_done + 1
-        self._finish: Callable[[], T] | None = finish
-        network.rounds = max(network.rounds, self._round)
-        network.under_way.append(self)
-
-    def receive(self) -> None:
-        if self._finish is not None:
-            self._result, self._finish = self._finish(), None
-            self._network.under_way.remove(self)
-
-    def __call__(self) -> T:
-        self.receive()
-        self._network.rounds_done = max(self._network.rounds_done, self._round)
-        return self._result
+    def _size(self) -> int:
+        return self.context.size

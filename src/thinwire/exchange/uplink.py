@@ -5,7 +5,7 @@ from torch import Tensor
 
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.errors import InputError
-from thinwire.exchange.channel import Channel, dense_copy
+from thinwire.exchange.channel import Channel
 from thinwire.exchange.network import Network
 from thinwire.kernels.rows import Entries
 
@@ -19,7 +19,9 @@ class Uplink:
     def __init__(self, network: Network, compressor: Compressor | str, *, unbiased: bool = True) -> None:
         compressor = make_compressor(compressor)
         self._network, self._form = network, compressor.as_unbiased if unbiased else compressor.as_contraction
-        self._channel = Channel(network, self._form(network.context))
+        self._channel = Channel(
+            network.wire, network.wire.name_stream("uplink"), self._form(network.context), network.context
+        )
         self._whole = ((len(network.local), network.context.size), network.context.dtype)
 
     def positions(self) -> np.ndarray | None:
@@ -28,7 +30,7 @@ class Uplink:
 
     def average(self, rows: Tensor) -> Tensor:
         """`mean_i Q(rows_i)`."""
-        sent, mean = self._network.to_server(self._channel_for(rows), rows)
+        sent, mean = self._network.server.average(self._channel_for(rows), rows)
         # Without compression these are the caller's own rows, which it may change before it reads `sent`.
         self._sent, self._width = Entries(rows.clone()) if sent.values is rows else sent, rows.shape[1]
         return mean
@@ -36,7 +38,7 @@ class Uplink:
     @property
     def sent(self) -> Tensor:
         """This step's `Q(rows)`, as a new tensor."""
-        return dense_copy(self._sent, self._width)
+        return self._sent.dense_copy(self._width)
 
     def state_dict(self) -> dict[str, object]:
         return {"compressor": self._channel.state}
@@ -51,4 +53,4 @@ class Uplink:
                 f"{cause} is for rows like the model's, {self._channel.context.size} values of {self._whole[1]}, not "
                 f"{context.size} of {context.dtype}. Send these through another Uplink, with a built-in compressor"
             )
-        return Channel(self._network, self._form(context), context)
+        return Channel(self._network.wire, f"{self._channel.name}-{context.size}", self._form(context), context)

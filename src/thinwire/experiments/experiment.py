@@ -12,6 +12,7 @@ from thinwire.compressors import Compressor, make_compressor
 from thinwire.data import DataSettings
 from thinwire.errors import InputError, unknown
 from thinwire.experiments.document import Table, cases, overridden, read_document, swept, tables
+from thinwire.graphs.conditions import Conditions
 from thinwire.methods import METHODS
 from thinwire.methods.base import Method
 from thinwire.objectives.models import MODELS
@@ -44,7 +45,7 @@ class ModelSettings(Settings):
         return self
 
 
-class NetworkSettings(Settings):
+class NetworkSettings(Conditions):
     _table = "network."
 
     topology: str | list[list[float]]

@@ -39,15 +39,15 @@ def make_stage(experiment: Experiment, seed: int, team: Collectives) -> Stage:
         if (
             settings.agents and settings.agents > MANY_SITES and is_plugin(settings.source)
         ):  # ask one before asking them all
-            one = load_data(settings, folder, seed, lambda agents: team.block(agents)[:1])
+            one = load_data(settings, folder, seed, lambda agents: team.place(agents).local[:1])
             require_room(_model(experiment, one.schema, seed)[0], settings.agents, experiment.methods, team)
-        data = load_data(settings, folder, seed, team.block, team.gather)
+        data = load_data(settings, folder, seed, lambda agents: team.place(agents).local, team.gather)
         module, model = _model(experiment, data.schema, seed)
         require_room(module, data.agents, experiment.methods, team)
         if penalties.init == "unit":
             parameters = trained_parameters(module.to(dtype))
             parameters.load(torch.full((size := sum(parameters.sizes),), 1 / math.sqrt(size), dtype=dtype))
-        first = team.block(data.agents).start
+        first = team.place(data.agents).local.start
         train = _shards(data.train, data, dtype, first, "data")
         test = data.test and _shards(data.test, data, dtype, None if data.shared_test else first, "test data")
         task = Task(
@@ -55,7 +55,7 @@ def make_stage(experiment: Experiment, seed: int, team: Collectives) -> Stage:
             *(penalties.l2, penalties.nonconvex, penalties.weighting, {}, model.link, data.schema),
         )
         graph = _graph(experiment, data.agents, seed)
-    return Stage(task, graph, experiment.settings, seed, team)
+    return Stage(task, graph, experiment.settings, seed, team, experiment.network)
 
 
 def _model(experiment: Experiment, schema: Schema, seed: int) -> tuple[nn.Module, Model]:

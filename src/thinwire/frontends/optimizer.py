@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,29 +13,24 @@ from torch import Tensor, nn
 from thinwire import kernels
 from thinwire.compressors import Compressor, Context
 from thinwire.errors import InputError, RunError
-from thinwire.exchange.network import NO_FAULT, Network
+from thinwire.exchange.network import Network
 from thinwire.frontends.groups import Groups, group_defaults
 from thinwire.frontends.loop_faults import SCALED, refuse_ddp, watched
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
 from thinwire.objectives.closure import Closure, ClosureObjective
 from thinwire.objectives.copying import copy_module, ready_for_use
-from thinwire.objectives.flat import (
-    Layout,
-    mean_buffers,
-    require_usable,
-    start_alike,
-    trained_parameters,
-    varying_buffers,
-)
+from thinwire.objectives.flat import Layout, require_usable, trained_parameters
 from thinwire.training import state
 from thinwire.training.automatic import automatic_values, pinned
 from thinwire.training.migrations import as_first_released
-from thinwire.training.run import CHECK_EVERY, periodic_check, remedy
+from thinwire.training.replicas import mean_buffers, start_alike, varying_buffers
+from thinwire.training.run import remedy
 from thinwire.training.settings import require_agreement
+from thinwire.training.stepper import CHECK_EVERY, Stepper
 from thinwire.training.summary import describe_method
 from thinwire.transport.collectives import Collectives
-from thinwire.transport.gloo import join
+from thinwire.transport.gloo import connect
 
 log = logging.getLogger("thinwire")
 
@@ -70,7 +66,7 @@ class Optimizer(torch.optim.Optimizer):
         _require_suited(model, method)
         super().__init__(model.parameters() if params is None else params, group_defaults(method))
         is_alone = getattr(graph, "agents", None) == 1 and not (dist.is_available() and dist.is_initialized())
-        self._model, self._team = model, Collectives() if is_alone else join(timeout)
+        self._model, self._team = model, Collectives(None if is_alone else connect(timeout))
         kernels.share_threads()
         with self._team.barrier():
             for module in model.modules():
@@ -94,20 +90,20 @@ class Optimizer(torch.optim.Optimizer):
         objective = self._objective = ClosureObjective(model, self._layout, smoothness)
         self._groups().settings(method)
         context = Context(objective.shapes, objective.dtype)
-        self._network = Network(self._team.size, graph, context, objective.device, seed, self._team)
+        self._network = partial(Network, self._team.size, graph, context, objective.device, seed, self._team)
         self._given, self._method = method, self._prepared(method)
-        self._state: Any = None
-        self._step, self._is_watching, self._is_midway = 0, True, False
+        self._stepper: Stepper | None = None
+        self._is_watching, self._is_midway = True, False
 
     @property
     def bytes_sent(self) -> int:
         """The payload that this agent has sent in training."""
-        return self._network.bytes_sent
+        return self._stepper.network.wire.bytes_sent if self._stepper else 0
 
     @torch.no_grad()
     def start(self, closure: Closure | None) -> None:
         """Take the method's first gradient from `closure`, usually on a large batch. Else the first step's serves."""
-        if self._state is not None:
+        if self._stepper:
             raise InputError("start comes once, before the first step, and not after load_state_dict")
         if changed := start_alike(self._model, self._team, only_if_weights_differ=True):
             log.warning("the ranks' weights have come to differ, as in %r, so all start from rank 0's", changed[0])
@@ -117,29 +113,28 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Closure | None = None) -> Any:
         """One step. The closure may run more than once, and the loss of its last run is returned."""
         self._require_steppable(closure)
-        if self._state is None:
+        if not self._stepper:
             self.start(closure)
-        self._take_edits()
-        method = self._begin(closure)
-        self._step, self._is_midway = self._step + 1, self._team.size > 1
-        self._network.begin(self._step)
-        self._state = method.step(self._state, self._step, self._objective, self._network) or self._state
-        self._network.settle()
-        self._objective.keep_edits(state.fields(self._state)["x"], self._team.size)
-        self._objective.load(self._x)
+        stepper = self._stepper
+        assert stepper
+        self._take_edits(stepper.x)
+        stepper.method, self._is_midway = self._begin(closure), self._team.size > 1
+        stepper.advance()
+        stepper.network.wire.settle()
+        self._objective.load(stepper.x.view(-1))
         self._is_watching = self._is_midway = False
-        if self._step % CHECK_EVERY == 0:
-            self._check()
+        if stepper.step % CHECK_EVERY == 0:
+            self._check(stepper)
         return self._objective.loss
 
     @torch.no_grad()
     def mean_model(self) -> nn.Module:
         """A copy of the model at the agents' mean point, in eval mode. Every rank must call this."""
-        if self._state is not None:
-            self._take_edits()
-            self._check()
+        if self._stepper:
+            self._take_edits(self._stepper.x)
+            self._check(self._stepper)
         team, module = self._team, copy_module(self._model)
-        x = self._layout.flatten(self._objective.dtype) if self._state is None else self._x
+        x = self._stepper.x.view(-1) if self._stepper else self._layout.flatten(self._objective.dtype)
         copies, buffers = dict(module.named_parameters()), varying_buffers(module, team)
         Layout({name: copies[name] for name in self._layout.tensors}).load(team.reduce(x / team.size))
         buffers.load(mean_buffers(buffers, buffers.flatten(torch.float64)[None], team.size, team))
@@ -147,14 +142,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's own state, beside PyTorch's keys, which would cast it to the parameters' type."""
-        ours: dict[str, Any] = {
+        saved = self._stepper.state_dict() if self._stepper else {"step": 0}
+        ours = {
             "format": FORMAT,
-            "step": self._step,
+            "step": saved["step"],
             "bytes_sent": self.bytes_sent,
             "rank": self._team.rank,
+            "settings": json.dumps(self._described),
             "automatic": automatic_values(self._given, self._method),
+            "state": state.under("state.", saved) or None,
         }
-        ours |= {"settings": json.dumps(self._described), "state": self._state and state.flatten(self._state)}
         return super().state_dict() | {"thinwire": copy.deepcopy(ours)}
 
     @torch.no_grad()
@@ -169,23 +166,18 @@ class Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:  # an older state has fewer keys
             group.update(self.defaults | group)
         self._is_midway, self._method = False, self._prepared(self._continued(ours))
-        self._state, self._step = None, ours["step"]
-        self._network.faults.fill_(NO_FAULT)
+        self._stepper = None
         if ours["state"]:
-            self._start(None)
-            state.restore(self._state, ours["state"], self._objective.device)
-            self._layout.load(self._x)
+            counts = {"step": ours["step"], "bytes": ours["bytes_sent"], "bytes_down": 0, "rounds": 0}
+            stepper = self._start(None)
+            stepper.load_state_dict(counts | {f"state.{name}": value for name, value in ours["state"].items()})
+            self._layout.load(stepper.x.view(-1))
             torch.clear_autocast_cache()
-        self._network.bytes_sent = ours["bytes_sent"]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_layout"):
             raise InputError("parameters cannot be added later, as neighbours hold copies. Make a new Optimizer")
         super().add_param_group(param_group)
-
-    @property
-    def _x(self) -> Tensor:
-        return state.fields(self._state)["x"].view(-1)
 
     def _require_ours(self, saved: dict[str, Any]) -> None:
         if not 1 <= saved.get("format", 0) <= FORMAT:
@@ -201,14 +193,14 @@ class Optimizer(torch.optim.Optimizer):
     def _continued(self, saved: dict[str, Any]) -> Method:
         """The unprepared method, with the automatic settings that the saved run had for these compressors."""
         if saved["format"] == 1:
-            return as_first_released(self._given, self._network)
+            return as_first_released(self._given, self._network())
         before = json.loads(saved["settings"])["method"]
         is_alike = all(before.get(key) == str(value) for key, value in self._given if isinstance(value, Compressor))
         return pinned(self._given, saved["automatic"]) if is_alike else self._given
 
     def _prepared(self, method: Method) -> Method:
         try:
-            return method.prepare(self._layout.flatten(self._objective.dtype)[None], self._objective, self._network)
+            return method.prepare(self._layout.flatten(self._objective.dtype)[None], self._objective, self._network())
         except InputError as error:
             raise InputError(f"{method.name}: {error}") from None
 
@@ -227,11 +219,12 @@ class Optimizer(torch.optim.Optimizer):
                     "Optimizer after unfreezing, or make it first and freeze then"
                 )
 
-    def _start(self, closure: Closure | None) -> None:
-        method = self._begin(closure)
-        self._state = method.init(self._layout.flatten(self._objective.dtype)[None], self._objective, self._network)
+    def _start(self, closure: Closure | None) -> Stepper:
+        x = self._layout.flatten(self._objective.dtype)[None]
+        self._stepper = Stepper(self._begin(closure), self._objective, self._network(), x)
         self._objective.undo()
-        self._objective.load(self._x)
+        self._objective.load(self._stepper.x.view(-1))
+        return self._stepper
 
     def _begin(self, closure: Closure | None) -> Method:
         """The method with this step's settings."""
@@ -242,17 +235,17 @@ class Optimizer(torch.optim.Optimizer):
     def _groups(self) -> Groups:
         return Groups(self.param_groups, self.defaults, self._layout, self._objective.dtype)
 
-    def _take_edits(self) -> None:
+    def _take_edits(self, x: Tensor) -> None:
         """Keep what the user did to the weights between steps, and the state's finer digits where they did nothing."""
-        for parameter, ours in zip(self._layout.tensors.values(), self._layout.views(self._x).values(), strict=True):
+        for parameter, ours in zip(self._layout.tensors.values(), self._layout.views(x.view(-1)).values(), strict=True):
             is_finer = parameter.dtype != ours.dtype
             ours.copy_(torch.where(parameter == ours.to(parameter.dtype), ours, parameter) if is_finer else parameter)
 
-    def _check(self) -> None:
-        if fault := periodic_check(self._x, self._network)[0]:
+    def _check(self, stepper: Stepper) -> None:
+        if fault := stepper.check()[0]:
             raise RunError(f"{fault}. {remedy(self._method)}")
-        if state.fields(self._state)["x"].dim() == 1 and self._team.size > 1:
-            ours = torch.stack([self._x.sum(dtype=torch.float64), self._x.abs().sum(dtype=torch.float64)])
+        if (x := stepper.x).dim() == 1 and self._team.size > 1:
+            ours = torch.stack([x.sum(dtype=torch.float64), x.abs().sum(dtype=torch.float64)])
             highest, lowest = self._team.reduce(torch.stack([ours, -ours]), "max")
             if (highest + lowest).max() > 1e-4 * highest[1]:
                 raise RunError("the ranks' weights differ, which a server never mends. Edit or load them alike at all")

@@ -11,14 +11,18 @@ import torch
 from torch import nn
 
 from thinwire.errors import InputError, RunError
+from thinwire.frontends.tasks import make_task
+from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
-from thinwire.objectives.problem import Problem, count_agents, make_task
+from thinwire.objectives.problem import Problem, count_agents
 from thinwire.training.job import Job
 from thinwire.training.progress import make_display
 from thinwire.training.settings import RunSettings
 from thinwire.training.stage import Stage, require_room
-from thinwire.transport.gloo import join
+from thinwire.transport.collectives import Collectives
+from thinwire.transport.gloo import connect
+from thinwire.transport.remote import wait_for_lead
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ def run(
     graph: Any = None,
     *,
     steps: int,
+    conditions: Conditions | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -60,6 +65,7 @@ def run(
 
     Args:
         graph: a `Graph`, or anything that `Graph` takes, such as `"ring"`. Server methods need none.
+        conditions: how the graph's links and agents come and go.
         out: a folder for the metrics, the summary, the models, checkpoints and the report.
         resume: continue from the checkpoints in `out`, if there are any.
         overwrite: replace the results in `out`.
@@ -72,8 +78,10 @@ def run(
         raise InputError(
             "run takes a thinwire.Problem, then a method such as thinwire.DoCoM(lr=0.01) or a list of them"
         )
+    if not isinstance(conditions, Conditions | None):
+        raise InputError(f"conditions must be a thinwire.Conditions, not {type(conditions).__name__}")
     checked = RunSettings(steps=steps, **settings)
-    team, agents = join(checked.timeout), count_agents(problem)
+    team, agents = Collectives(connect(checked.timeout)), count_agents(problem)
 
     def stage(seed: int) -> Stage:
         with team.barrier():
@@ -81,11 +89,17 @@ def run(
                 require_room(problem.model, agents, methods, team)
             task = make_task(problem, team, seed, checked.dtype and getattr(torch, checked.dtype))
             links = graph if graph is None or isinstance(graph, Graph) else Graph(graph, agents, seed=seed)
-        return Stage(task, links, checked, seed, team)
+        return Stage(task, links, checked, seed, team, conditions)
 
     name = problem.model if isinstance(problem.model, str) else type(problem.model).__name__
     model = {"name": name, "l2": problem.l2, "nonconvex": problem.nonconvex, "weighting": problem.weighting}
-    described = {"title": name, "data": {"agents": agents}, "model": model, "metrics": list(problem.metrics)}
+    described: dict[str, Any] = {
+        "title": name,
+        "data": {"agents": agents},
+        "model": model,
+        "metrics": list(problem.metrics),
+    }
+    described["conditions"] = conditions if conditions and conditions.changes else None
     folder = None if out is None else Path(out)
     job = Job(
         stage, methods, checked, described, team, folder, resume, overwrite, make_display(progress and team.leads)
@@ -96,6 +110,6 @@ def run(
         if folder:
             from thinwire.report import write_report
 
-            team.wait_for_lead(lambda: write_report([folder], folder))
+            wait_for_lead(team, lambda: write_report([folder], folder))
     models = {key: model for key, model in ended.items() if model is not None}
     return Result(job.rows, job.summary, models, "finished" if len(models) == len(ended) else "diverged")

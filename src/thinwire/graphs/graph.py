@@ -60,8 +60,8 @@ class Graph:
         links, shares = np.column_stack([upper.row, upper.col]), upper.data
         if is_graph and len(links):
             shares = WEIGHTS[weights.lower()](links, self.agents)
-        self.links = links[shares > 0]
-        self.matrix = mixing_matrix(self.links, shares[shares > 0], self.agents)
+        self.links, self.link_weights = links[shares > 0], shares[shares > 0]
+        self.matrix = mixing_matrix(self.links, self.link_weights, self.agents)
         self.matrix.sort_indices()
         if self.matrix.diagonal().max() < 1e-12 and self.spectral_gap < 1e-9:
             raise InputError("under these weights agents swap values and never agree. Give each a weight on itself")

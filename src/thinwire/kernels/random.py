@@ -19,6 +19,8 @@ DROPOUT: Final = 1
 COIN: Final = 2
 OUTPUT: Final = 3
 PROBE: Final = 4
+LINK: Final = 5
+AWAKE: Final = 6
 MESSAGE: Final = 16  # the i-th message of a step has the purpose MESSAGE + i
 
 GOLDEN: Final = np.uint64(0x9E3779B97F4A7C15)

@@ -1,5 +1,6 @@
 """Blocks of rows, one per agent, whole or sparse."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,12 @@ class Entries(NamedTuple):
         if self.positions is None:
             return self.values
         return self.values.new_zeros(len(self.values), width).scatter_(1, self.positions, self.values)
+
+    def dense_copy(self, width: int) -> Tensor:
+        return self.values.clone() if self.positions is None else self.dense(width)
+
+    def to(self, device: torch.device) -> "Entries":
+        return Entries(self.values.to(device), None if self.positions is None else self.positions.to(device))
 
     def scaled(self, factor: float) -> "Entries":
         return self if factor == 1 else Entries(self.values * factor, self.positions)
@@ -49,13 +56,19 @@ def norms(rows: Tensor, power: int) -> Tensor:
     return torch.linalg.vector_norm(rows, power, dim=1, keepdim=True, dtype=torch.float64)
 
 
-def zero_faulty(rows: Tensor, faults: Tensor, step: int) -> Tensor:
-    """`rows`, with zeros for each row that is not finite. `faults` keeps the first such step of each row."""
+def stacked(blocks: Sequence[Entries]) -> Entries:
+    """One compressor's blocks, one below the other."""
+    if len(blocks) == 1:
+        return blocks[0]
+    positions = [block.positions for block in blocks if block.positions is not None]
+    return Entries(torch.cat([block.values for block in blocks]), torch.cat(positions) if positions else None)
+
+
+def finite_rows(rows: Tensor) -> Tensor | None:
+    """Which rows are finite, or None if it is quick to see that all are."""
     if kernels.is_compiled(rows) and _all_finite(rows.contiguous().numpy().reshape(-1)):
-        return rows
-    finite = rows.isfinite().all(1)
-    faults.copy_(torch.where(finite, faults, faults.clamp(max=step)))
-    return torch.where(finite[:, None], rows, 0)
+        return None
+    return rows.isfinite().all(1)
 
 
 @compiled(parallel=True)

@@ -61,7 +61,7 @@ class LinearObjective(ModuleObjective):
     def full_gradient(self, x: Tensor, statistics: Tensor) -> Tensor:
         if not kernels.is_compiled(x):
             return super().full_gradient(x, statistics)
-        return self._from_kernel(linear.gradients(*self._train, self._to_kernel(x))).sum(0)
+        return self._from_kernel(linear.gradients(*self._train, self._to_kernel(x))[self.present]).sum(0)
 
     def batch_bytes(self, batch_size: int) -> float:
         return 16.0 * batch_size * len(self.local) if self.device.type == "cpu" else super().batch_bytes(batch_size)

@@ -76,10 +76,10 @@ class ModuleObjective(SampledObjective):
                 with random.seeded(key, self.device):  # a Dataset may augment at random
                     for output, targets, share in passes.outputs(shards, shard):
                         loss = self._add_scores(scores, i, output, targets, share * shards.sizes[shard])
-                        if total is not None:
+                        if total is not None and self.present[i]:
                             self.replica.add_gradient(loss, self.weights[i] * share, total)
         if total is not None:
-            scores.gradient = total + count * self._add_nonconvex(self.task.l2 * x, x)
+            scores.gradient = total + int(self.present.sum()) * self._add_nonconvex(self.task.l2 * x, x)
         return scores
 
     def plan_batches(self, batch_size: BatchSize) -> None:

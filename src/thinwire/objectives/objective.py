@@ -3,7 +3,7 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -36,6 +36,15 @@ class Objective(ABC):
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes))
+
+    def take_part(self, present: np.ndarray, active: np.ndarray) -> None:  # noqa: B027
+        """From now on, only the `present` local agents count in sums, and only the `active` ones draw samples."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:  # noqa: B027
+        pass
 
     def keep_edits(self, x: Tensor, agents: int) -> None:
         """After a step, let them count, as they do in a plain loop."""

@@ -3,12 +3,12 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from thinwire.data.rows import gather_lists
 from thinwire.errors import InputError
 from thinwire.kernels import random
 from thinwire.objectives.diagnosis import bad_row, naming_bad_rows
@@ -16,7 +16,6 @@ from thinwire.objectives.objective import BatchSize, Objective
 from thinwire.objectives.problem import Task
 from thinwire.objectives.replica import Replica
 from thinwire.objectives.smoothness import GivenSmoothness, Smoothness, estimate_curvature
-from thinwire.transport.collectives import Collectives
 
 CURVATURE_ROWS = 512
 
@@ -29,17 +28,19 @@ class Scores:
     labels: np.ndarray
     """How many labels each shard's "accuracy" is a sum over. The others are sums over its rows."""
     gradient: Tensor | None = None
-    """The sum of the local agents' `∇f_i`."""
+    """The sum of `∇f_i` over the local agents that are present."""
 
 
 class SampledObjective(Objective):
-    def __init__(self, task: Task, team: Collectives, seed: int, device: torch.device, cyclic: bool) -> None:
+    """Of the agents `local`. `all_sizes` has the number of rows at every agent, local or not."""
+
+    def __init__(
+        self, task: Task, local: range, all_sizes: list[int], seed: int, device: torch.device, cyclic: bool
+    ) -> None:
         self.task, self.seed, self.device, self.dtype, self._cyclic = task, seed, device, task.dtype, cyclic
-        self.local, self.sizes = team.block(task.agents), task.train.sizes
-        self.all_sizes = gather_lists(team.gather, self.sizes.tolist())
+        self.local, self.sizes, self.all_sizes = local, task.train.sizes, all_sizes
         if 0 in self.all_sizes:
             raise InputError(f"agent {self.all_sizes.index(0)} has no training rows. Give it some, or use fewer agents")
-        self._rows = int(self.sizes.sum())
         by_size = self.sizes * task.agents / sum(self.all_sizes)
         self.weights = by_size if task.weighting == "size" else np.ones(len(self.sizes))
         self.replica = Replica(task.module, task.loss, task.dtype, device)
@@ -60,6 +61,17 @@ class SampledObjective(Objective):
         self.batch_size, self.samples, self.edits = batch_size, 0, None
         self.statistics = self.replica.start_statistics.repeat(len(self.local), 1)
         """Each local agent's buffers."""
+        self.take_part(*np.ones((2, len(self.local)), bool))
+
+    def take_part(self, present: np.ndarray, active: np.ndarray) -> None:
+        self.present, self._drawing, self._rows = present, int(active.sum()), int(self.sizes[active].sum())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"samples": self.samples, "buffers": self.statistics}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.samples = saved["samples"]
+        self.statistics[:, : saved["buffers"].shape[1]] = saved["buffers"]  # format 1 lacks those that are not saved
 
     def check_data(self) -> None:
         """Run the starting model on every local row, and name the first that it cannot take."""
@@ -85,7 +97,7 @@ class SampledObjective(Objective):
         if size == "full":
             self.samples += self._rows
             return None
-        self.samples += size * len(self.local)
+        self.samples += size * self._drawing
         if self._cyclic:
             return (t * size + np.arange(size)) % self.sizes[:, None]
         return random.integers(self.keys(t, random.BATCH), self.sizes, size)

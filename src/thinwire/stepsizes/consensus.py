@@ -15,6 +15,7 @@ from thinwire.compressors import Compressor, Context
 from thinwire.compressors.cosine import Cosine
 from thinwire.compressors.per_tensor import PerTensor
 from thinwire.graphs.graph import Graph
+from thinwire.graphs.timetable import Timetable
 from thinwire.kernels import random
 
 
@@ -29,7 +30,7 @@ class Probe(NamedTuple):
     omega: float | None
 
 
-def consensus_step(compressor: Compressor, context: Context, graph: Graph) -> float:
+def consensus_step(compressor: Compressor, context: Context, graph: Graph, timetable: Timetable | None = None) -> float:
     """In proportion to the energy that is passed on, and below the limit of each part that is compressed by itself.
 
     The worst-case δ is far too cautious. This gives the DoCoM paper's tuned steps for top-5% and top-10% on a ring.
@@ -39,7 +40,10 @@ def consensus_step(compressor: Compressor, context: Context, graph: Graph) -> fl
     parts = probe_parts(compressor, context)
     whole = probe(compressor, context) if isinstance(compressor, Cosine | PerTensor) else parts[0]
     proportional = 0.9 * whole.energy / max(graph.spread, 0.9)
-    return _rounded(min(proportional, *(_limit(part, graph) for part in set(parts))))
+    step = min(proportional, *(_limit(part, graph) for part in set(parts)))
+    if timetable and whole.delta < 1:  # links that take turns weigh more, so a stale copy pulls harder
+        step *= min(1.0, _largest_weight(graph) / timetable.largest_weight)
+    return _rounded(step)
 
 
 def diffusion_step(compressor: Compressor, context: Context, graph: Graph, alpha: float) -> float:

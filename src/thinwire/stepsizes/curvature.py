@@ -11,7 +11,7 @@ from thinwire.errors import InputError
 from thinwire.memory import require_memory
 from thinwire.objectives.smoothness import Smoothness, lowest
 from thinwire.stepsizes.matrix import Matrix
-from thinwire.transport.collectives import Service
+from thinwire.transport.remote import Service
 
 DENSE_UP_TO = 500  # beyond this size, matrices are formed only for the rules that need them
 DENSE_COPIES = 12

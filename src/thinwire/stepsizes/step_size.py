@@ -19,7 +19,8 @@ from thinwire.stepsizes.matrix import Matrix
 from thinwire.stepsizes.optimal import optimal_alone, optimal_among
 from thinwire.stepsizes.rules import POWERS, Blocks, Rules, det_root
 from thinwire.stepsizes.sketch import Sketch
-from thinwire.transport.collectives import Service, Tensors
+from thinwire.transport.remote import Service, lead
+from thinwire.transport.tensors import Tensors
 
 log = logging.getLogger("thinwire")
 
@@ -100,7 +101,7 @@ def choose_step_size(request: Request, x: Tensor, objective: Objective, network:
         return {"facts": described} | {str(i): torch.tensor(D.values * request.scale) for i, D in enumerate(blocks)}
 
     with threadpool_limits(1, "blas"):  # its idle threads would spin against those of the kernels
-        found = network.team.lead(work, partial(serve, smoothness, network.local))
+        found = lead(network.team, work, partial(serve, smoothness, network.local))
     facts = json.loads(found.pop("facts").numpy().tobytes())
     if facts["fractional_error"] >= GUARANTEE_ENDS:
         log.warning(

@@ -1,10 +1,13 @@
 """The contract of a compressor."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from thinwire.compressors import Compressor, Context, make_compressor
+from thinwire.compressors.base import codec_of
 from thinwire.kernels import random
 from thinwire.testing.problem import require
 
@@ -60,8 +63,12 @@ def _round_trip(compressor: Compressor, x: Tensor, layout: Context, key: np.uint
         (decoded.shape, decoded.dtype) == (x.shape, x.dtype), "decode returns another shape or type than it was given"
     )
     require(decoded.isfinite().all(), "decode returns values that are not finite")
-    short_cut = compressor.compress(x[None], context(sender=True))
-    require(
-        short_cut is None or torch.equal(short_cut.dense(len(x))[0], decoded), "compress differs from the round trip"
+    applied = (
+        codec_of(compressor)
+        .packet(
+            x[None], None, replace(sender := context(sender=True), state={k: v[None] for k, v in sender.state.items()})
+        )
+        .rows
     )
+    require(torch.equal(applied.dense(len(x))[0], decoded), "its packet differs from the round trip")
     return decoded

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.exchange.gossip import CompressedGossip
+from thinwire.frontends.tasks import make_task
 from thinwire.graphs.graph import ring
 from thinwire.methods.base import Method
-from thinwire.objectives.problem import Problem, make_task
+from thinwire.objectives.problem import Problem
 from thinwire.testing.problem import L2, optimum, require, shards
 from thinwire.training import state
 from thinwire.training.run import Run

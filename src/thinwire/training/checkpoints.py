@@ -17,11 +17,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from thinwire.errors import InputError
+from thinwire.exchange.changing import OWNERS
 from thinwire.folders.writing import replacing
 from thinwire.training.files import save_tensors
 from thinwire.training.journal import Journal, read_journal
-from thinwire.training.state import Flat
-from thinwire.transport.collectives import Collectives, pack, raw_bytes, unpack
+from thinwire.training.state import Flat, scope
+from thinwire.transport.base import Label
+from thinwire.transport.collectives import Collectives, deliver
+from thinwire.transport.placement import Placement
+from thinwire.transport.tensors import pack, raw_bytes, unpack
 
 log = logging.getLogger("thinwire")
 
@@ -40,6 +44,9 @@ class Part(NamedTuple):
     @property
     def name(self) -> str:
         return f"step-{self.step:09}.part-{self.rank}-of-{self.processes}.safetensors"
+
+    def agents(self, total: int) -> range:
+        return Placement(total, self.rank, self.processes).local
 
     @property
     def journal(self) -> str:
@@ -69,7 +76,7 @@ class Checkpoints:
         values = {name: value for name, value in snapshot.items() if name not in tensors and name != "rows"}
         with team.barrier():
             for name, tensor in tensors.items():
-                if tensor.dim() > 1 and len(tensor) != len(team.block(self._agents)):
+                if scope(name, tensor) == "agent" and len(tensor) != len(team.place(self._agents).local):
                     raise InputError(f"{name} is a matrix without a row per agent, so it cannot be saved. Flatten it")
             values["journal"] = {"step": self._resumed_at, **self._journal.extend(snapshot["rows"])}
             contents = {"format": FORMAT, "values": values, **self._origin._asdict()}
@@ -109,15 +116,14 @@ class Checkpoints:
         for part in parts:
             if not any(part in visible for visible in seen):
                 return {}, f"{part.name} is missing"
-        # Each entry is a piece of a file: who needs it, who reads it, and its rows.
+        # Each entry is a piece of a file: who needs it, who reads it, and its agents.
         plan = []
         for rank in range(team.size):
             for part in parts:
-                needed, held = team.block(self._agents, rank), team.block(self._agents, part.rank, part.processes)
-                rows = slice(max(needed.start, held.start) - held.start, min(needed.stop, held.stop) - held.start)
-                if rows.start < rows.stop:
+                needed, held = team.place(self._agents).block(rank), part.agents(self._agents)
+                if agents := range(max(needed.start, held.start), min(needed.stop, held.stop)):
                     reader = rank if part in seen[rank] else next(r for r in range(team.size) if part in seen[r])
-                    plan.append((rank, reader, part, rows))
+                    plan.append((rank, reader, part, agents))
         files, fault = {}, None
         with team.barrier():
             try:
@@ -127,17 +133,21 @@ class Checkpoints:
         if fault := next(filter(None, team.gather(fault)), None):
             return {}, fault
         pieces = []
-        for rank, reader, part, rows in plan:
+        for number, (rank, reader, part, agents) in enumerate(plan):
+            label = Label("checkpoint", number)
             if reader == team.rank:
-                piece = {name: tensor[rows] if tensor.dim() > 1 else tensor for name, tensor in files[part].items()}
+                piece = _share_of(files[part], part.agents(self._agents), agents)
                 if rank == reader:
                     pieces.append(piece)
                 else:
-                    team.deliver({rank: pack(piece)}, [])
+                    deliver(team.transport, label, {rank: pack(piece)}, [])
             elif rank == team.rank:
-                pieces.append(unpack(team.deliver({}, [reader])[reader]))
+                pieces.append(unpack(deliver(team.transport, label, {}, [reader])[reader]))
         values = json.loads(raw_bytes(pieces[0].pop("")).tobytes())
-        joined = {name: torch.cat([p[name] for p in pieces]) if t.dim() > 1 else t for name, t in pieces[0].items()}
+        joined = {
+            name: t if scope(name, t) == "shared" else torch.cat([p[name] for p in pieces])
+            for name, t in pieces[0].items()
+        }
         return values | joined, None
 
 
@@ -162,6 +172,17 @@ def saved_origins(folder: Path, team: Collectives) -> list[tuple[str, Origin]]:
 def _parts(folder: Path, pattern: re.Pattern[str] = PART) -> list[Part]:
     matches = (pattern.fullmatch(path.name) for path in folder.glob("*"))
     return [Part(*map(int, match.groups())) for match in matches if match]
+
+
+def _share_of(tensors: dict[str, Tensor], held: range, wanted: range) -> dict[str, Tensor]:
+    """What the `wanted` agents need of a file that has the agents `held`."""
+    owners = tensors.get(OWNERS, torch.zeros(0))
+    rows = {
+        "agent": slice(wanted.start - held.start, wanted.stop - held.start),
+        "link": (owners >= wanted.start) & (owners < wanted.stop),
+        "shared": ...,
+    }
+    return {name: tensor[rows[scope(name, tensor)]] for name, tensor in tensors.items()}  # type: ignore[index]
 
 
 def _contents(folder: Path, part: Part) -> dict[str, Tensor]:

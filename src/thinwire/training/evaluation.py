@@ -9,29 +9,36 @@ import torch
 from torch import Tensor
 
 from thinwire.data.rows import gather_lists
+from thinwire.exchange.network import Network
 from thinwire.kernels.rows import norms
-from thinwire.objectives.flat import mean_buffers
 from thinwire.objectives.sampled import SampledObjective, Scores
-from thinwire.transport.collectives import Collectives
+from thinwire.training.replicas import mean_buffers
 
 Metrics = dict[str, Any]
 ACCURACIES = ("accuracy", "test_accuracy")
 
 
 class Evaluator:
-    def __init__(self, objective: SampledObjective, team: Collectives) -> None:
-        self._objective, self._team, self._task = objective, team, objective.task
+    """All is over the agents that are present: their points, and their data."""
+
+    def __init__(self, objective: SampledObjective, network: Network) -> None:
+        self._objective, self._network, self._team, self._task = objective, network, network.team, objective.task
+
+    @property
+    def agents(self) -> int:
+        moment = self._network.moment
+        return int(moment.present.sum()) if moment else self._task.agents
 
     def mean_model(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The agents' mean point, and its buffers."""
-        objective, agents = self._objective, self._task.agents
+        objective, agents = self._objective, self.agents
         if x.dim() == 2:
-            x = self._team.reduce((x.sum(0, dtype=torch.float64) / agents).to(x.dtype))
-        return x, mean_buffers(objective.buffers, objective.statistics, agents, self._team)
+            x = self._team.reduce((self._present(x).sum(0, dtype=torch.float64) / agents).to(x.dtype))
+        return x, mean_buffers(objective.buffers, self._present(objective.statistics), agents, self._team)
 
     def gradient(self, x: Tensor) -> Tensor:
         """`∇f` at the mean point."""
-        return self._team.reduce(self._objective.full_gradient(*self.mean_model(x))) / self._task.agents
+        return self._team.reduce(self._objective.full_gradient(*self.mean_model(x))) / self.agents
 
     def evaluate(self, x: Tensor, mean_model: bool, worst: Collection[str]) -> Metrics:
         task, metrics = self._task, {}
@@ -40,7 +47,7 @@ class Evaluator:
             mean, buffers = self.mean_model(x)
             metrics = self._at(mean, buffers, train=True, test=True, gradient=True)
             if x.dim() == 2:
-                metrics["consensus_gap"] = self._sums({"": norms(x - mean, 2).sum().item()})[""]
+                metrics["consensus_gap"] = self._sums({"": self._present(norms(x - mean, 2)).sum().item()})[""]
         if x.dim() == 1 and not self._objective.buffers.sizes and mean_model:  # every agent holds the mean model
             own_tests = self._own_tests(points) if task.test and not task.shared_test else {}
             return metrics | {f"worst_{name}": metrics.get(name) for name in worst} | {
@@ -48,7 +55,7 @@ class Evaluator:
                 "local_test_accuracy": own_tests.get("local_test_accuracy", metrics.get("test_accuracy")),
             }  # fmt: skip
         own = self._objective.scores(points, self._objective.statistics).sums["loss"]
-        metrics["local_loss"] = self._sums({"": self._loss(own, points)})[""] / task.agents
+        metrics["local_loss"] = self._sums({"": self._loss(own, points)})[""] / self.agents
         # On one test set for all, the agents' own models cost a pass each, so they wait to be asked for.
         if task.test and (not task.shared_test or "test_accuracy" in worst or not mean_model):
             metrics |= self._own_tests(points)
@@ -77,14 +84,17 @@ class Evaluator:
         objective, task, sums, metrics = self._objective, self._task, {}, {}
         if train:
             scores = objective.scores(x, buffers, gradient=gradient)
-            sums = _totals(scores, objective.sizes, "") | {"loss": self._loss(scores.sums["loss"], x)}
+            sums = _totals(scores, objective.sizes, objective.present, "") | {
+                "loss": self._loss(scores.sums["loss"], x)
+            }
             if scores.gradient is not None:
-                metrics["grad_norm"] = norms(self._team.reduce(scores.gradient)[None], 2).item() / task.agents
+                metrics["grad_norm"] = norms(self._team.reduce(scores.gradient)[None], 2).item() / self.agents
         if test and task.test and (self._team.leads or not task.shared_test):
-            sums |= _totals(objective.scores(x, buffers, test=True), task.test.sizes, "test_")
+            counted = np.ones(1, bool) if task.shared_test else objective.present
+            sums |= _totals(objective.scores(x, buffers, test=True), task.test.sizes, counted, "test_")
         totals = self._sums(sums)
         for column in (prefix + name for name in ("loss", "accuracy", *task.metrics) for prefix in ("", "test_")):
-            count = task.agents if column == "loss" else totals.get(f" {column}")
+            count = self.agents if column == "loss" else totals.get(f" {column}")
             if column in totals and count and not (math.isnan(totals[column]) and column in ACCURACIES):
                 metrics[column] = totals[column] / count
         return metrics
@@ -92,7 +102,7 @@ class Evaluator:
     def _own_tests(self, points: Tensor) -> Metrics:
         """Each agent's own model on its own test data. No model travels."""
         scores = self._objective.scores(points, self._objective.statistics, test=True)
-        counted = (scores.labels > 0) | np.isnan(scores.sums["accuracy"])
+        counted = self._objective.present & ((scores.labels > 0) | np.isnan(scores.sums["accuracy"]))
         ours = (scores.sums["accuracy"][counted] / scores.labels[counted].clip(1)).tolist()
         shares = gather_lists(self._team.gather, ours)
         if not shares or any(map(math.isnan, shares)):
@@ -110,22 +120,29 @@ class Evaluator:
         }
 
     def _every_model(self, points: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        ours = {"x": self._present(points), "buffers": self._present(self._objective.statistics)}
         for rank in range(self._team.size):
-            block = self._team.broadcast_tensors({"x": points, "buffers": self._objective.statistics}, rank)
+            block = self._team.broadcast_tensors(ours, rank)
             yield from zip(block["x"].to(points.device), block["buffers"].to(points.device), strict=True)
 
     def _loss(self, sums: np.ndarray, x: Tensor) -> float:
         """The sum of the local agents' `f_i`."""
         objective = self._objective
         penalties = objective.penalty(x).cpu().numpy() if self._task.l2 or self._task.nonconvex else 0.0
-        return float(np.sum(objective.weights * sums / objective.sizes + penalties))
+        return float(np.sum((objective.weights * sums / objective.sizes + penalties)[objective.present]))
+
+    def _present(self, rows: Tensor) -> Tensor:
+        present = self._objective.present
+        return rows if present.all() else rows[torch.from_numpy(present)]
 
     def _sums(self, ours: dict[str, Any]) -> dict[str, float]:
         parts = self._team.gather({name: float(value) for name, value in ours.items()})
         return {name: sum(part.get(name, 0.0) for part in parts) for name in {name for part in parts for name in part}}
 
 
-def _totals(scores: Scores, sizes: np.ndarray, prefix: str) -> dict[str, float]:
+def _totals(scores: Scores, sizes: np.ndarray, counted: np.ndarray, prefix: str) -> dict[str, float]:
     """Each column's sum, and under its name with a space in front, what the sum is over."""
-    counts = {f" {prefix}{name}": (scores.labels if name == "accuracy" else sizes).sum() for name in scores.sums}
-    return {prefix + name: values.sum() for name, values in scores.sums.items()} | counts
+    counts = {
+        f" {prefix}{name}": (scores.labels if name == "accuracy" else sizes)[counted].sum() for name in scores.sums
+    }
+    return {prefix + name: values[counted].sum() for name, values in scores.sums.items()} | counts

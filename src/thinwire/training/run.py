@@ -8,19 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.errors import InputError
-from thinwire.exchange.network import NO_FAULT, Network
 from thinwire.kernels import random
 from thinwire.methods.base import Method
 from thinwire.stepsizes.step_size import StepSize
-from thinwire.training import state
 from thinwire.training.evaluation import Evaluator, Metrics
 from thinwire.training.explosions import explosion
 from thinwire.training.stage import Stage
+from thinwire.training.state import Flat, fields
+from thinwire.training.stepper import CHECK_EVERY, Stepper
 from thinwire.training.stopwatch import Stopwatch
 
-CHECK_EVERY = 50
 MILLISECONDS_BETWEEN_CHECKS = 5000
-RUNAWAY = 1e12  # a weight this large means divergence, though float64 would stay finite for much longer
 
 
 class Run:
@@ -31,28 +29,34 @@ class Run:
         self.method, self.stage, self.settings, self.team = method, stage, stage.settings, stage.team
         self.label, self.steps = method.label or method.name, method.steps or stage.settings.steps
         self.objective, self.network = stage.objective, stage.network()
-        self.evaluator, self.stopwatch = Evaluator(self.objective, self.team), Stopwatch(self.objective.device)
-        self.step, self.evaluation_bytes, self._gradient_sum = 0, 0, 0.0
+        self.evaluator, self.stopwatch = Evaluator(self.objective, self.network), Stopwatch(self.objective.device)
+        self.evaluation_bytes, self._gradient_sum = 0, 0.0
         self._check_every = CHECK_EVERY if self.team.size == 1 else 5
         self.rows: list[Metrics] = []
         self.divergence: str | None = None
         self.objective.restart(method.batch_size)
         with self.stopwatch.running():
-            self.state = method.init(stage.start(), self.objective, self.network)
-        if self.state is None or not isinstance(state.fields(self.state).get("x"), Tensor):
-            raise InputError(f"{method.name}.init must return a thinwire.State that holds the point as x")
+            self.stepper = Stepper(method, self.objective, self.network, stage.start())
         # The paper's other output rule takes the iterate of a uniformly chosen step.
         draw = random.uniform(random.make_keys(stage.seed, 0, 1, 0, random.OUTPUT), 1)[0, 0]
         self.output_step = int(draw * self.steps) if self.settings.output == "random" else None
         self._output = [] if self.output_step is None else [t.clone() for t in self.evaluator.mean_model(self.x)]
 
     @property
+    def step(self) -> int:
+        return self.stepper.step
+
+    @property
+    def state(self) -> Any:
+        return self.stepper.state
+
+    @property
     def x(self) -> Tensor:
-        return state.fields(self.state)["x"]
+        return self.stepper.x
 
     @property
     def step_size(self) -> StepSize | None:
-        return next((value for value in state.fields(self.state).values() if isinstance(value, StepSize)), None)
+        return next((value for value in fields(self.state).values() if isinstance(value, StepSize)), None)
 
     @property
     def is_over(self) -> bool:
@@ -83,12 +87,12 @@ class Run:
 
     @torch.no_grad()
     def evaluate(self) -> Metrics:
-        traffic, row = self.team.traffic, self._costs()
+        traffic, row = self.team.transport.traffic, self._costs()
         with_mean = self.settings.mean_model or self.step == self.steps
         metrics = self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)
         self.rows.append(row | metrics)
         self.judge()
-        self.evaluation_bytes += self.team.traffic - traffic
+        self.evaluation_bytes += self.team.transport.traffic - traffic
         return self.rows[-1]
 
     @torch.no_grad()
@@ -101,12 +105,9 @@ class Run:
 
     def counts(self) -> dict[str, Any]:
         """Totals over the processes."""
-        ours = {
-            "bytes": self.network.bytes_sent,
-            "bytes_down": self.network.bytes_down,
-            "seconds": self.stopwatch.seconds,
-        }
-        parts = self.team.gather(ours | {"samples": self.objective.samples, "evaluation_bytes": self.evaluation_bytes})
+        wire = self.network.wire
+        ours = {"bytes": wire.bytes_sent, "bytes_down": wire.bytes_down, "samples": self.objective.samples}
+        parts = self.team.gather(ours | {"seconds": self.stopwatch.seconds, "evaluation_bytes": self.evaluation_bytes})
         return {key: (max if key == "seconds" else sum)(part[key] for part in parts) for key in parts[0]}
 
     @torch.no_grad()
@@ -114,35 +115,29 @@ class Run:
         """A new module with the run's output: the mean model, in eval mode."""
         return self.objective.replica.model_at(*(self._output or self.evaluator.mean_model(self.x)))
 
-    def snapshot(self) -> state.Flat:
-        """All that `restore` needs. A matrix has a row per local agent, and the rest is the same everywhere."""
-        self.network.settle()
-        saved = {f"state.{name}": value for name, value in state.flatten(self.state).items()}
+    def snapshot(self) -> Flat:
+        """All that `restore` needs. Counts are totals, so that another number of processes can go on with them."""
+        saved, counts = self.stepper.state_dict(), self.counts()
+        saved = {name: value for name, value in saved.items() if name not in counts}
         saved |= {f"output.{i}": tensor for i, tensor in enumerate(self._output)}
-        progress = {"step": self.step, "rows": self.rows, "rounds": self.network.rounds, "counts": self.counts()}
-        progress["output_step"] = self.output_step
-        return saved | progress | {"buffers": self.objective.statistics, "gradient_sum": self._gradient_sum}
+        progress = {"rows": self.rows, "output_step": self.output_step, "gradient_sum": self._gradient_sum}
+        return saved | progress | {"counts": counts}
 
     @torch.no_grad()
-    def restore(self, saved: state.Flat) -> None:
+    def restore(self, saved: Flat) -> None:
         if saved["step"] > self.steps:
             raise InputError(f"cannot resume: steps is {self.steps}, and {self.label!r} has done {saved['step']}")
         if saved.get("output_step") != self.output_step:
             raise InputError(
                 'cannot resume: with output = "random", steps cannot change, as the draw was for the old count'
             )
-        device, counts, network = self.objective.device, saved["counts"], self.network
-        ours = {name.removeprefix("state."): value for name, value in saved.items() if name.startswith("state.")}
-        network.settle()
-        state.restore(self.state, ours, device)
-        self._output = [saved[f"output.{i}"].to(device) for i in range(len(self._output))]
-        self.objective.statistics[:, : saved["buffers"].shape[1]] = saved["buffers"]  # format 1 lacks unsaved ones
-        self.step, self._gradient_sum, self.stopwatch.seconds = saved["step"], saved["gradient_sum"], counts["seconds"]
+        counts = {key: total * self.team.leads for key, total in saved["counts"].items()}
+        self.stepper.load_state_dict(saved | counts)
+        self._output = [saved[f"output.{i}"].to(self.objective.device) for i in range(len(self._output))]
+        self._gradient_sum, self.evaluation_bytes = saved["gradient_sum"], counts["evaluation_bytes"]
+        self.stopwatch.seconds = saved["counts"]["seconds"]
         # The row of a shorter run's last step is none of this run's.
         self.rows = [row for row in saved["rows"] if row["step"] < self.step or self.evaluation_is_due]
-        network.rounds = network.rounds_done = saved["rounds"]
-        totals = [counts[key] * self.team.leads for key in ("bytes", "bytes_down", "samples", "evaluation_bytes")]
-        network.bytes_sent, network.bytes_down, self.objective.samples, self.evaluation_bytes = totals
 
     @torch.no_grad()
     def judge(self) -> None:
@@ -151,7 +146,7 @@ class Run:
         if not all(math.isfinite(row.get(column, 0.0)) for column in ("loss", "local_loss")):
             fault = f"the loss is not finite at step {self.step}"
         elif self.step == self.steps:
-            fault = explosion(self.rows, self.stage.task.agents, self._mean_norm)
+            fault = explosion(self.rows, self.evaluator.agents, self._mean_norm)
         if fault:
             self.divergence = f"{fault}. {remedy(self.method)}"
 
@@ -162,7 +157,7 @@ class Run:
         agents, counts = self.stage.task.agents, self.counts()
         row = {"method": self.label, "seed": self.stage.seed, "step": self.step}
         row |= {"bytes_per_agent": counts["bytes"] / agents, "samples_per_agent": counts["samples"] / agents}
-        row |= {"rounds": self.network.rounds, "seconds": counts["seconds"]}
+        row |= {"rounds": self.network.wire.rounds, "seconds": counts["seconds"]}
         if self.method.family == "server" or counts["bytes_down"]:
             row["bytes_down_per_agent"] = counts["bytes_down"] / agents
         if self.settings.average_gradient and self.step:
@@ -172,40 +167,25 @@ class Run:
     def _steps_until(self, stop: int, wishes: Any) -> None:
         alone = self.team.size == 1
         with self.stopwatch.running():
-            for t in range(self.step + 1, stop + 1):
-                self.network.begin(t)
-                self.state = self.method.step(self.state, t, self.objective, self.network) or self.state
-                if self.objective.edits is not None:
-                    self.objective.keep_edits(self.x, self.network.agents)
-                self.step = t
+            for _ in range(self.step, stop):
+                self.stepper.advance()
                 if alone and any(wishes()):
                     break
-            self.network.settle()
+            self.network.wire.settle()
 
     def _add_gradient(self) -> None:
-        traffic, D = self.team.traffic, self.step_size
+        traffic, D = self.team.transport.traffic, self.step_size
         g = self.evaluator.gradient(self.x)
         self._gradient_sum += float(g @ (D @ g)) / float(D.det_root) if D else float(g @ g)
-        self.evaluation_bytes += self.team.traffic - traffic
+        self.evaluation_bytes += self.team.transport.traffic - traffic
 
     def _check(self, wishes: Any, seconds_per_step: float) -> list[bool]:
-        fault, (slowest, *granted) = periodic_check(self.x, self.network, [int(1000 * seconds_per_step), *wishes])
+        fault, (slowest, *granted) = self.stepper.check([int(1000 * seconds_per_step), *wishes])
         if self.team.size > 1:  # processes hear of a signal only here, and may be killed soon after it
             self._check_every = min(max(1, MILLISECONDS_BETWEEN_CHECKS // (slowest + 1)), CHECK_EVERY)
         if fault:
             self.divergence = f"{fault}. {remedy(self.method)}"
         return list(map(bool, granted))
-
-
-def periodic_check(x: Tensor, network: Network, wishes: Any = ()) -> tuple[str | None, list[int]]:
-    """The one exchange in which all processes learn of a divergence, and of the largest of their `wishes`."""
-    runaway = ~(torch.maximum(x.amax(-1), -x.amin(-1)) < RUNAWAY)
-    step, place = torch.where(runaway, network.faults.clamp(max=network.step), network.faults).min(0)
-    first = int(step) * network.agents + network.local[int(place)] if step < NO_FAULT else NO_FAULT
-    negated, *granted = network.team.reduce(torch.tensor([-first, *wishes]), "max").tolist()
-    step, agent = divmod(-negated, network.agents)
-    fault = f"agent {agent} diverged at step {step}" if -negated < NO_FAULT else None
-    return fault, granted
 
 
 def remedy(method: Method) -> str:

@@ -9,23 +9,36 @@ from torch.nn.parameter import is_lazy
 
 from thinwire import kernels
 from thinwire.compressors import Context
+from thinwire.compressors.base import Compressor, codec_of
+from thinwire.data.rows import gather_lists
 from thinwire.errors import InputError
 from thinwire.exchange.network import Network
+from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
+from thinwire.graphs.timetable import Timetable
 from thinwire.memory import require_memory
 from thinwire.methods.base import Method
-from thinwire.objectives.flat import start_alike
 from thinwire.objectives.linear import LinearObjective
 from thinwire.objectives.module import ModuleObjective
 from thinwire.objectives.placing import place
 from thinwire.objectives.problem import Task
 from thinwire.objectives.shards import Pool
+from thinwire.training.replicas import start_alike
 from thinwire.training.settings import RunSettings
+from thinwire.training.stepper import Stepper
 from thinwire.transport.collectives import Collectives
 
 
 class Stage:
-    def __init__(self, task: Task, graph: Graph | None, settings: RunSettings, seed: int, team: Collectives) -> None:
+    def __init__(
+        self,
+        task: Task,
+        graph: Graph | None,
+        settings: RunSettings,
+        seed: int,
+        team: Collectives,
+        conditions: Conditions | None = None,
+    ) -> None:
         self.task, self.graph, self.settings, self.seed, self.team = task, graph, settings, seed, team
         kernels.share_threads()
         with team.barrier():
@@ -35,10 +48,12 @@ class Stage:
         with team.barrier():
             if graph and graph.agents != task.agents:
                 raise InputError(f"the graph has {graph.agents} agents, but the data is shared among {task.agents}")
+            self.timetable = _timetable(conditions, graph, seed)
+            local, sizes = team.place(task.agents).local, gather_lists(team.gather, task.train.sizes.tolist())
             # Pixels stay bytes, which the closed forms cannot read.
             closed = task.link is not None and isinstance(task.train, Pool) and not task.train.pixel_scale
             kind = LinearObjective if closed else ModuleObjective
-            self.objective = kind(task, team, seed, device, settings.sampling == "cyclic")
+            self.objective = kind(task, local, sizes, seed, device, settings.sampling == "cyclic")
             first, *others = map(set, team.gather(list(self.objective.buffers.tensors)))
             for name in (name for theirs in others for name in first ^ theirs):
                 raise InputError(f"the buffer {name!r} changes at some ranks only. Register it with persistent=True")
@@ -54,7 +69,9 @@ class Stage:
 
     def network(self) -> Network:
         context = Context(self.objective.shapes, self.task.dtype)
-        return Network(self.task.agents, self.graph, context, self.objective.device, self.seed, self.team)
+        return Network(
+            self.task.agents, self.graph, context, self.objective.device, self.seed, self.team, self.timetable
+        )
 
     def prepare(self, method: Method) -> Method:
         """The method with every setting filled in. Bad ones are refused here, before any training."""
@@ -65,11 +82,17 @@ class Stage:
                 require_memory(self.memory_needed(method), f"training {len(network.local):,} agents", _REMEDY)
                 if method.family == "gossip":
                     _ = network.graph
+                else:
+                    _ = network.server
             self.objective.restart(method.batch_size)
             self.objective.plan_batches(method.batch_size)
             with torch.no_grad():
                 start = self.objective.replica.start.expand(len(network.local), -1)
-                return method.prepare(start, self.objective, network)
+                method = method.prepare(start, self.objective, network)
+                if self.timetable:  # a method shows what it asks of the network only by taking a step
+                    Stepper(method, self.objective, network, self.start()).advance()
+                    network.wire.settle()
+                return method
         except InputError as error:
             error.args = (f"method {method.label or method.name!r}: {error}",)
             raise
@@ -78,16 +101,28 @@ class Stage:
         """An estimate of this process's peak, above its data."""
         sizes = [method.batch_size, getattr(method, "initial_batch_size", 0)]
         batch = self.objective.batch_bytes(max(size if isinstance(size, int) else 1 for size in sizes))
-        return method.copies * len(self.objective.local) * self.objective.size * self.task.dtype.itemsize + batch
+        rows = method.copies * len(self.objective.local)
+        if method.family == "gossip" and self.graph:
+            codecs = [codec_of(value) for _, value in method if isinstance(value, Compressor)]
+            rows += self.network().links.extra_rows(bool(codecs) and all(codec.is_sparse for codec in codecs))
+        return rows * self.objective.size * self.task.dtype.itemsize + batch
 
 
 _REMEDY = "Use fewer agents, a smaller model or batch, or more hosts"
 
 
+def _timetable(conditions: Conditions | None, graph: Graph | None, seed: int) -> Timetable | None:
+    if conditions is None or not conditions.changes:
+        return None
+    if graph is None:
+        raise InputError(f"{conditions.changes[0]} is about the links of a graph, and this run has none")
+    return Timetable(conditions, graph, seed)
+
+
 def require_room(module: torch.nn.Module, agents: int, methods: Iterable[Method], team: Collectives) -> None:
     """A first estimate, which can be made before the agents' data and their graph exist."""
     size = sum(p.numel() for p in module.parameters() if p.requires_grad and not is_lazy(p))
-    here = len(team.block(agents)) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    here = len(team.place(agents).local) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     needed = max(method.copies for method in methods) * here * size * 4
     require_memory(needed, f"training {here:,} agents with {size:,} parameters each", _REMEDY)
 

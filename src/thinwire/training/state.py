@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
 from thinwire.errors import InputError
+from thinwire.exchange.changing import BY_END
 
 Flat = dict[str, Any]
 """Dotted names, with tensors or JSON scalars."""
@@ -15,6 +16,17 @@ Flat = dict[str, Any]
 
 def fields(state: Any) -> dict[str, Any]:
     return state if isinstance(state, dict) else vars(state)
+
+
+def scope(name: str, value: Any) -> Literal["agent", "link", "shared"]:
+    """Whether a saved value has a row for each local agent, one for each of their links, or is the same everywhere."""
+    if name.startswith(BY_END):
+        return "link"
+    return "agent" if isinstance(value, Tensor) and value.dim() > 1 else "shared"
+
+
+def under(prefix: str, saved: Flat) -> Flat:
+    return {name.removeprefix(prefix): value for name, value in saved.items() if name.startswith(prefix)}
 
 
 def flatten(state: Any) -> Flat:

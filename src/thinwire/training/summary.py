@@ -6,6 +6,7 @@ import platform
 import zlib
 from contextlib import suppress
 from importlib.metadata import version
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 
 from thinwire.data.rows import gather_lists
 from thinwire.graphs.graph import Graph
+from thinwire.graphs.timetable import Timetable
 from thinwire.methods.base import Method
 from thinwire.objectives.shards import Pool
 from thinwire.training.stage import Stage
@@ -59,13 +61,18 @@ def describe_stage(stage: Stage) -> dict[str, Any]:
         "hardware": hardware(objective.device),
         "processes": stage.team.size,
         "data": data | {"classes": classes, "class_counts": counts},
-        "network": stage.graph and _describe_graph(stage.graph),
+        "network": stage.graph and _describe_graph(stage.graph) | _describe_events(stage.timetable),
     }
 
 
 def _describe_graph(graph: Graph) -> dict[str, Any]:
     links = graph.links.tolist() if len(graph.links) <= MOST_LINKS else None
     return {"topology": graph.name, "links": links, "spectral_gap": graph.spectral_gap}
+
+
+def _describe_events(timetable: Timetable | None) -> dict[str, Any]:
+    events = sorted(timetable.conditions.event, key=attrgetter("step")) if timetable else []
+    return {"events": [{"step": event.step, "what": str(event)} for event in events]} if events else {}
 
 
 def hardware(device: torch.device) -> str:

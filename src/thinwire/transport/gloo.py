@@ -1,15 +1,18 @@
-"""A team of processes on `torch.distributed`, over Gloo."""
+"""Frames between the processes of a cluster, over `torch.distributed`'s Gloo."""
 
 import hashlib
 import os
 import re
 import secrets
+import struct
 import threading
 import time
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import psutil
@@ -18,21 +21,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thinwire.errors import InputError, RunError, ThinwireError
-from thinwire.transport.collectives import Collectives
+from thinwire.transport.base import PROTOCOL, Arrival, Label, Transport
 from thinwire.transport.launch import STORE_FILE
 
 ROLL_CALL_SECONDS = 3.0
 UNUSED_TAG = 2**30
+HEADER = struct.Struct("<IQ")
+"""A frame begins with the checksum of its stream's name, and its round."""
 INTERFACE = "GLOO_SOCKET_IFNAME"
 STORE_LOST = "rank 0, or the host that keeps the job's store, has died or cannot be reached"
 RESUME = "Start every rank again with --resume (resume=True in Python), or raise `timeout`"
 T = TypeVar("T")
 
 
-class Processes(Collectives):
+class Gloo(Transport):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
-        self._tags: dict[tuple[str, int], int] = {}
         with self._naming_the_store():
             name = _within(timeout + ROLL_CALL_SECONDS, lambda: self._meet(dist.PrefixStore("thinwire", store)))
             self._store = dist.PrefixStore(name, store)
@@ -43,24 +47,33 @@ class Processes(Collectives):
                 lambda: dist.ProcessGroupGloo(self._store, rank, size, timedelta(seconds=timeout)),
             )
 
-    def post(self, outgoing: dict[int, bytes], expected: dict[int, int]) -> Callable[[], dict[int, bytes]]:
-        inbox = {rank: torch.zeros(length, dtype=torch.uint8) for rank, length in expected.items()}
-        outbox = {rank: torch.frombuffer(bytearray(data), dtype=torch.uint8) for rank, data in outgoing.items() if data}
+    def post(
+        self, label: Label, outgoing: Mapping[int, bytes], expected: Mapping[int, int], exact: bool = True
+    ) -> Arrival:
+        if not exact:  # Gloo needs to know a length before the bytes come
+            expected = self._announce(label, outgoing, expected)
+        header = HEADER.pack(zlib.crc32(label.stream.encode()), label.round)
+        tag, group = zlib.crc32(header) % UNUSED_TAG, self._group
+        inbox = {rank: bytearray(HEADER.size + length) for rank, length in expected.items()}
         self.traffic += sum(map(len, outgoing.values()))
         with self._naming_the_lost():
-            # A message leaves only once its receiver has posted, so receives go first.
-            works = [self._group.recv([box], rank, self._tag("in", rank)) for rank, box in inbox.items() if len(box)]
-            works += [self._group.send([box], rank, self._tag("out", rank)) for rank, box in outbox.items()]
+            # A frame leaves only once its receiver has posted, so receives go first.
+            works = [group.recv([_as_tensor(box)], rank, tag) for rank, box in inbox.items()]
+            works += [
+                group.send([_as_tensor(bytearray().join([header, data]))], rank, tag) for rank, data in outgoing.items()
+            ]
 
         def wait() -> dict[int, bytes]:
             with self._naming_the_lost():
                 for work in works:
                     work.wait(timedelta(seconds=self.timeout))
-            return {rank: box.numpy().tobytes() for rank, box in inbox.items()}
+            for rank in (rank for rank, box in inbox.items() if not box.startswith(header)):
+                raise _lost(f"rank {rank} sent another frame where round {label.round} of {label.stream} was due")
+            return {rank: bytes(memoryview(box)[HEADER.size :]) for rank, box in inbox.items()}
 
         return wait
 
-    def reduce(self, tensor: Tensor, operation: str = "sum") -> Tensor:
+    def all_reduce(self, tensor: Tensor, operation: str) -> Tensor:
         staged, options = tensor.to("cpu", copy=True).contiguous(), dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp(getattr(dist.ReduceOp, operation.upper()))
         options.timeout = timedelta(seconds=self.timeout)
@@ -69,24 +82,34 @@ class Processes(Collectives):
             self._group.allreduce([staged], options).wait()
         return staged.to(tensor.device)
 
-    def _tag(self, direction: str, rank: int) -> int:
-        """Messages between two processes are numbered, as several can be under way at once."""
-        tag = self._tags[direction, rank] = (self._tags.get((direction, rank), 0) + 1) % UNUSED_TAG
-        return tag
+    def _announce(self, label: Label, outgoing: Mapping[int, bytes], bounds: Mapping[int, int]) -> dict[int, int]:
+        ours = {rank: len(data).to_bytes(8, "little") for rank, data in outgoing.items()}
+        theirs = self.post(label._replace(stream=f"{label.stream}/length"), ours, dict.fromkeys(bounds, 8))()
+        lengths = {rank: int.from_bytes(data, "little") for rank, data in theirs.items()}
+        for rank, length in lengths.items():
+            if length > bounds[rank]:
+                raise RunError(f"rank {rank} announced a frame of {length} bytes, above the limit of {bounds[rank]}")
+        return lengths
 
     def _meet(self, store: dist.Store) -> str:
         """Wait for every rank, and agree on a fresh name: after a restart the store holds the old run's keys."""
-        store.set(f"token/{self.rank}", secrets.token_hex(8))
+        store.set(f"token/{self.rank}", f"{PROTOCOL} {secrets.token_hex(8)}")
         deadline = time.monotonic() + self.timeout
         while True:
             name = hashlib.sha256(b"".join(self._read(store, "token"))).hexdigest()
             store.set(f"agreed/{self.rank}", name)
             absent = [rank for rank, seen in enumerate(self._read(store, "agreed")) if seen != name.encode()]
             if not absent:
+                self._require_one_protocol(store)
                 return name
             if time.monotonic() > deadline:
                 raise _lost(f"{_ranks(absent)} did not start within {self.timeout:g} s")
             time.sleep(0.05)
+
+    def _require_one_protocol(self, store: dist.Store) -> None:
+        for rank, token in enumerate(self._read(store, "token")):
+            if token.partition(b" ")[0] != b"%d" % PROTOCOL:
+                raise _known_to_all(InputError(f"rank {rank} runs another version of thinwire. Install one at all"))
 
     def _require_interfaces(self) -> None:
         """A rank that cannot open its interface tells the others, who would else wait for it in vain."""
@@ -122,7 +145,7 @@ class Processes(Collectives):
         try:
             yield
         except (RuntimeError, TimeoutError) as error:
-            for rank in self.others:
+            for rank in set(range(self.size)) - {self.rank}:
                 with suppress(RuntimeError, AttributeError):
                     # A timeout closes all our connections, which brings every waiting peer to the roll call too.
                     self._group.recv([torch.zeros(1)], rank, UNUSED_TAG).wait(timedelta(milliseconds=1))
@@ -142,24 +165,15 @@ class Processes(Collectives):
         return f"{_ranks(silent)} died, or did not answer within {self.timeout:g} s"
 
 
-_joined: Processes | None = None
-
-
-def join(timeout: float) -> Collectives:
-    """The team that this process was started in, by `--processes`, `torchrun` or a script's own process group."""
-    global _joined
+def connect(timeout: float) -> Transport:
+    """To the processes that this one was started with, by `--processes`, `torchrun` or a script's own group."""
     grouped = dist.is_available() and dist.is_initialized()
     size = dist.get_world_size() if grouped else int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
-        return Collectives()
-    if _joined is None:
-        if grouped:
-            store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
-        else:
-            store, rank = _store_from_environment(size, timeout)
-        _joined = Processes(store, rank, size, timeout)
-    _joined.timeout = timeout
-    return _joined
+        return Transport()
+    if grouped:
+        return Gloo(dist.distributed_c10d._get_default_store(), dist.get_rank(), size, timeout)
+    return Gloo(*_store_from_environment(size, timeout), size, timeout)
 
 
 def _store_from_environment(size: int, timeout: float) -> tuple[dist.Store, int]:
@@ -171,13 +185,23 @@ def _store_from_environment(size: int, timeout: float) -> tuple[dist.Store, int]
     except KeyError as error:
         raise InputError(f"WORLD_SIZE is set but {error.args[0]} is not. Start the job with torchrun") from error
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    patience = timedelta(seconds=timeout)
     try:
-        return _within(timeout, lambda: dist.TCPStore(host, port, size, serves, patience, wait_for_workers=False)), rank
+        return _within(timeout, lambda: _tcp_store(host, port, size, serves, timeout)), rank
     except (RuntimeError, TimeoutError) as error:
         if serves:
             raise _lost(f"rank 0 could not listen on port {port} ({_words(error)})", "Choose another port") from error
         raise _lost(f"rank 0 did not start at {host}:{port} ({_words(error)})") from error
+
+
+@cache  # a script may connect again, and rank 0 must go on serving the store between the two
+def _tcp_store(host: str, port: int, size: int, serves: bool, timeout: float) -> dist.Store:
+    return dist.TCPStore(
+        host, port, size, serves, timedelta(seconds=timeout), wait_for_workers=False, multi_tenant=True
+    )
+
+
+def _as_tensor(buffer: bytearray) -> Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
 def _within(seconds: float, work: Callable[[], T]) -> T:

@@ -43,6 +43,7 @@ class CEDAS(CompressedMethod):
     """What Q multiplies the messages by."""
 
     def prepare(self, x: Tensor, objective: Objective, network: Network) -> Self:
+        network.require_fixed("its gossip drives a velocity, which swings ever wider if flows come late or seldom")
         self._check_compressors(network)
         context = network.context
         limit = self.compressor.as_contraction(context).delta(context) or 1.0

@@ -35,7 +35,7 @@ class ChocoSGD(CompressedMethod):
 
     def init(self, x: Tensor, objective: Objective, network: Network) -> State:
         moments = {"sgd": [], "momentum": ["first"], "adamw": ["first", "second"]}[self.local]
-        x_hat = CompressedGossip(network, self.compressor, x)
+        x_hat = CompressedGossip(network, self.compressor, x, tracker=False)
         return State(x=x, x_hat=x_hat, **{moment: torch.zeros_like(x) for moment in moments})
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:

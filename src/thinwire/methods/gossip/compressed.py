@@ -35,7 +35,7 @@ class CompressedMethod(Method):
         return self.model_copy(update={"consensus_step": Schedule(value=self.automatic_step(self.compressor, network))})
 
     def automatic_step(self, compressor: Compressor, network: Network) -> float:
-        return consensus_step(compressor, network.context, network.graph)
+        return consensus_step(compressor, network.context, network.graph, network.timetable)
 
 
 class TrackingMethod(CompressedMethod):
@@ -56,6 +56,7 @@ class TrackingMethod(CompressedMethod):
 
     def start(self, x: Tensor, gradient: Tensor, network: Network) -> State:
         """`V = Y = gradient`, `Xh = X`, `Yh = 0`."""
-        x_hat = CompressedGossip(network, self.compressor, x)
-        y_hat = CompressedGossip(network, self.tracker_compressor or self.compressor, x.new_zeros(()).expand_as(x))
+        x_hat = CompressedGossip(network, self.compressor, x, tracker=False)
+        zeros = x.new_zeros(()).expand_as(x)
+        y_hat = CompressedGossip(network, self.tracker_compressor or self.compressor, zeros, tracker=True)
         return State(x=x, v=gradient, y=gradient.clone(), x_hat=x_hat, y_hat=y_hat)

@@ -17,7 +17,8 @@ class DeTAG(GNSD):
         X = AG(X - η Y);   V' = g(X);   Y = AG(Y + V' - V)
 
     `AG` repeats `Z_next = (1 + κ) W Z - κ Z_previous` for `rounds` rounds. κ is `kappa`. Left out, both follow from
-    the spectral gap. κ is 0 if the given `rounds` are too few for that, and a given κ alone gets one round.
+    the spectral gap. κ is 0 if the given `rounds` are too few for that, and a given κ alone gets one round. On a
+    network that changes, κ is 0.
 
     Lu and De Sa, 2021.
     """
@@ -28,18 +29,22 @@ class DeTAG(GNSD):
     kappa: Decay | None = None
 
     def prepare(self, x: Tensor, objective: Objective, network: Network) -> Self:
+        if self.kappa:
+            network.require_fixed("a kappa above 0 overshoots unless every round has the same weights")
+        if network.timetable:
+            return self.model_copy(update={"rounds": self.rounds or 1, "kappa": 0.0})
         rounds = self.rounds or (enough_rounds(network.graph) if self.kappa is None else 1)
         kappa = safe_momentum(network.graph, rounds) if self.kappa is None else self.kappa
         return self.model_copy(update={"rounds": rounds, "kappa": kappa})
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        s.x = self._gossip(s.x - self.lr(t) * s.y, network)
+        s.x = self._gossip(s.x - self.lr(t) * s.y, network, tracker=False)
         v = objective.gradient(s.x, t)
-        s.y, s.v = self._gossip(s.y + (v - s.v), network), v
+        s.y, s.v = self._gossip(s.y + (v - s.v), network, tracker=True), v
 
-    def _gossip(self, z: Tensor, network: Network) -> Tensor:
+    def _gossip(self, z: Tensor, network: Network, tracker: bool) -> Tensor:
         assert self.kappa is not None
         previous = z
         for _ in range(self.rounds or 1):
-            previous, z = z, previous.lerp(network.mix(z), 1 + self.kappa)
+            previous, z = z, previous.lerp(network.mix(z, tracker=tracker), 1 + self.kappa)
         return z

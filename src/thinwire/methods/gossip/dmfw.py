@@ -1,11 +1,12 @@
 """DMFW."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from thinwire.errors import InputError
 from thinwire.exchange.network import Network
 from thinwire.methods.base import Method, State
 from thinwire.objectives.objective import Objective
@@ -27,17 +28,22 @@ class DMFW(Method):
     radius: float = Field(gt=0)
     ball: Literal["l2", "l1"] = "l2"
 
+    def prepare(self, x: Tensor, objective: Objective, network: Network) -> Self:
+        if network.timetable and network.timetable.delays.any():
+            raise InputError("it cannot run with delay, as a flow that comes late can push a point out of the ball")
+        return self
+
     def init(self, x: Tensor, objective: Objective, network: Network) -> State:
         g = objective.gradient(x, 0)
         # Each step's W Y serves the next step too, so it is sent once.
-        return State(x=x, p=x.clone(), v=g, mixed_y=network.mix(g))
+        return State(x=x, p=x.clone(), v=g, mixed_y=network.mix(g, tracker=True))
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        mixed = network.mix_later(s.x)
+        mixed = network.mix_later(s.x, tracker=False)
         memory = s.v - objective.gradient(s.p, t)
         s.p = mixed()
         v = objective.gradient(s.p, t) + (1 - 2 / (t + 1)) * memory
-        s.mixed_y, s.v = network.mix(s.mixed_y + (v - s.v)), v
+        s.mixed_y, s.v = network.mix(s.mixed_y + (v - s.v), tracker=True), v
         s.x = s.p.lerp(self._corner(s.mixed_y), 2 / (t + 2))
 
     def _corner(self, y: Tensor) -> Tensor:

@@ -25,6 +25,6 @@ class DSGD(Method):
         return State(x=x)
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        mixed = network.mix_later(s.x)
+        mixed = network.mix_later(s.x, tracker=False)
         g = objective.gradient(s.x, t)
         s.x = mixed().sub_(self.lr(t) * g)

@@ -25,8 +25,8 @@ class GNSD(Method):
         return State(x=x, v=g, y=g.clone())
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        mixed_y = network.mix_later(s.y)
-        s.x = network.mix(s.x) - self.lr(t) * self.direction(s)
+        mixed_y = network.mix_later(s.y, tracker=True)
+        s.x = network.mix(s.x, tracker=False) - self.lr(t) * self.direction(s)
         v = objective.gradient(s.x, t)
         s.y, s.v = mixed_y() + (v - s.v), v
 

@@ -26,11 +26,11 @@ class GTHSGD(Method):
 
     def init(self, x: Tensor, objective: Objective, network: Network) -> State:
         g = objective.gradient(x, 0, self.initial_batch_size)
-        return State(x=x, v=g, y=network.mix(g))
+        return State(x=x, v=g, y=network.mix(g, tracker=True))
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        mixed = network.mix_later(s.x - self.lr(t) * s.y)
+        mixed = network.mix_later(s.x - self.lr(t) * s.y, tracker=False)
         memory = s.v - objective.gradient(s.x, t)
         s.x = mixed()
         v = objective.gradient(s.x, t) + (1 - self.beta(t)) * memory
-        s.y, s.v = network.mix(s.y + (v - s.v)), v
+        s.y, s.v = network.mix(s.y + (v - s.v), tracker=True), v

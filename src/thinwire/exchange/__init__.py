@@ -1,0 +1,25 @@
+"""What a method sees of the other agents, and all that travels in training.
+
+A *stream* is one exchanged quantity, such as DoCoM's `X`. Each of its messages is a compressor's packet, which is applied
+as it is within a process, and packed into one frame for each other process that needs it. This is all that travels:
+
+| When | Stream | From, to | Holds |
+|---|---|---|---|
+| `CompressedGossip.send` | `gossip-N` | each agent, to its neighbours | `Q(x - copy)` |
+| `Network.mix` | `mix-N`, `tracker-N` | each agent, to its neighbours | its row, whole |
+| `Uplink.average`, `Network.average` | `uplink-N`, `average` | each agent, to the server | `Q(row)`, or the row |
+| at once after that | the same with `/down` | the server, to each process | the mean, whole |
+| a reopened link's first `send` | `gossip-N/opening` | its lower end, to the other | its row, whole |
+| an agent joins | `join` | a neighbour, to it | its point, whole |
+
+`pull` sends nothing: it waits for the last `send`. If links can change, a message goes only over those that are on
+and have no round under way. Nothing travels to say which those are, as the timetable tells both ends.
+
+| File | Job |
+|---|---|
+| `network`, `gossip`, `uplink` | what a method calls |
+| `fixed` | streams on a graph that never changes: one copy for each agent |
+| `changing`, `rounds`, `ends` | streams on one that does: copies, rounds and ledgers for each link |
+| `channel`, `routes` | one stream's messages: from rows to packets to frames, and back |
+| `wire` | what all streams share: the transport, the step, and the counts |
+"""

@@ -1,0 +1,53 @@
+"""Work that rank 0 does for all."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thinwire.transport.collectives import Collectives
+from thinwire.transport.tensors import Tensors, pack, unpack
+
+SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.25
+
+Service = Callable[[Any, Tensor], Tensor]
+
+
+def lead(team: Collectives, work: Callable[[Service], Tensors], serve: Service) -> Tensors:
+    """Run `work(ask)` at rank 0 alone and give everyone its result.
+
+    `ask(request, tensor)` is the sum of every process's `serve(request, tensor)`. Iterative solvers run this way, as
+    copies of one on different hardware might disagree on when to stop.
+    """
+    if team.size == 1:
+        return work(serve)
+
+    def answer(request: Any, tensor: Tensor) -> Tensor:
+        part = serve(request, team.broadcast_tensors({"": tensor})[""])
+        return sum((unpack(data)[""] for data in team.collect(pack({"": part}))), torch.zeros((), dtype=part.dtype))
+
+    result: Tensors = {}
+    if team.leads:
+        with team.barrier():
+            result = work(lambda request, tensor: answer(team.gather(request)[0], tensor))
+    else:
+        while (request := team.gather(None)[0]) is not None:
+            answer(request, torch.zeros(0))
+    return team.broadcast_tensors(result)
+
+
+def wait_for_lead(team: Collectives, work: Callable[[], object]) -> None:
+    """Run `work` at rank 0 alone, however long it takes. The others wait, and share its error."""
+    if team.size == 1:
+        work()
+    elif team.leads:
+        with team.barrier(), ThreadPoolExecutor(1) as worker:
+            task = worker.submit(work)
+            while not wait([task], SECONDS_BETWEEN_SIGNS_OF_LIFE).done:
+                team.gather("busy")
+            task.result()
+    else:
+        while team.gather(None)[0]:
+            pass
