@@ -53,6 +53,14 @@ def test_every_form_reads_like_the_clean_one(load, write, form):
     assert_clean(load(write("a.csv", FORMS[form]), label="outcome", site="site"))
 
 
+def test_a_key_may_store_its_accents_otherwise(load, write):
+    assert load(write("a.csv", CLEAN), label="outcome", ignore=["gro\u0308ße"]).schema.columns == (
+        "site",
+        "age",
+        "smoker",
+    )
+
+
 def test_parquet(load, write, tmp_path):
     frame = pd.read_csv(tmp_path / write("a.csv", CLEAN)).astype({"smoker": "category"}).set_axis([7, 3, 9])
     frame.to_parquet(tmp_path / "a.parquet")

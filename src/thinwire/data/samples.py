@@ -52,8 +52,8 @@ Split = tuple[Samples, Samples | None]
 
 
 def column_key(name: str) -> str:
-    """Column names match whatever their letter case and spacing."""
-    return " ".join(name.split()).casefold()
+    """Column names match whatever their letter case, spacing and way of storing accents."""
+    return " ".join(unicodedata.normalize("NFC", name).split()).casefold()
 
 
 def place(origin: str, unit: str, position: int, column: str | None) -> str:
