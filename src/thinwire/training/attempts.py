@@ -34,7 +34,7 @@ class Attempts:
         methods: Sequence[tuple[Method, Method]],
     ) -> None:
         """`methods` has each one as it was given, and prepared."""
-        kept = {}
+        kept: dict[str, Any] = {}
         if self._began_in_format_one:  # where some settings that are now automatic had fixed defaults
             for index, pair in enumerate(methods):
                 kept |= {f"method.{index}.{key}": value for key, value in automatic_values(*pair).items()}
