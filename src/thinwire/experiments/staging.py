@@ -54,7 +54,7 @@ def make_stage(experiment: Experiment, seed: int, team: Team) -> Stage:
             *(module, model.loss, data.agents, train, test or None, data.shared_test, dtype),
             *(penalties.l2, penalties.nonconvex, penalties.weighting, {}, model.link, data.schema),
         )
-        graph = _graph(experiment, data.agents, seed)
+        graph = _graph(experiment, data.agents, seed, data.schema.sites)
     return Stage(task, graph, experiment.settings, seed, team)
 
 
