@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from types import MethodType
 
 import torch
 import torch.nn.functional as F
@@ -82,6 +83,23 @@ class Tapped(nn.Module):
         return self.layers(x) + self.seen.pop("first")
 
 
+def mix_in_training(module, x):
+    return F.batch_norm(x, None, None, training=True) if module.training else x
+
+
+def slope_inside(module, x):
+    x = x if x.requires_grad else x.requires_grad_()
+    with torch.enable_grad():
+        return x + torch.autograd.grad(module.layer(x).tanh().sum(), x, create_graph=True)[0]
+
+
+def with_own_forward():
+    layer = linear()
+    plain = layer.forward
+    layer.forward = lambda x: 2 * plain(x)
+    return layer
+
+
 def hooked(add):
     add(layer := linear())
     return nn.Sequential(linear(), layer)
@@ -119,6 +137,9 @@ LAYERS = {
     "gru": lambda: as_sequence(nn.GRU(2, 2, batch_first=True), lambda output: output[0]),
     "attention": lambda: as_sequence(nn.TransformerEncoderLayer(2, 1, 4, dropout=0.0, batch_first=True)),
     "mixes rows": lambda: Custom(lambda m, x: x - 0.5 * x.mean(0)),
+    "mixes rows in training": lambda: Custom(mix_in_training),
+    "gradient inside": lambda: Custom(slope_inside, layer=linear()),
+    "own forward": with_own_forward,
     "checkpoint": partial(checkpointed, False),
     "reentrant checkpoint": partial(checkpointed, True),
     "adapter": low_rank_adapter,
@@ -168,6 +189,16 @@ def penalised(model):
     return lambda output, targets: F.cross_entropy(output, targets) + 1e-3 * model[-1].weight.abs().sum()
 
 
+def on_activations(model):
+    seen = {}
+    model[0].register_forward_hook(lambda module, inputs, output: seen.update(first=output))
+    return lambda output, targets: F.cross_entropy(output, targets) + seen["first"].square().mean()
+
+
+def as_a_method(model):
+    return MethodType(lambda self, output, y: F.cross_entropy(output, y) + self[-1].bias.square().sum(), model)
+
+
 LOSSES = {
     "plain": lambda model: F.cross_entropy,
     "weighted": lambda model: nn.CrossEntropyLoss(torch.tensor([1.0, 3, 9], dtype=torch.float64)),
@@ -180,4 +211,7 @@ LOSSES = {
         lambda output, y: ((output @ output.T).tanh() - (y[:, None] == y).double()).square().mean()
     ),
     "penalised": penalised,
+    "on activations": on_activations,
+    "a method": as_a_method,
+    "hardest rows": lambda model: lambda output, y: F.cross_entropy(output, y, reduction="none").topk(7).values.mean(),
 }

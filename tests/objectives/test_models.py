@@ -1,11 +1,13 @@
 import copy
+import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
-from objectives.zoo import SIZES, call, make_zoo, rows_of
+from objectives.zoo import SIZES, Custom, call, make_zoo, rows_of
 from support import make_stage, timeless
 from torch import nn
+from torch.ao.quantization import PerChannelMinMaxObserver
 
 import thinwire as tw
 from thinwire.kernels import random
@@ -208,3 +210,57 @@ def test_on_cuda_a_recurrent_layer_is_evaluated_without_cudnn_and_without_dropou
     with Caller(layer, torch.float32, torch.device("cuda")).evaluating():
         assert (layer.training, torch.backends.cudnn.enabled) == (False, False)
     assert (layer.training, torch.backends.cudnn.enabled) == (True, True)
+
+
+def test_several_inputs_with_several_targets_are_no_dataset_of_two_items():
+    torch.manual_seed(0)
+    a, b, c, d = torch.randn(4, 12, 5, dtype=torch.float64)
+    model, shard = nn.Bilinear(5, 5, 5).double(), ((a, b), (c, d))
+
+    def loss(output, targets):
+        return F.mse_loss(output, targets[0] + targets[1])
+
+    row = tw.run(tw.Problem(model, loss, [shard, shard], test=shard), DOCOM, "ring", steps=1).metrics[0]
+    assert row["loss"] == row["test_loss"] == pytest.approx(loss(model(a, b), (c, d)).item())
+
+
+def with_constants():
+    model = Custom(
+        lambda m, x: m.layer(x * m.expanded[0] * m.complex.imag + m.sparse.to_dense()), layer=nn.Linear(6, 3)
+    )
+    model.register_buffer("expanded", torch.linspace(1, 2, 6).expand(2, 6))
+    model.register_buffer("complex", torch.tensor(1 + 2j))
+    model.register_buffer("sparse", torch.ones(6).to_sparse())
+    return model
+
+
+def test_buffers_that_cannot_be_written_as_floats_stay_what_they_are():
+    model, (inputs, labels) = with_constants(), ZOO["plain"].shards[2]
+    trained = tw.run(tw.Problem(model, F.cross_entropy, ZOO["plain"].shards), DOCOM, "ring", steps=2).model
+    optimizer = tw.Optimizer(model, tw.DoCoM(lr=0.1))
+    optimizer.step(lambda: F.cross_entropy(model(inputs.float()), labels).backward())
+    for module in (trained, optimizer.mean_model()):
+        torch.testing.assert_close(dict(module.named_buffers()), dict(with_constants().named_buffers()))
+
+
+def test_a_dataset_that_augments_is_not_taken_for_hidden_state(caplog):
+    make_stage(tw.Problem(ZOO["plain"].model, F.cross_entropy, [Endless()]))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model", "batch_size", "message"),
+    [
+        (ZOO["batch norm"].model, 1, "failed on a batch of 1: Expected more than 1 value"),
+        (Custom(lambda m, x: m.layer(x), layer=nn.Linear(6, 3), lock=threading.Lock()), 4, "cannot be copied"),
+        (nn.Sequential(nn.Linear(6, 3), PerChannelMinMaxObserver(1)), 4, "'1.min_val' changes its shape"),
+    ],
+)
+def test_models_that_cannot_run_are_refused_in_words(model, batch_size, message):
+    with pytest.raises(tw.InputError, match=message):
+        tw.run(
+            tw.Problem(model, F.cross_entropy, ZOO["plain"].shards),
+            tw.DSGD(lr=0.1, batch_size=batch_size),
+            "ring",
+            steps=1,
+        )

@@ -124,6 +124,29 @@ def test_a_buffer_that_begins_to_change_late_is_pointed_out(caplog):
     assert caplog.text.count("agents share the buffer 'peak'") == 1
 
 
-def test_a_loss_that_reads_the_callers_own_weights_is_refused():
-    with pytest.raises(tw.InputError, match="reads the parameters of your own model"):
-        first_row(THREE, lambda scores, y: F.cross_entropy(scores, y) + THREE.weight.abs().sum(), CLASS)
+def penalty():
+    return THREE.weight.square().sum()
+
+
+def test_a_loss_that_names_the_model_reads_the_copy_and_one_that_reaches_the_callers_is_refused():
+    def norm(loss, **options):
+        return first_row(THREE, loss, CLASS, **options)["grad_norm"]
+
+    named = norm(lambda scores, y: F.cross_entropy(scores, y) + sum(p.square().sum() for p in THREE.parameters()))
+    assert named == pytest.approx(norm(F.cross_entropy, l2=2))
+    with pytest.raises(tw.InputError, match="reaches your own model's parameters"):
+        norm(lambda scores, y: F.cross_entropy(scores, y) + penalty())
+
+
+def test_frozen_layers_count_towards_a_chunks_memory():
+    frozen = nn.Sequential(nn.Linear(4, 1000), nn.Tanh(), nn.Linear(1000, 4)).requires_grad_(False).double()
+    assert (
+        make_stage(tw.Problem(nn.Sequential(frozen, THREE), F.cross_entropy, [(X, CLASS)])).objective._traits.whole.row
+        > 16_000
+    )
+
+
+def test_outputs_may_hold_more_than_tensors_and_still_run_in_chunks():
+    model = Custom(lambda m, x: {"scores": m.layer(x), "cache": object()}, layer=THREE)
+    problem = tw.Problem(model, lambda output, y: F.cross_entropy(output["scores"], y), [(X, CLASS)])
+    assert make_stage(problem).objective._traits.separable_in_training

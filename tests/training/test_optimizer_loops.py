@@ -245,3 +245,19 @@ def test_a_key_that_cannot_count_is_refused(method, keys, message):
         tw.Optimizer(
             model, method, params=[{"params": model[0].parameters(), **keys}, {"params": model[2].parameters()}]
         )
+
+
+def test_an_edit_just_before_saving_is_in_the_saved_state():
+    plain_step(model := network(), optimizer := tw.Optimizer(model, tw.DoCoM(lr=0.1)))
+    nn.init.zeros_(model[0].weight)
+    tw.Optimizer(fresh := network(), tw.DoCoM(lr=0.1)).load_state_dict(optimizer.state_dict())
+    assert not fresh[0].weight.any()
+
+
+def test_parameters_of_another_optimizer_get_the_gradient_of_one_call():
+    optimizer = tw.Optimizer(model := network(), tw.DoCoM(lr=0.1), params=model[0].parameters())
+    plain_step(model, optimizer)
+    left = model[2].weight.grad
+    model.zero_grad()
+    backward(model)
+    torch.testing.assert_close(left, model[2].weight.grad)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from thinwire.errors import InputError
 from thinwire.kernels import random
-from thinwire.objectives.flat import Layout
+from thinwire.objectives.flat import Layout, is_plain
 from thinwire.objectives.fractional import Caputo
 from thinwire.objectives.objective import BatchSize, Objective
 from thinwire.objectives.smoothness import GivenSmoothness, Smoothness
@@ -35,6 +35,9 @@ class ClosureObjective(Objective):
         self._generators = [(generator, generator.get_state()) for generator in random.global_generators(self.device)]
         self._buffers, self._called = self._copy_buffers(), False
         self._accumulated = {p: p.grad for p in self._tensors if p.grad is not None and not self._is_left_over(p)}
+        others = (p for p in self._model.parameters() if p.requires_grad and p not in self.parameters)
+        self._others = {p: p.grad if p.grad is None else p.grad.clone() for p in others}
+        """Parameters that another optimizer trains, with their gradients. They must get one call's, not two."""
         self._found_at = self.parameters.flatten(self.dtype) if self._accumulated else None
 
     def gradient(self, x: Tensor, t: int, batch_size: BatchSize | None = None) -> Tensor:
@@ -43,7 +46,7 @@ class ClosureObjective(Objective):
         if self._called:  # every call of a step sees the same dropout masks, and the same running statistics
             for generator, state in self._generators:
                 generator.set_state(state)
-            self._load_buffers(self._buffers)
+            self._rewind()
         self._called = True
         self.load(x.view(-1))
         self._call(self._closure)
@@ -63,7 +66,7 @@ class ClosureObjective(Objective):
 
     def undo(self) -> None:
         """Put back the buffers and the gradients that `begin` found."""
-        self._load_buffers(self._buffers)
+        self._rewind()
         for parameter, gradient in self._accumulated.items():
             parameter.grad = gradient
 
@@ -113,15 +116,20 @@ class ClosureObjective(Objective):
                 "Go through all of the step's batches inside the closure, or use choco-sgd or dsgd"
             )
 
+    def _rewind(self) -> None:
+        self._load_buffers(self._buffers)
+        for parameter, gradient in self._others.items():
+            parameter.grad = gradient if gradient is None else gradient.clone()
+
     def _is_left_over(self, parameter: Tensor) -> bool:
         reference, version = self._left.get(parameter, (lambda: None, 0))
         gradient = reference()
         return gradient is not None and parameter.grad is gradient and gradient._version == version
 
     def _copy_buffers(self) -> dict[str, Tensor]:
-        return {name: buffer.detach().clone() for name, buffer in self._model.named_buffers()}
+        return {name: buffer.detach().clone() for name, buffer in self._model.named_buffers() if is_plain(buffer)}
 
     def _load_buffers(self, values: dict[str, Tensor]) -> None:
         for name, buffer in list(self._model.named_buffers()):
-            if name in values and buffer.shape == values[name].shape:  # a cache may have grown
+            if name in values and is_plain(buffer) and buffer.shape == values[name].shape:  # a cache may have grown
                 buffer.copy_(values[name])

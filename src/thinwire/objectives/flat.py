@@ -84,20 +84,23 @@ def trained_parameters(module: nn.Module) -> Layout:
     return Layout(parameters)
 
 
+def is_plain(buffer: Tensor) -> bool:
+    """Whether a buffer could be state. One that is sparse, complex, expanded or made for inference is a constant."""
+    if buffer.layout != torch.strided or buffer.is_complex() or buffer.is_inference():
+        return False
+    return all(stride or size <= 1 for stride, size in zip(buffer.stride(), buffer.shape, strict=True))
+
+
 def saved_buffers(module: nn.Module) -> Layout:
     """Buffers such as BatchNorm's statistics, which each agent keeps to itself."""
     saved = module.state_dict().keys()
-    return Layout({name: buffer for name, buffer in module.named_buffers() if name in saved})
+    return Layout({name: buffer for name, buffer in module.named_buffers() if name in saved and is_plain(buffer)})
 
 
 def varying_buffers(module: nn.Module, team: Team) -> Layout:
     """The saved buffers, and those others that have one shape but not the same values at every process."""
     saved = saved_buffers(module).tensors
-    unsaved = {
-        name: buffer
-        for name, buffer in module.named_buffers()
-        if name not in saved and buffer.layout == torch.strided and not buffer.is_complex()
-    }
+    unsaved = {name: buffer for name, buffer in module.named_buffers() if name not in saved and is_plain(buffer)}
     everyones = team.gather({name: [list(b.shape), zlib.crc32(raw_bytes(b))] for name, b in unsaved.items()})
     for name in everyones[0]:
         shapes, checksums = zip(*(theirs.get(name, [None, None]) for theirs in everyones), strict=True)

@@ -83,8 +83,14 @@ class ModuleObjective(SampledObjective):
         return scores
 
     def plan_batches(self, batch_size: BatchSize) -> None:
-        if batch_size != "full":
-            self._together.path(batch_size)
+        if batch_size == "full" or self._together.path(batch_size):
+            return
+        rows, start = np.linspace(0, self.sizes[0] - 1, batch_size).astype(int)[None], self.replica.start
+        try:
+            with torch.enable_grad():
+                self._one_agent(0, 0, rows, start, self.replica.start_statistics, torch.empty_like(start))
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"the model or its loss failed on a batch of {batch_size}: {error}") from error
 
     def batch_bytes(self, batch_size: int) -> float:
         return 2.0 * self._traits.whole.of(batch_size) + 16 * self.statistics.numel()

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
+from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from thinwire.kernels.random import seeded
 from thinwire.memory import memory_limit
+from thinwire.objectives.agreement import joined
 from thinwire.objectives.replica import Replica
 from thinwire.objectives.shards import Batch, Shards
-from thinwire.objectives.trial import Traits, joined
+from thinwire.objectives.trial import Traits
 
 log = logging.getLogger("thinwire")
 
@@ -61,11 +64,12 @@ class Passes:
         def run(rows: slice, key: int) -> Batch:
             with seeded(key, replica.device):
                 inputs, targets = replica.convert(shards.take(i, rows))
-                return replica(inputs), targets
+                return tree_map(lambda leaf: leaf if isinstance(leaf, Tensor) else None, (replica(inputs), targets))
 
         chunks = list(even_parts(int(shards.sizes[i]), self.chunk_rows))
         pairs = zip(chunks, torch.randint(2**62, (len(chunks),)).tolist(), strict=True)
-        return joined([checkpoint(run, *pair, use_reentrant=False, preserve_rng_state=False) for pair in pairs])
+        with set_checkpoint_early_stop(False):  # which TorchScript takes for an error
+            return joined([checkpoint(run, *pair, use_reentrant=False, preserve_rng_state=False) for pair in pairs])
 
     def _warn(self, size: int) -> None:
         if not self._has_warned:

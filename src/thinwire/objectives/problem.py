@@ -18,7 +18,7 @@ from thinwire.network.team import Team
 from thinwire.objectives.copying import Memo, copy_measure, copy_module
 from thinwire.objectives.flat import require_usable
 from thinwire.objectives.models import Loss, built_in
-from thinwire.objectives.shards import Pool, Separate, Shards, is_pair, make_shards
+from thinwire.objectives.shards import Pool, Separate, Shards, is_flat_pair, is_pair, make_shards
 
 Metric = Callable[[Any, Any], Tensor | float]
 MOST_CLASSES = 10**6
@@ -84,7 +84,7 @@ class Problem:
             raise InputError("the model is wrapped in DDP, which would average the agents' gradients. Pass its .module")
         if isinstance(self.model, str) != (self.loss is None):
             raise InputError("give a loss with an nn.Module, and loss=None with a built-in model, which has its own")
-        if not callable(self.shards) and (is_pair(self.shards) or not isinstance(self.shards, Sequence)):
+        if not callable(self.shards) and (is_flat_pair(self.shards) or not isinstance(self.shards, Sequence)):
             raise InputError("shards must be a list with one entry per agent, or a function of the agent's number")
         if callable(self.shards) and self.agents is None:
             raise InputError("shards is a function, so say how many agents there are with agents=")
@@ -113,14 +113,17 @@ def make_task(problem: Problem, team: Team, seed: int, dtype: torch.dtype | None
     if dtype is None:
         is_double = isinstance(model, nn.Module) and any(p.dtype == torch.float64 for p in model.parameters())
         dtype = torch.float64 if is_double else torch.float32
-    shared = not (callable(test) or (isinstance(test, list | tuple) and not is_pair(test)))
-    if not shared and not callable(test) and len(test) != agents:
-        raise InputError(f"test has {len(test)} sets for {agents} agents. Give one for each, or one for all")
 
     def local_part(source: Any) -> list[Any]:
         return [source(agent) if callable(source) else source[agent] for agent in local]
 
-    given, given_tests = local_part(problem.shards), [] if test is None else [test] if shared else local_part(test)
+    given = local_part(problem.shards)
+    # Two tuples of arrays are two agents' sets, unless the training data has that form too.
+    is_one_pair = is_flat_pair(test) or (is_pair(test) and is_pair(given[0]) and not is_flat_pair(given[0]))
+    shared = not callable(test) and (is_one_pair or not isinstance(test, list | tuple))
+    if not shared and not callable(test) and len(test) != agents:
+        raise InputError(f"test has {len(test)} sets for {agents} agents. Give one for each, or one for all")
+    given_tests = [] if test is None else [test] if shared else local_part(test)
     train = make_shards(given, local.start, dtype)
     tests = make_shards(given_tests, None if shared else local.start, dtype, "test data") if given_tests else None
     _require_same_columns([(train, given), *([(tests, given_tests)] if tests else [])], team)

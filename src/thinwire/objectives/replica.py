@@ -13,7 +13,7 @@ from torch.func import functional_call
 from thinwire.errors import InputError
 from thinwire.kernels.random import seeded
 from thinwire.objectives.copying import copy_module, ready_for_use
-from thinwire.objectives.flat import Layout, saved_buffers, trained_parameters
+from thinwire.objectives.flat import Layout, is_plain, saved_buffers, trained_parameters
 from thinwire.objectives.models import Loss
 from thinwire.objectives.shards import Batch, map_tensors
 
@@ -63,7 +63,7 @@ class Caller:
         if not isinstance(value, Tensor):
             return value
         if value.is_floating_point():
-            value = value.to(real)
+            value = value if value.dtype == self._input_dtype else value.to(real)
         elif whole and not (value.is_complex() or value.dtype == torch.bool):
             value = value.to(whole)
         if value.is_cpu and self.device.type == "cuda":
@@ -95,17 +95,22 @@ class Replica(Caller):
         self.start_statistics = self.buffers.flatten(torch.float64).to(self.device)
         owners = dict(self.module.named_modules())
         self._slots = [(owners[name.rpartition(".")[0]], name.rpartition(".")[2]) for name in self.buffers.tensors]
-        self._constants = {n: (b, b._version) for n, b in self.module.named_buffers() if n not in self.buffers.tensors}
+        self._constants = {
+            n: (b, b._version) for n, b in self.module.named_buffers() if n not in self.buffers.tensors and is_plain(b)
+        }
 
     def warn_of_shared_buffers(self) -> None:
         """Of those that were taken for constants, and have changed since. One of another shape is a cache."""
         for name, buffer in self.module.named_buffers() if self._constants else ():
-            was, version = self._constants.get(name, (buffer, buffer._version))
+            if name not in self._constants or not is_plain(buffer):
+                continue
+            was, version = self._constants[name]
             if (was is not buffer or version != buffer._version) and was.shape == buffer.shape:
                 log.warning("agents share the buffer %r, which has begun to change. Give it persistent=True", name)
                 del self._constants[name]
 
     def install(self, x: Tensor, statistics: Tensor) -> None:
+        self._require_shapes(self.buffers.tensors.values())
         self.parameters.load(x)
         self.buffers.load(statistics)
         for (owner, name), buffer in zip(self._slots, self.buffers.tensors.values(), strict=True):
@@ -117,9 +122,7 @@ class Replica(Caller):
     def statistics(self) -> Tensor:
         """The buffers as the last call left them."""
         buffers: list[Any] = [owner._buffers[name] for owner, name in self._slots]
-        for (name, before), buffer in zip(self.buffers.tensors.items(), buffers, strict=True):
-            if buffer is None or buffer.shape != before.shape:
-                raise InputError(f"the buffer {name!r} changes its shape. If it is a cache, give it persistent=False")
+        self._require_shapes(buffers)
         return self.buffers.flatten(torch.float64, buffers).to(self.device)
 
     def add_gradient(self, loss: Tensor, factor: float, total: Tensor) -> None:
@@ -146,6 +149,14 @@ class Replica(Caller):
         """A new module, for the user to keep."""
         self.install(x, statistics)
         return ready_for_use(copy_module(self.module))
+
+    def _require_shapes(self, buffers: Iterable[Tensor | None]) -> None:
+        for name, shape, buffer in zip(self.buffers.tensors, self.buffers.shapes, buffers, strict=True):
+            if buffer is None or buffer.shape != shape:
+                raise InputError(
+                    f"the buffer {name!r} changes its shape. Call the model once first, or if it is a cache, give it "
+                    "persistent=False"
+                )
 
 
 def _signature(module: nn.Module) -> inspect.Signature:

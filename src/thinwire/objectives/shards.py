@@ -26,7 +26,8 @@ def map_tensors(function: Callable[..., Any], *trees: Any) -> Any:
     if isinstance(first, Mapping):
         return {key: map_tensors(function, *(tree[key] for tree in trees)) for key in first}
     if isinstance(first, tuple | list):
-        return tuple(map_tensors(function, *parts) for parts in zip(*trees, strict=True))
+        mapped = [map_tensors(function, *parts) for parts in zip(*trees, strict=True)]
+        return getattr(first, "_make", tuple)(mapped)  # a named tuple stays one
     return function(*trees)
 
 
@@ -164,7 +165,15 @@ def make_shards(shards: Sequence[Any], first_agent: int | None, dtype: torch.dty
 
 
 def is_pair(shard: Any) -> bool:
-    """Whether this is `(inputs, targets)` rather than a `Dataset` or a list of shards."""
+    """Whether one agent's data is `(inputs, targets)` rather than a `Dataset`. Both may be tuples of arrays."""
+    if not isinstance(shard, tuple) or len(shard) != 2 or is_flat_pair(shard):
+        return is_flat_pair(shard)
+    lengths = {getattr(leaf, "shape", ())[:1] for leaf in tree_leaves(shard)}
+    return len(lengths) == 1 and () not in lengths
+
+
+def is_flat_pair(shard: Any) -> bool:
+    """Whether this is `(inputs, targets)`, and could not be two agents' shards."""
     if not isinstance(shard, tuple | list) or len(shard) != 2:
         return False
     return any(isinstance(part, Tensor | np.ndarray | Mapping) or hasattr(part, "to_numpy") for part in shard)

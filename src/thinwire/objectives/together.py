@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.kernels import random
-from thinwire.objectives import trial
+from thinwire.objectives import agreement
 from thinwire.objectives.batching import BatchedLayers, NotBatchableError
 from thinwire.objectives.copying import has_hooks
 from thinwire.objectives.dense import DenseLayers, agent_losses
 from thinwire.objectives.passes import even_parts
 from thinwire.objectives.replica import Replica
 from thinwire.objectives.shards import Batch, Shards, map_tensors
+from thinwire.objectives.trial import Traits
 
 log = logging.getLogger("thinwire")
 
@@ -30,7 +31,7 @@ Path = Callable[[Batch, Tensor, Tensor, Tensor, Tensor], Tensor]
 class Together:
     """The choice of path is made for each batch size. It rests on sizes and not on a clock, so that runs repeat."""
 
-    def __init__(self, replica: Replica, traits: trial.Traits, shards: Shards, weights: np.ndarray, l2: float) -> None:
+    def __init__(self, replica: Replica, traits: Traits, shards: Shards, weights: np.ndarray, l2: float) -> None:
         self._replica, self._traits, self._shards, self._l2 = replica, traits, shards, l2
         self._weights = torch.tensor(weights, dtype=replica.dtype).to(replica.device)
         self._paths: dict[int, Path | None] = {}
@@ -143,7 +144,7 @@ class Together:
         layers = zip(layout.views(found[1]).values(), layout.views(expected[1]).values(), strict=True)
         pairs = [(found[0], expected[0], 0.0), (found[2], expected[2], 0.0)]
         pairs += [(*pair, 0.01 * expected[1].norm()) for pair in layers]
-        return all(trial.agree(ours, theirs, precision, floor) for ours, theirs, floor in pairs)
+        return all(agreement.agree(ours, theirs, precision, floor) for ours, theirs, floor in pairs)
 
     def _batch(self, agents: slice, rows: np.ndarray) -> Batch:
         return self._replica.convert(self._shards.take_stacked(range(agents.start, agents.stop), rows))

@@ -4,16 +4,18 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
-from thinwire.errors import InputError
+from thinwire.errors import InputError, ThinwireError
 from thinwire.kernels.random import seeded
+from thinwire.objectives import agreement
+from thinwire.objectives.flat import is_plain
 from thinwire.objectives.replica import Replica
 from thinwire.objectives.shards import Batch, Shards
 
@@ -27,9 +29,10 @@ class Cost(NamedTuple):
     pair: int
 
     @classmethod
-    def through(cls, two: int, four: int, six: int) -> "Cost":
-        pair = max(0, (six - 2 * four + two) // 8)
-        return cls(max(1, (four - two) // 2 - 6 * pair), pair)
+    def through(cls, rows: int, once: int, twice: int, thrice: int) -> "Cost":
+        """From the bytes for `rows` rows, and for two and three times as many."""
+        pair = max(0, (thrice - 2 * twice + once) // (2 * rows**2))
+        return cls(max(1, (twice - once) // rows - 3 * rows * pair), pair)
 
     def of(self, rows: int) -> int:
         return int(rows) * (self.row + int(rows) * self.pair)
@@ -51,42 +54,47 @@ class Traits:
 
 def try_out(replica: Replica, shards: Shards, originals: Sequence[Tensor]) -> Traits:
     """`originals` are the parameters of the module that the replica was copied from."""
-
-    def batch(rows: int) -> Batch:
-        return replica.convert(shards.take(0, np.arange(rows) % min(2, shards.sizes[0])))
-
     with seeded(0, replica.device), torch.enable_grad():
-        with _finding_unsaved_state(replica):
-            whole, outputs = zip(*(_kept(replica, batch(rows), originals) for rows in (2, 4, 6)), strict=True)
-        first, second = (replica.gradient_on(batch(4), replica.start, replica.start_statistics) for _ in range(2))
-        if not all(agree(*pair, replica.parameters.precision) for pair in zip(first, second, strict=True)):
-            log.warning(
-                "the model gives another result each time: it keeps something outside its parameters and buffers, or "
-                "draws from NumPy or random. Agents share such state, and a resumed run loses it"
-            )
-        keeps_statistics = bool(replica.buffers.sizes) and bool(
-            (replica.statistics() != replica.start_statistics).any()
+        try:
+            return _try_with(2, replica, shards, originals)
+        except ThinwireError:
+            raise
+        except Exception:  # a loss may need more rows than that. A true fault comes back
+            return _try_with(16, replica, shards, originals)
+
+
+def _try_with(count: int, replica: Replica, shards: Shards, originals: Sequence[Tensor]) -> Traits:
+    """On `count` rows, and a few times as many."""
+    rows, others = np.linspace(0, shards.sizes[0] - 1, 2 * count).astype(int).reshape(-1, 2).T
+
+    def batch(*parts: np.ndarray) -> Batch:
+        return replica.convert(shards.take(0, np.concatenate(parts)))
+
+    with _finding_unsaved_state(replica):
+        whole, outputs = zip(*(_kept(replica, batch(*[rows] * n), originals) for n in (1, 2, 3)), strict=True)
+    mixed, doubled = batch(rows, others), batch(rows, rows)
+    first, second = (replica.gradient_on(mixed, replica.start, replica.start_statistics) for _ in range(2))
+    if not all(agreement.agree(*pair, replica.parameters.precision) for pair in zip(first, second, strict=True)):
+        log.warning(
+            "the model gives another result each time: it keeps something outside its parameters and buffers, or "
+            "draws from NumPy or random. Agents share such state, and a resumed run loses it"
         )
-        separable = _is_separable(replica, replica.convert(shards.take(0, np.arange(5) % min(3, shards.sizes[0]))))
-    normalises = any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in replica.module.modules())
+    keeps_statistics = bool(replica.buffers.sizes) and bool((replica.statistics() != replica.start_statistics).any())
+    with replica.evaluating():
+        separable = agreement.splits_alike(replica, batch(rows, others, others[::-1]), count)
+    in_training = separable and not keeps_statistics and agreement.keeps_rows_apart(replica, mixed, doubled, count)
     replica.install(replica.start, replica.start_statistics)
-    in_training = separable and not (normalises or keeps_statistics)
-    return Traits(Cost.through(*whole), Cost.through(*outputs), separable, in_training)
-
-
-def agree(found: Tensor, expected: Tensor, precision: torch.dtype, floor: float = 0.0) -> bool:
-    """To half the digits of the `precision` that they were computed in. An error below `floor` is none."""
-    if found.shape != expected.shape or not found.is_floating_point():
-        return torch.equal(found, expected)
-    finite, tolerance = expected.isfinite(), torch.finfo(precision).eps ** 0.5
-    error, size = (torch.where(finite, values, 0).double().norm() for values in (found - expected, expected))
-    return torch.equal(found.isfinite(), finite) and bool(error <= tolerance * (size + floor))
+    return Traits(Cost.through(count, *whole), Cost.through(count, *outputs), separable, in_training)
 
 
 def _kept(replica: Replica, batch: Batch, originals: Sequence[Tensor]) -> tuple[int, int]:
     sizes = [_size(batch[0])]
-    # Nothing is differentiated here, so the hook can keep a tensor's size in its place.
-    with torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(_size(saved)), lambda kept: kept):
+
+    def note(saved: Tensor) -> Tensor:
+        sizes.append(_size(saved))
+        return saved.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
         output = replica(batch[0])
         in_model = sum(sizes)
         loss = replica.loss(output, batch[1])
@@ -94,11 +102,23 @@ def _kept(replica: Replica, batch: Batch, originals: Sequence[Tensor]) -> tuple[
         raise InputError("the loss must return one number as a tensor: the mean over the batch")
     if not _leaves(loss).isdisjoint(originals):
         raise InputError(
-            "the loss, or a hook, reads the parameters of your own model, but thinwire trains a copy of it. Make the "
+            "the loss, a hook or `forward` reaches your own model's parameters, but thinwire trains a copy. Make the "
             "term a part of the model's output, or use l2="
         )
     whole = sum(sizes) + _size((output, batch[1]))
-    return whole, whole - in_model
+    with _Results() as results, torch.no_grad(), suppress(Exception):  # frozen layers keep nothing, yet need room
+        replica(batch[0])
+    return max(whole, results.size), whole - in_model
+
+
+class _Results(TorchFunctionMode):
+    size = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and not result._is_view() and not (args and result is args[0]):
+            self.size += _size(result)
+        return result
 
 
 def _size(values: Any) -> int:
@@ -121,7 +141,7 @@ def _finding_unsaved_state(replica: Replica) -> Iterator[None]:
     unsaved = {
         name: (buffer, buffer._version, buffer.clone())
         for name, buffer in module.named_buffers()
-        if name not in replica.buffers.tensors and buffer.layout == torch.strided and not buffer.is_complex()
+        if name not in replica.buffers.tensors and is_plain(buffer)
     }
     yield
     now, moved = dict(module.named_buffers()), []
@@ -133,23 +153,3 @@ def _finding_unsaved_state(replica: Replica) -> Iterator[None]:
             moved.append(name)
     replica.install(replica.start, replica.start_statistics)
     replica.keep_per_agent(moved)
-
-
-def _is_separable(replica: Replica, batch: Batch) -> bool:
-    def outputs_and_gradient(*parts: slice) -> list[Any]:
-        replica.install(replica.start, replica.start_statistics)
-        each = [replica(tree_map(itemgetter(rows), tree_map(Tensor.clone, batch[0]))) for rows in parts]
-        outputs = [output for output in tree_leaves(joined(each)) if output is not None]
-        total = torch.stack([output.sin().sum() for output in outputs]).sum()
-        replica.add_gradient(total, 1.0, gradient := torch.zeros_like(replica.start))
-        return [*map(Tensor.detach, outputs), gradient]
-
-    with replica.evaluating(), suppress(Exception):  # such as outputs that are no tensors, or have no axis of rows
-        pairs = zip(outputs_and_gradient(slice(2), slice(2, 5)), outputs_and_gradient(slice(5)), strict=True)
-        return all(agree(*pair, replica.parameters.precision) for pair in pairs)
-    return False
-
-
-def joined(batches: Sequence[Any]) -> Any:
-    """The rows of several batches, end to end."""
-    return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts), *batches)

@@ -145,8 +145,11 @@ class Optimizer(torch.optim.Optimizer):
         buffers.load(mean_buffers(buffers, buffers.flatten(torch.float64)[None], team.size, team))
         return ready_for_use(module)
 
+    @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """This rank's own state, beside PyTorch's keys, which would cast it to the parameters' type."""
+        if self._state is not None:
+            self._take_edits()
         ours: dict[str, Any] = {
             "format": FORMAT,
             "step": self._step,

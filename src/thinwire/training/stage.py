@@ -65,8 +65,8 @@ class Stage:
                 require_memory(self.memory_needed(method), f"training {len(network.local):,} agents", _REMEDY)
                 if method.family == "gossip":
                     _ = network.graph
+                self.objective.plan_batches(method.batch_size)
             self.objective.restart(method.batch_size)
-            self.objective.plan_batches(method.batch_size)
             with torch.no_grad():
                 start = self.objective.replica.start.expand(len(network.local), -1)
                 return method.prepare(start, self.objective, network)
