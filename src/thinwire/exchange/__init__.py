@@ -1,7 +1,7 @@
 """What a method sees of the other agents, and all that travels in training.
 
-A *stream* is one exchanged quantity, such as DoCoM's `X`. Each of its messages is a compressor's packet, which is applied
-as it is within a process, and packed into one frame for each other process that needs it. This is all that travels:
+A *stream* is one exchanged quantity, such as DoCoM's `X`. Each of its messages is a compressor's packet, which is
+applied as it is within a process, and packed into one frame for each other process that needs it. This is all that travels:
 
 | When | Stream | From, to | Holds |
 |---|---|---|---|

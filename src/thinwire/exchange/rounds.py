@@ -119,7 +119,7 @@ class Rounds:
         rows = x[self._on_device(self._ends.places[ends])]
         handed = hand_over(self._wire, f"{channel.name}/opening", channel.round, x, all_pairs)
         place_in_handed = np.cumsum(self._wire.placement.holds(all_pairs[:, 1])) - 1
-        rows[~is_low] = handed[place_in_handed[pair_of[~is_low]]]
+        rows[self._on_device(~is_low)] = handed[self._on_device(place_in_handed[pair_of[~is_low]])]
         self._copies[self._on_device(ends)] = self._copies[self._on_device(self._ends.far[ends])] = rows
         self._is_new[ends] = False
 

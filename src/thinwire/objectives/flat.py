@@ -82,10 +82,17 @@ def trained_parameters(module: nn.Module) -> Layout:
     return Layout(parameters)
 
 
+def is_plain(buffer: Tensor) -> bool:
+    """Whether a buffer could be state. One that is sparse, complex, expanded or made for inference is a constant."""
+    if buffer.layout != torch.strided or buffer.is_complex() or buffer.is_inference():
+        return False
+    return all(stride or size <= 1 for stride, size in zip(buffer.stride(), buffer.shape, strict=True))
+
+
 def saved_buffers(module: nn.Module) -> Layout:
     """Buffers such as BatchNorm's statistics, which each agent keeps to itself."""
     saved = module.state_dict().keys()
-    return Layout({name: buffer for name, buffer in module.named_buffers() if name in saved})
+    return Layout({name: buffer for name, buffer in module.named_buffers() if name in saved and is_plain(buffer)})
 
 
 def require_usable(tensors: Iterable[Tensor], what: str) -> None:

@@ -14,7 +14,7 @@ from thinwire.data import Schema
 from thinwire.errors import InputError
 from thinwire.objectives.flat import require_usable
 from thinwire.objectives.models import Loss
-from thinwire.objectives.shards import Shards, is_pair
+from thinwire.objectives.shards import Shards, is_flat_pair
 
 Metric = Callable[[Any, Any], Tensor | float]
 
@@ -79,7 +79,7 @@ class Problem:
             raise InputError("the model is wrapped in DDP, which would average the agents' gradients. Pass its .module")
         if isinstance(self.model, str) != (self.loss is None):
             raise InputError("give a loss with an nn.Module, and loss=None with a built-in model, which has its own")
-        if not callable(self.shards) and (is_pair(self.shards) or not isinstance(self.shards, Sequence)):
+        if not callable(self.shards) and (is_flat_pair(self.shards) or not isinstance(self.shards, Sequence)):
             raise InputError("shards must be a list with one entry per agent, or a function of the agent's number")
         if callable(self.shards) and self.agents is None:
             raise InputError("shards is a function, so say how many agents there are with agents=")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.errors import InputError
-from thinwire.objectives.flat import Layout, saved_buffers
+from thinwire.objectives.flat import Layout, is_plain, saved_buffers
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.tensors import raw_bytes
 
@@ -14,11 +14,7 @@ from thinwire.transport.tensors import raw_bytes
 def varying_buffers(module: nn.Module, team: Collectives) -> Layout:
     """The saved buffers, and those others that have one shape but not the same values at every process."""
     saved = saved_buffers(module).tensors
-    unsaved = {
-        name: buffer
-        for name, buffer in module.named_buffers()
-        if name not in saved and buffer.layout == torch.strided and not buffer.is_complex()
-    }
+    unsaved = {name: buffer for name, buffer in module.named_buffers() if name not in saved and is_plain(buffer)}
     everyones = team.gather({name: [list(b.shape), zlib.crc32(raw_bytes(b))] for name, b in unsaved.items()})
     for name in everyones[0]:
         shapes, checksums = zip(*(theirs.get(name, [None, None]) for theirs in everyones), strict=True)

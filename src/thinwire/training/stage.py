@@ -80,12 +80,9 @@ class Stage:
         try:
             with self.team.barrier():
                 require_memory(self.memory_needed(method), f"training {len(network.local):,} agents", _REMEDY)
-                if method.family == "gossip":
-                    _ = network.graph
-                else:
-                    _ = network.server
+                _ = network.graph if method.family == "gossip" else network.server
+                self.objective.plan_batches(method.batch_size)
             self.objective.restart(method.batch_size)
-            self.objective.plan_batches(method.batch_size)
             with torch.no_grad():
                 start = self.objective.replica.start.expand(len(network.local), -1)
                 method = method.prepare(start, self.objective, network)
