@@ -1,7 +1,8 @@
 """What a method sees of the other agents, and all that travels in training.
 
-A *stream* is one exchanged quantity, such as DoCoM's `X`. Each of its messages is a compressor's packet, which is
-applied as it is within a process, and packed into one frame for each other process that needs it. This is all that travels:
+A *stream* is one exchanged quantity, such as DoCoM's `X`. Each of its messages is a compressor's packet. That is
+applied as it is within a process, and packed into one frame for each other process that needs it. This is all that
+travels:
 
 | When | Stream | From, to | Holds |
 |---|---|---|---|
@@ -20,6 +21,7 @@ and have no round under way. Nothing travels to say which those are, as the time
 | `network`, `gossip`, `uplink` | what a method calls |
 | `fixed` | streams on a graph that never changes: one copy for each agent |
 | `changing`, `rounds`, `ends` | streams on one that does: copies, rounds and ledgers for each link |
+| `server` | the way to the server and back |
 | `channel`, `routes` | one stream's messages: from rows to packets to frames, and back |
 | `wire` | what all streams share: the transport, the step, and the counts |
 """
