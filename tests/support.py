@@ -51,9 +51,11 @@ def train_file(path, *assignments, case="", out=None, **options):
     return job
 
 
-def make_stage(problem, graph="ring", dtype=torch.float64, seed=0, **settings):
+def make_stage(problem, graph="ring", dtype=torch.float64, seed=0, conditions=None, **settings):
     task = make_task(problem, Collectives(), seed, dtype)
-    return Stage(task, tw.Graph(graph, task.agents), RunSettings(**{"steps": 100, **settings}), seed, Collectives())
+    return Stage(
+        task, tw.Graph(graph, task.agents), RunSettings(**{"steps": 100, **settings}), seed, Collectives(), conditions
+    )
 
 
 def start_run(method, stage):

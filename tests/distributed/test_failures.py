@@ -186,6 +186,6 @@ def test_a_damaged_message_names_its_sender(payload, cause):
     from thinwire.transport.collectives import Collectives
 
     network = tw.Network(2, None, tw.Context(((4,),), torch.float32), torch.device("cpu"), 0, Collectives())
-    channel = Channel(network, make_compressor("rand-k:2"))
+    channel = Channel(network.wire, "stream", make_compressor("rand-k:2"), network.context)
     with pytest.raises(tw.RunError, match=f"agent 7 sent a damaged message.*{cause}"):
-        channel.decode(channel.compress(torch.ones(2, 4)), [(7, payload)])
+        list(channel.unpack(payload, [7], step=1, purpose=16))

@@ -113,7 +113,7 @@ def test_dmfw_stays_in_the_l1_ball():
 def test_float32_does_not_drift(real_data, running_sum, tmp_path, monkeypatch):
     from support import train_file, write_experiment
 
-    monkeypatch.setattr("thinwire.exchange.gossip.FEW_NEIGHBOURS", 0 if running_sum else 4)
+    monkeypatch.setattr("thinwire.exchange.fixed.FEW_NEIGHBOURS", 0 if running_sum else 4)
     method = {"name": "docom", "lr": 0.05, "consensus_step": 0.2, "batch_size": "full", "compressor": "top-k:3"}
     data = {"source": "heart_scale", "agents": 10, "partition": "by-class"}
     rows = train_file(write_experiment(tmp_path, steps=100_000, eval_every=10_000, data=data, method=[method])).rows

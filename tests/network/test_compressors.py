@@ -59,7 +59,9 @@ def test_the_cosine_transform_keeps_the_contract(name):
 def test_the_cosine_transform_of_a_block_is_that_of_its_rows(name, dtype):
     compressor, context = make_compressor(name), tw.Context(((3, 49), (3,)), dtype, 1, make_keys(0, 0, 7, 1, 16))
     block = torch.randn(7, 150, generator=context.generator(), dtype=dtype)
-    for row, key, found in zip(block, context.keys, compressor.compress(block, context).dense(150), strict=True):
+    for row, key, found in zip(
+        block, context.keys, compressor.packet(block, None, context).rows.dense(150), strict=True
+    ):
         own = tw.Context(context.shapes, dtype, 1, key[None])
         assert torch.equal(found, compressor.decode(compressor.encode(row, own), own))
 
@@ -80,25 +82,23 @@ def test_per_tensor_sends_a_small_tensor_whole():
 
 def test_the_contract_catches_a_bias():
     class Biased(RandK):
-        def compress(self, rows, context):
-            return None
-
-        def decode(self, data, context):
-            return 0.4 * super().decode(data, context)
+        def packet(self, rows, base, context):
+            return super().packet(0.4 * rows, base, context)
 
     with pytest.raises(AssertionError, match="biased"):
         check_compressor(Biased(20))
 
 
 @given(rows_and_k(), st.sampled_from(NAMES), st.sampled_from([torch.float32, torch.float64]))
-def test_the_short_cut_is_the_round_trip(case, name, dtype):
+def test_a_packet_is_the_round_trip(case, name, dtype):
     x, compressor = case[0].to(dtype), make_compressor(name.format(k=case[1]))
     block, context = torch.stack([x, x.flip(0), 0 * x]), context_for(x, keys=3)
-    direct = compressor.compress_change(block, torch.zeros_like(block), context).dense(len(x))
-    for row, key, expected in zip(block, context.keys, direct, strict=True):
+    packet = compressor.packet(block, torch.zeros_like(block), context)
+    direct = packet.rows.dense(len(x))
+    for i, (row, key, expected) in enumerate(zip(block, context.keys, direct, strict=True)):
         own = tw.Context(context.shapes, dtype, 1, key[None])
         data = compressor.encode(row, own)
-        assert len(data) == compressor.max_bytes(own)
+        assert (len(data), data) == (compressor.max_bytes(own), compressor.pack(packet, i, context))
         assert torch.equal(compressor.decode(data, own), expected)
     assert not direct[2].any()
 

@@ -81,9 +81,8 @@ def test_a_step_never_reads_from_its_device(method, model, monkeypatch):
     stage = make_stage(tw.Problem(model, None, shards(6), nonconvex=0.1), "complete", torch.float32)
     changes = {"D": 0.1, "batch_size": 4} if hasattr(method, "D") else {}
     run = start_run(method.model_copy(update=changes), stage)
-    for t in (1, 2):
-        run.network.begin(t)
-        run.method.step(run.state, t, run.objective, run.network)
+    for _ in range(2):
+        run.stepper.advance()
     assert run.x.is_meta
 
 
