@@ -31,6 +31,8 @@ FORMS = {
     "upper-case header": CLEAN.replace("site", "SITE").replace("outcome", "Outcome"),
     "row names": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.split())),
     "decomposed accents": CLEAN.replace("ü", "u\u0308", 1),
+    "rows of other spaces": CLEAN + "\x0c\n\u2003,,,,\n",
+    "a quoted space beyond the last column": CLEAN.replace("ill", 'ill," "'),
     "no final newline": CLEAN.strip(),
     "old Mac line ends": CLEAN.replace("\n", "\r"),
     "one longer row": CLEAN.replace("ill", "ill,,"),
@@ -78,6 +80,21 @@ def test_cyrillic_windows_text(load, write):
     assert told.schema.classes == ("больной пациент", "здоровый пациент")
     for data in (guessed, told):
         assert (data.train.inputs.tolist(), data.train.targets.tolist()) == ([[1], [2]], [1, 0])
+
+
+def test_a_code_page_that_was_assumed_is_reported(load, write, caplog):
+    text = "№;вес;label\n7;1\xa0250,5;Ясно\n3;2,5;Дождь\n5;–;Чисто\n1;4;ясень\n"
+    keys = {"label": "label", "missing": "fill"}
+    told = load(write("a.csv", text.encode("cp1251")), encoding="cp1251", **keys)
+    load(write("b.csv", text), **keys)
+    load(write("c.csv", "x,label\n1,a\n2,b"), **keys)
+    load(write("d.csv", CLEAN.encode("cp1252")), label="outcome", encoding="cp1252")
+    assert "cp1252" not in caplog.text
+    guessed = load("a.csv", **keys)
+    assert "a.csv is not Unicode, and is read as cp1252" in caplog.text
+    assert guessed.train.inputs.tolist() == told.train.inputs.tolist() == [[7, 1250.5], [3, 2.5], [5, 419], [1, 4]]
+    labels = [guessed.schema.classes[target].encode("cp1252").decode("cp1251") for target in guessed.train.targets]
+    assert labels == ["Ясно", "Дождь", "Чисто", "ясень"]
 
 
 def test_ignored_and_declared_columns(load, write):
@@ -201,6 +218,19 @@ def test_a_stray_quote_swallows_no_row(load, write, rows):
         load(write("a.csv", f"x,label\n0,a\n0,b\n{rows}"))
 
 
+@pytest.mark.parametrize("row", ['1,"a"b', '"1"2,a', '""1,a', '1,"a,"b', '1,"a" "b"', '1,"a"""b'])
+def test_text_after_a_closing_quote_is_refused(load, write, row):
+    with pytest.raises(InputError, match="line 4: a quoted cell does not end at a delimiter"):
+        load(write("a.csv", f"x,label\n0,a\n0,b\n{row}\n"))
+
+
+@pytest.mark.parametrize("block", [1, 20, 1000])
+@pytest.mark.parametrize("form", FORMS)
+def test_blocks_may_end_at_any_line(load, write, monkeypatch, form, block):
+    monkeypatch.setattr("thinwire.data.regular._BLOCK", block)
+    assert_clean(load(write("a.csv", FORMS[form]), label="outcome", site="site"))
+
+
 CELLS = [
     "1",
     "-0",
@@ -218,6 +248,16 @@ CELLS = [
     "a",
     ' "a"',
     '"a""b"',
+    '"a"b',
+    '"1"2',
+    '""1',
+    '"a,"b',
+    '"a" ',
+    '"7" ',
+    'a"b',
+    '"a',
+    "u\u0308",
+    "\ufeffa",
 ]
 
 
@@ -348,6 +388,31 @@ def test_labels_that_are_one_number_do_not_merge(load, write, codes):
     with pytest.raises(InputError, match=f"line 3, column 'label': '{codes[1]}' is the same number as '{codes[0]}'"):
         load(source)
     assert set(load(source, text_columns=["label"]).schema.classes) == {*codes, "7"}
+
+
+@pytest.mark.parametrize("codes", [("250.1", "250.10"), ("038", "38"), ("9007199254740992", "9007199254740993")])
+def test_labels_that_are_one_number_do_not_merge_across_files(load, load_apart, write, codes):
+    for agent, code in enumerate(codes):
+        write(f"{agent}.csv", labelled([code, "7"]))
+    message = rf"1\.csv, column 'label': '{codes[1]}' is the same number as '{codes[0]}' \(.*0\.csv"
+    with pytest.raises(InputError, match=message):
+        load("0.csv", test="1.csv")
+    for processes in (1, 2):
+        with pytest.raises(InputError, match=message):
+            load_apart(processes, source="{agent}.csv", agents=2)
+    assert set(load("{agent}.csv", agents=2, text_columns=["label"]).schema.classes) == {*codes, "7"}
+    assert load("0.csv", test="1.csv", task="regression").test.targets.tolist() == [float(codes[1]), 7]
+
+
+def test_files_may_write_a_labels_marks_differently(load, write):
+    data = load(write("a.csv", labelled(["-0.5", "1.5"])), test=write("b.csv", "x;label\n1;+1,5\n2; −0,5"))
+    assert (data.schema.classes, data.test.targets.tolist()) == (("-0.5", "1.5"), [1, 0])
+
+
+def test_large_whole_labels_in_parquet_do_not_merge(load, tmp_path):
+    pd.DataFrame({"x": [1, 2, 3], "label": [7, 2**53, 2**53 + 1]}).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"row 3, column 'label': .* is the same number"):
+        load("a.parquet")
 
 
 def test_whole_labels_may_be_spelled_in_several_ways(load, write):

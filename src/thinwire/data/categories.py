@@ -1,9 +1,8 @@
-"""Refusing text that would pass for categories but is something else, and codes that would pass for numbers."""
+"""Refusing text that would pass for categories but is something else."""
 
 import re
 from collections import Counter
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -60,24 +59,6 @@ def _form(text: str) -> object:
         return "date"
     match = _ONE_AMOUNT.fullmatch(text)
     return match and match.groups()
-
-
-def require_distinct_codes(cells: pa.ChunkedArray, numbers: pa.ChunkedArray, name: str, where: Where) -> None:
-    """Refuse labels such as 250.1 and 250.10, or 07 and 7, that would become one class. 1, +1 and 1.0 are one."""
-    pairs = pa.table({"text": pc.utf8_trim_whitespace(cells), "number": numbers}).drop_null()
-    distinct = pairs.group_by(["text", "number"], use_threads=False).aggregate([])
-    texts, values = distinct["text"].to_pylist(), distinct["number"].to_numpy()
-    whole = (values % 1 == 0).all() and (np.abs(values) < 2**53).all()
-    if whole and not any(re.match(r"0\d", text) for text in texts):
-        return
-    spellings: dict[float, str] = {}
-    for text, value in zip(texts, values.tolist(), strict=True):
-        if (first := spellings.setdefault(value, text)) != text:
-            raise InputError(
-                f"{_cell(pc.utf8_trim_whitespace(cells), text, name, where)} is the same number as {first!r}. If they "
-                "are different classes, list the column in data.text_columns. If not, spell them alike, "
-                'or set data.task = "regression" for measurements'
-            )
 
 
 def _cell(cells: pa.ChunkedArray, text: str, name: str, where: Where) -> str:

@@ -15,19 +15,18 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from thinwire.data.header import LINES_SEARCHED, find_first_row, find_header, require_no_rows_above, split_cells
-from thinwire.data.regular import read_regular
+from thinwire.data.regular import are_tidy, read_regular
 from thinwire.data.samples import column_key
 from thinwire.data.settings import DataSettings
 from thinwire.data.table import Table
 from thinwire.errors import InputError
 
-_BLANK = ' \t\xa0\u3000"'
+_BLANK = '"' + "".join(filter(str.isspace, map(chr, range(0x3001))))  # no later character is a space
 _BLOCK = 1 << 23  # the bytes that Arrow parses at once, unless a row is longer
 
 
 def parse_delimited(text: str, path: Path, settings: DataSettings) -> Table:
-    text = unicodedata.normalize("NFC", text)  # an accent may be stored with its letter or after it
-    top = [line[0].removesuffix("\n") for line in islice(re.finditer(r".*\n|.+", text), LINES_SEARCHED)]
+    top = [_composed(line[0].removesuffix("\n")) for line in islice(re.finditer(r".*\n|.+", text), LINES_SEARCHED)]
     given = settings.columns
     above, delimiter = find_first_row(top, path, len(given)) if given else find_header(top, path, settings)
     where = f"{path}, line {above + 1}"
@@ -36,7 +35,7 @@ def parse_delimited(text: str, path: Path, settings: DataSettings) -> Table:
     width = len(header)
     while header and not header[-1]:
         header.pop()
-    names = [unicodedata.normalize("NFC", name) for name in given] if given else header
+    names = list(map(_composed, given)) if given else header
     keys = list(map(column_key, names))
     if not given:
         require_no_rows_above(top[:above], delimiter, len(names), path)
@@ -49,7 +48,7 @@ def parse_delimited(text: str, path: Path, settings: DataSettings) -> Table:
         columns, mark = regular
         lines = skip + 1 + np.arange(len(columns[0]))
     else:
-        rows = _rows(text.split("\n"), skip, delimiter, path)
+        rows = _rows(_composed(text).split("\n"), skip, delimiter, path)
         columns, mark = _split(rows, names, delimiter, path), None
         lines = np.fromiter(rows, np.int64)
     for position, (name, cells) in enumerate(zip(names, columns, strict=False)):
@@ -57,6 +56,11 @@ def parse_delimited(text: str, path: Path, settings: DataSettings) -> Table:
             raise InputError(f"{where}, column {position + 1}: the column has no name. Give it one")
     named = {name: cells for name, cells in zip(names, columns, strict=False) if name}
     return Table(str(path), named, lines, "line", delimiter, mark)
+
+
+def _composed(text: str) -> str:
+    """An accent may be stored with its letter or after it."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _require_distinct(keys: list[str], where: str) -> None:
@@ -73,9 +77,7 @@ def _rows(lines: list[str], skip: int, delimiter: str, path: Path) -> dict[int, 
     """Each row that is not blank, by the line on which it starts."""
     rows = dict(enumerate(lines[skip:], skip + 1))
     quoted = [number for number, row in rows.items() if '"' in row]
-    tidy_cell = f'("([^"]|"")*" *| *([^" {delimiter}][^{delimiter}]*)?)'
-    texts = pa.array([rows[number] for number in quoted], pa.large_string())
-    tidy = pc.match_substring_regex(texts, f"^{tidy_cell}([{delimiter}]{tidy_cell})*$").to_pylist()
+    tidy = are_tidy(pa.array([rows[number] for number in quoted], pa.large_string()), delimiter)
     for number, is_tidy in zip(quoted, tidy, strict=True):
         if not is_tidy and number in rows:
             rows[number] = _tidy_row(rows, number, delimiter, path)
@@ -135,7 +137,7 @@ def _fit(row: str, length: int, names: list[str], delimiter: str, where: str) ->
             "Complete or remove it, or copy the file again if it is cut off"
         )
     row, *beyond = row.rsplit(delimiter, length - len(names))
-    if any(cell.strip() not in ("", '""') for cell in beyond):
+    if any("".join(cell.split()) not in ("", '""') for cell in beyond):
         raise InputError(
             f"{where}, column {len(names) + 1}: the row has {length} cells, and the header {len(names)}. "
             f"Name every column, and put quotes around cells that hold {delimiter!r}"

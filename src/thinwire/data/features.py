@@ -7,12 +7,13 @@ import numpy as np
 from thinwire.data.rows import Gather, Schema, gather_lists
 from thinwire.data.samples import MISSING, Categories, Samples, column_key, require_one_spelling
 from thinwire.data.settings import DataSettings
+from thinwire.data.threads import in_threads
 from thinwire.errors import InputError
 from thinwire.memory import require_memory
 
 Summary = dict[str, Any]
 
-_ROWS_AT_ONCE = 2048  # so that the rows stay in the processor's cache while their columns are written
+_ROWS_AT_ONCE = 4096  # so that the rows stay in the processor's cache while their columns are written
 
 
 def agree_on_features(files: list[Samples], settings: DataSettings, gather: Gather) -> Schema:
@@ -142,10 +143,14 @@ def _one_hot(
             numeric[start] = column
             start += 1
     inputs = np.zeros((len(samples), width))
-    for first in range(0, len(samples), _ROWS_AT_ONCE):
+
+    def write(first: int) -> None:
         rows = slice(first, first + _ROWS_AT_ONCE)
+        block = inputs[rows]
         for positions in ones:
-            np.put_along_axis(inputs[rows], positions[rows, None], 1, axis=1)
+            block[np.arange(len(block)), positions[rows]] = 1
         for start, column in numeric.items():
-            inputs[rows, start] = column[rows]
+            block[:, start] = column[rows]
+
+    in_threads(write, range(0, len(samples), _ROWS_AT_ONCE))
     return inputs

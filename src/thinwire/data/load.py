@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from thinwire.data.codes import agree_on_codes
 from thinwire.data.features import agree_on_features, encode_inputs
 from thinwire.data.filling import agree_on_fill, fill_in
 from thinwire.data.labels import agree_on_classes, encode_labels, map_labels
@@ -54,6 +55,8 @@ def load_data(
         schema = replace(schema, classes=agree_on_classes(files.train, train_peers))
     train = _encode(files.train, schema)
     test = _encode(files.test, schema) if files.test else None
+    if schema.columns and schema.classes:  # only now, so that no label leaves a site unless it stands for a class
+        agree_on_codes(files.train + files.test, peers)
 
     # `shards` holds the row numbers in `train` of each agent that this process has read, and `mine` picks its own.
     block = local(files.agents)
@@ -72,7 +75,8 @@ def load_data(
             raise InputError(f"data.test_share = {settings.test_share} holds out no row of any agent. Raise it")
     groups = shards if own_files else [np.sort(np.concatenate(shards))]
     if settings.missing == "fill":
-        schema = agree_on_fill((train.inputs[rows] for rows in groups), schema, train_peers)
+        blocks = (train.inputs if len(rows) == len(train.inputs) else train.inputs[rows] for rows in groups)
+        schema = agree_on_fill(blocks, schema, train_peers)
         for part in filter(None, (train, test)):
             fill_in(part, schema)
     if settings.standardize:

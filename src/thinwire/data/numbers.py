@@ -1,5 +1,6 @@
 """Numbers as tables spell them: with a decimal point or comma, and perhaps with thousands marked."""
 
+import re
 from collections.abc import Callable, Iterable
 
 import pyarrow as pa
@@ -20,8 +21,11 @@ def first_match(cells: pa.ChunkedArray, pattern: str) -> int | None:
 
 
 def first_true(flags: pa.ChunkedArray) -> int | None:
-    row = pc.index(flags, True).as_py()
-    return None if row < 0 else row
+    return pc.index(flags, True).as_py() if pc.any(flags).as_py() else None
+
+
+def are_finite(values: pa.ChunkedArray) -> bool:
+    return bool(pc.all(pc.is_finite(values), min_count=0).as_py())
 
 
 def evident_mark(columns: Iterable[pa.ChunkedArray]) -> str | None:
@@ -60,7 +64,7 @@ def plain_numbers(cells: pa.ChunkedArray, mark: str) -> pa.ChunkedArray | None:
         values = cells.cast(pa.float64())
     except pa.ArrowInvalid:
         return None
-    return values if pc.all(pc.is_finite(values), min_count=0).as_py() else None
+    return values if are_finite(values) else None
 
 
 def parse_numbers(cells: pa.ChunkedArray, mark: str, name: str, where: Where) -> pa.ChunkedArray | None:
@@ -87,6 +91,12 @@ def parse_numbers(cells: pa.ChunkedArray, mark: str, name: str, where: Where) ->
     if (row := first_true(pc.is_inf(values))) is not None:
         raise InputError(f"{where(row, name)}: {cells[row].as_py()} is too large for float64. Correct it")
     return values
+
+
+def without_style(number: str, mark: str) -> str:
+    """The same digits, however a file writes signs, thousands and the decimal mark."""
+    plain = re.sub(f"[+{_OTHER[mark]}{_GAPS}]", "", number.strip())
+    return plain.replace(mark, ".").replace("−", "-")
 
 
 def _holds(cells: pa.ChunkedArray, mark: str) -> bool:

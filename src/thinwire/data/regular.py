@@ -1,19 +1,25 @@
 """The quick way through a regular table: one row a line, and columns that go on as they start.
 
-Arrow then converts numbers as it parses, on all its threads. Any surprise is left to the line-by-line reader,
-which gives the same values or names the fault.
+Arrow then converts numbers as it parses, a block of lines to a thread. Any surprise is left to the line-by-line
+reader, which gives the same values or names the fault.
 """
 
+import unicodedata
+from collections.abc import Iterator
+
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from thinwire.data.numbers import evident_mark, first_match, plain_numbers
+from thinwire.data.numbers import are_finite, evident_mark, first_match, plain_numbers
 from thinwire.data.samples import column_key
 from thinwire.data.settings import DataSettings
 from thinwire.data.table import USUAL_LABELS
+from thinwire.data.threads import in_threads
 
-_START = 1 << 16  # the bytes that show what each column holds
+_START = 1 << 16  # the characters that show what each column holds
+_BLOCK = 1 << 20
 _NO_MARK = "\x01"  # until the decimal mark is known, only whole numbers may be converted
 _USUAL_GAPS = ["", "NA", "NaN", "nan", "?"]
 
@@ -22,36 +28,61 @@ def read_regular(
     text: str, skip: int, names: list[str], delimiter: str, settings: DataSettings
 ) -> tuple[list[pa.ChunkedArray], str | None] | None:
     """The columns below the first `skip` lines and the decimal mark if it showed, or None if they are not regular."""
-    data = (text if text.endswith("\n") else text + "\n").encode()
-    begin, end = 0, len(data)
+    begin, end = 0, len(text)
     for _ in range(skip):
-        begin = data.find(b"\n", begin) + 1
-    while data.endswith(b"\n\n", 0, end):
+        begin = text.find("\n", begin) + 1 or end
+    while text.endswith("\n", 0, end):
         end -= 1
+    if begin >= end or "\ufeff" in text:  # Arrow would drop a byte-order mark that starts a block
+        return None
     labels = [settings.label] if settings.label else USUAL_LABELS
     as_text = set(map(column_key, ["", *labels, settings.site or "", *settings.ignore, *settings.text_columns]))
     gaps = [] if settings.missing == "refuse" else _USUAL_GAPS
     keys = list(map(str, range(len(names))))
 
-    def read(stop: int, numeric: list[int], mark: str) -> list[pa.ChunkedArray]:
+    def read(block: slice, numeric: list[int], mark: str) -> pa.Table:
+        data = _composed_bytes(text[block])
+        if b'"' in data and not are_tidy(pa.array([data], pa.large_binary()), delimiter)[0]:
+            raise pa.ArrowInvalid("a quote is out of place")
         types = dict.fromkeys(keys, pa.string()) | {keys[position]: pa.float64() for position in numeric}
         return csv.read_csv(
-            pa.py_buffer(memoryview(data)[begin:stop]),
-            csv.ReadOptions(column_names=keys, block_size=1 << 22),
+            pa.py_buffer(data),
+            csv.ReadOptions(use_threads=False, block_size=len(data), column_names=keys),
             csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
             csv.ConvertOptions(column_types=types, null_values=gaps, decimal_point=mark, check_utf8=False),
-        ).columns
+        )
 
     try:
-        start = read(data.find(b"\n", begin + _START, end) + 1 or end, [], ".")
+        start = read(next(_blocks(text, begin, end, _START)), [], ".").columns
         inputs = {position: cells for position, cells in enumerate(start) if column_key(names[position]) not in as_text}
         mark = settings.decimal or evident_mark(inputs.values())
         numeric = [position for position, cells in inputs.items() if _are_numbers(cells, mark or ".", gaps)]
-        columns = read(end, numeric, mark or _NO_MARK)
+        tables = in_threads(lambda block: read(block, numeric, mark or _NO_MARK), _blocks(text, begin, end, _BLOCK))
     except pa.ArrowInvalid:
         return None
-    regular = all(map(_is_plain, columns)) and any(map(_is_full, columns))  # a full column rules out blank rows
-    return (columns, mark) if regular else None
+    columns = pa.concat_tables(tables).columns
+    finite = all(in_threads(are_finite, [columns[position] for position in numeric]))
+    return (columns, mark) if finite and any(map(_is_full, columns)) else None  # a full column rules out blank rows
+
+
+def are_tidy(texts: pa.Array, delimiter: str) -> list[bool]:
+    """Whether Arrow splits each text rightly: a quoted cell starts with its quote, ends with it, and has one line."""
+    cell = f'("([^"\n]|"")*" *| *([^" \n{delimiter}][^\n{delimiter}]*)?)'
+    return pc.match_substring_regex(texts, f"^{cell}([\n{delimiter}]{cell})*$").to_pylist()
+
+
+def _blocks(text: str, begin: int, end: int, size: int) -> Iterator[slice]:
+    """Runs of whole lines."""
+    while begin < end:
+        stop = text.find("\n", begin + size, end) + 1 or end + 1
+        yield slice(begin, stop)
+        begin = stop
+
+
+def _composed_bytes(text: str) -> bytes:
+    """UTF-8, with accents joined to their letters. Nothing before U+0300, whose first byte is 0xCC, can change."""
+    data = text.encode()
+    return data if np.frombuffer(data, np.uint8).max() < 0xCC else unicodedata.normalize("NFC", text).encode()
 
 
 def _are_numbers(cells: pa.ChunkedArray, mark: str, gaps: list[str]) -> bool:
@@ -59,12 +90,7 @@ def _are_numbers(cells: pa.ChunkedArray, mark: str, gaps: list[str]) -> bool:
     return len(filled) > 0 and plain_numbers(pc.utf8_trim_whitespace(filled), mark) is not None
 
 
-def _is_plain(cells: pa.ChunkedArray) -> bool:
-    """Finite numbers, or text with no trace of a quote that is left open or follows a space."""
-    if cells.type == pa.string():
-        return first_match(pc.unique(cells), r'^ +"|\n') is None
-    return bool(pc.all(pc.is_finite(cells), min_count=0).as_py())
-
-
 def _is_full(cells: pa.ChunkedArray) -> bool:
-    return first_match(pc.unique(cells), r"^[\s\pZ]*$") is None if cells.type == pa.string() else not cells.null_count
+    if cells.type == pa.string():
+        return first_match(pc.unique(cells), r'^[\pZ\pC"]*$') is None
+    return not cells.null_count

@@ -31,6 +31,7 @@ class Samples:
     pixel_scale: tuple[float, float] | None = None
     gaps: dict[str, int] = field(default_factory=dict)  # the number of missing values in each column that has any
     dropped: int = 0  # the number of rows left out for them
+    codes: dict[str, float] = field(default_factory=dict)  # how a table spells classes that are numbers
     unit: str = "line"  # what `lines` counts
 
     def __len__(self) -> int:
@@ -63,6 +64,10 @@ def place(origin: str, unit: str, position: int, column: str | None) -> str:
 
 def factorize(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     """The distinct values in order of appearance, and each value's position among them."""
+    if values.dtype.kind in "iuf":
+        distinct, first, codes = np.unique(values, return_index=True, return_inverse=True)
+        order = np.argsort(first)
+        return distinct[order].tolist(), np.argsort(order)[codes]
     items = values.tolist()
     positions = {item: position for position, item in enumerate(dict.fromkeys(items))}
     return list(positions), np.fromiter(map(positions.__getitem__, items), np.int64, len(items))

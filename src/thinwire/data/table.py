@@ -1,16 +1,20 @@
 """A table of cells, and the part that each of its columns plays."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from thinwire.data.categories import require_categories, require_distinct_codes
-from thinwire.data.numbers import decimal_mark, first_true, parse_numbers, plain_numbers
+from thinwire.data.categories import require_categories
+from thinwire.data.codes import require_distinct_codes
+from thinwire.data.numbers import decimal_mark, first_true, parse_numbers, plain_numbers, without_style
 from thinwire.data.samples import MISSING, Categories, Samples, column_key, first_rows, place, require_one_spelling
 from thinwire.data.settings import DataSettings
+from thinwire.data.threads import in_threads
 from thinwire.errors import InputError, unknown
 
 USUAL_LABELS = ("label", "target", "class", "y")  # tried in this order when `data.label` is not given
@@ -29,6 +33,9 @@ class Table:
 
     def where(self, row: int, column: str) -> str:
         return place(self.origin, self.unit, self.positions[row], column)
+
+    def by_column(self, function: Callable[[str], Any]) -> dict[str, Any]:
+        return dict(zip(self.columns, in_threads(function, self.columns), strict=True))
 
     def find(self, name: str) -> str | None:
         return next((column for column in self.columns if column_key(column) == column_key(name)), None)
@@ -59,21 +66,41 @@ def table_samples(table: Table, settings: DataSettings, for_test: bool) -> Sampl
     if not table.columns.keys() - {label, site}:
         raise InputError(f"{table.origin} has no column of inputs. Check data.ignore, data.label and data.site")
 
-    table = replace(table, columns={name: _as_stored(table, name, name in declared) for name in table.columns})
+    stored_labels = table.columns[label]
+    table = replace(table, columns=table.by_column(lambda name: _as_stored(table, name, name in declared)))
     open_text = {
         name: cells for name, cells in table.columns.items() if cells.type == pa.string() and name not in declared
     }
     mark = settings.decimal or table.mark or decimal_mark(open_text, table.delimiter, table.where)
-    columns = {}
-    for name, cells in table.columns.items():
+
+    def values(name: str) -> pa.ChunkedArray:
+        cells = table.columns[name]
         if name in open_text:
             cells = _numbers_or_text(table, name, mark, name == label, settings)
         elif name in declared:
             cells = _without_marks(cells, "")
         if settings.missing == "refuse":
             _require_no_gaps(table, name, cells)
-        columns[name] = cells
-    return _samples(replace(table, columns=columns), label, site, settings)
+        return cells
+
+    columns = table.by_column(values)
+    codes = _codes(stored_labels, columns[label], mark) if settings.task == "classification" else {}
+    require_distinct_codes([(text, value, table.where(row, label)) for text, (value, row) in codes.items()])
+    samples = _samples(replace(table, columns=columns), label, site, settings)
+    return replace(samples, codes={text: value for text, (value, _) in codes.items()})
+
+
+def _codes(stored: pa.ChunkedArray, values: pa.ChunkedArray, mark: str) -> dict[str, tuple[float, int]]:
+    """Each spelling of labels that are numbers, with its value and first row."""
+    if values.type == pa.string() or pa.types.is_floating(stored.type):
+        return {}
+    encoded = stored.cast(pa.string()).combine_chunks().dictionary_encode(null_encoding="encode")
+    rows = first_rows(encoded.indices.to_numpy())
+    codes: dict[str, tuple[float, int]] = {}
+    for text, value, row in zip(encoded.dictionary.to_pylist(), values.take(rows).to_pylist(), rows, strict=True):
+        if value is not None:  # files may differ in their marks, but not in their digits
+            codes.setdefault(without_style(text, mark), (value, row))
+    return codes
 
 
 def _as_stored(table: Table, name: str, as_text: bool) -> pa.ChunkedArray:
@@ -108,8 +135,6 @@ def _numbers_or_text(table: Table, name: str, mark: str, is_label: bool, setting
     if numbers is None:
         require_categories(cells, name, is_label, table.where)
         return cells
-    if is_label and settings.task == "classification":
-        require_distinct_codes(cells, numbers, name, table.where)
     return numbers
 
 
@@ -145,10 +170,12 @@ def _samples(table: Table, label: str, site: str | None, settings: DataSettings)
             f'{gaps[name]:,}. List such columns in data.ignore, or set data.missing = "fill" if they are inputs'
         )
     kept = replace(table, positions=table.positions[rows])
-    values: dict[str, np.ndarray | Categories] = {}
-    for name, cells in table.columns.items():
-        cells = cells.take(rows) if dropped else cells
-        values[name] = _categories(cells, kept, name, name == label) if cells.type == pa.string() else cells.to_numpy()
+
+    def as_array(name: str) -> np.ndarray | Categories:
+        cells = table.columns[name].take(rows) if dropped else table.columns[name]
+        return _categories(cells, kept, name, name == label) if cells.type == pa.string() else cells.to_numpy()
+
+    values = table.by_column(as_array)
     labels, users = _expand(values[label]), _expand(values[site]) if site else None
     inputs = {name: column for name, column in values.items() if name not in (label, site)}
     return Samples(

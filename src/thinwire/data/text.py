@@ -1,8 +1,10 @@
 """A user's file as bytes or as text, however it was saved or compressed."""
 
 import bz2
+import codecs
 import gzip
 import io
+import logging
 import lzma
 import zlib
 from collections.abc import Callable
@@ -14,9 +16,12 @@ import chardet
 from thinwire.errors import InputError
 from thinwire.memory import require_memory
 
+log = logging.getLogger("thinwire")
+
 _OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 # A few accents among numbers cannot tell one Windows code page from another, so only the commonest is on offer.
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
+_ENCODINGS = [*_UNICODE, "cp1252"]
 _ENCODING_REMEDY = "Save the file as UTF-8, or set data.encoding if it is a data file"
 _MEMORY_PER_BYTE = 6  # the bytes, their text and the parsed values are all held for a moment
 
@@ -56,12 +61,14 @@ def damaged(path: Path, cause: object) -> InputError:
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The text of a file, with no byte-order mark and with "\\n" between lines."""
     raw = read_bytes(path)
-    encoding = encoding or chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
-    if encoding is None:
+    codec = encoding or chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+    if codec is None:
         raise InputError(f"{path} is not text in a known encoding. {_ENCODING_REMEDY}")
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(codec)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not {encoding} text. {_ENCODING_REMEDY}") from error
+        raise InputError(f"{path}, line {line}: this is not {codec} text. {_ENCODING_REMEDY}") from error
+    if not encoding and codecs.lookup(codec).name == "cp1252":
+        log.warning(f"{path} is not Unicode, and is read as cp1252, which garbles other alphabets. {_ENCODING_REMEDY}")
     return io.IncrementalNewlineDecoder(None, translate=True).decode(text.removeprefix("\ufeff"), final=True)
