@@ -334,6 +334,7 @@ def test_categories_may_hold_digits(load, write, cells):
         ("town,smoker\nOslo,Y\nBern,N\n", {}, "Set data.label to one of: town, smoker"),
         ("age,smoker,ill\n54,Y,1\n55,N,0\n", {"label": "y"}, "unknown column 'y'"),
         ("54,Y,1\n55,N,0\n", {}, "has no header.*data.columns"),
+        ("54,Y,1\n55,,0\n", {}, "has no header.*data.columns"),
         ("0.5,3,60\n0.7,4,61\n", {"label": "3"}, "has no header.*data.columns"),
         ("1,2\n3,4\n", {"label": "2"}, "has no header.*data.columns"),
     ],
@@ -348,6 +349,8 @@ def test_a_row_is_not_taken_for_the_header(load, write, text, keys, message):
     [
         ("0,1,2", {"label": "2"}),
         ("0,1,y", {}),
+        ("400,410,y", {}),
+        ("age,2021,Y", {}),
         ("2010,2015,2020", {"label": "2020"}),
         ("400,410,label", {}),
         ("400,410,420", {"label": "420", "columns": ["400", "410", "420"]}),

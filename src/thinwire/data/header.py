@@ -38,8 +38,9 @@ def find_header(top: list[str], path: Path, settings: DataSettings) -> tuple[int
                 widest = names
     if len(widest) < 2:
         raise InputError(
-            f"{path} has no header. Add a line that names the columns, or name them in data.columns. "
-            "Commas, semicolons, tabs or | separate cells; a line of a LIBSVM file reads LABEL INDEX:VALUE ..."
+            f"{path} has no header. Add a line that names the columns, or name them in data.columns. If it has one, "
+            "set data.label. Commas, semicolons, tabs or | separate cells; a line of a LIBSVM file reads "
+            "LABEL INDEX:VALUE ..."
         )
     raise InputError(f"{missing_label(str(path), widest, settings)}. If the file has no header, set data.columns")
 
@@ -93,9 +94,17 @@ def _is_row(top: list[str], number: int, delimiter: str, labels: set[str], setti
         return False
     under_another = any(len(_filled_cells(line, delimiter)) >= len(cells) for line in top[:number] if line[:1] != "#")
     if any(map(_is_numeric, cells)):
-        return under_another or (_has_values(cells) and not settings.label)
+        return under_another or (_has_values(cells) and not (settings.label or _heads_numbers(top[number:], delimiter)))
     numbers_follow = any(_is_numeric(cell) for line in top[number + 1 :] for cell in _filled_cells(line, delimiter))
     return under_another and not numbers_follow
+
+
+def _heads_numbers(lines: list[str], delimiter: str) -> bool:
+    """Whether only numbers stand under the first line's y, which is then no value of its column."""
+    header, *rows = (split_cells(line, delimiter) for line in lines)
+    position = list(map(column_key, header)).index("y")
+    below = [cell for row in rows for cell in row[position : position + 1] if cell]
+    return bool(below) and all(map(_is_numeric, below))
 
 
 def _has_values(cells: list[str]) -> bool:
