@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from thinwire.data.arrow import in_threads, release_memory
 from thinwire.data.rows import Gather, Schema, gather_lists
 from thinwire.data.samples import MISSING, Categories, Samples, column_key, require_one_spelling
 from thinwire.data.settings import DataSettings
-from thinwire.data.threads import in_threads
 from thinwire.errors import InputError
 from thinwire.memory import require_memory
 
@@ -142,6 +142,7 @@ def _one_hot(
         else:
             numeric[start] = column
             start += 1
+    release_memory()
     inputs = np.zeros((len(samples), width))
 
     def write(first: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from thinwire.data.arrow import release_memory
 from thinwire.data.codes import agree_on_codes
 from thinwire.data.features import agree_on_features, encode_inputs
 from thinwire.data.filling import agree_on_fill, fill_in
@@ -127,7 +128,16 @@ def _by_user(files: _Files, schema: Schema) -> tuple[Schema, list[np.ndarray], l
 def _encode(files: list[Samples], schema: Schema) -> Rows:
     targets = np.concatenate([encode_labels(samples, schema.classes) for samples in files])
     inputs = _stack([encode_inputs(samples, schema) for samples in files])
+    if schema.columns:
+        _free_columns(files)
     return Rows(inputs, targets, np.array([len(samples) for samples in files], np.int64))
+
+
+def _free_columns(tables: list[Samples]) -> None:
+    """Make room for the copy that is shared out."""
+    for samples in tables:
+        samples.inputs.clear()
+    release_memory()
 
 
 def _stack(blocks: list[Any]) -> Any:

@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from thinwire.data.arrow import in_threads
 from thinwire.data.numbers import are_finite, evident_mark, first_match, plain_numbers
 from thinwire.data.samples import column_key
 from thinwire.data.settings import DataSettings
 from thinwire.data.table import USUAL_LABELS
-from thinwire.data.threads import in_threads
 
 _START = 1 << 16  # the characters that show what each column holds
 _BLOCK = 1 << 20

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from thinwire.data.arrow import in_threads
 from thinwire.data.categories import require_categories
 from thinwire.data.codes import require_distinct_codes
 from thinwire.data.numbers import decimal_mark, first_true, parse_numbers, plain_numbers, without_style
 from thinwire.data.samples import MISSING, Categories, Samples, column_key, first_rows, place, require_one_spelling
 from thinwire.data.settings import DataSettings
-from thinwire.data.threads import in_threads
 from thinwire.errors import InputError, unknown
 
 USUAL_LABELS = ("label", "target", "class", "y")  # tried in this order when `data.label` is not given

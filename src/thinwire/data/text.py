@@ -6,6 +6,7 @@ import gzip
 import io
 import logging
 import lzma
+import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -61,7 +62,7 @@ def damaged(path: Path, cause: object) -> InputError:
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The text of a file, with no byte-order mark and with "\\n" between lines."""
     raw = read_bytes(path)
-    codec = encoding or chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+    codec = encoding or chardet.detect(raw, max_bytes=sys.maxsize, include_encodings=_ENCODINGS)["encoding"]
     if codec is None:
         raise InputError(f"{path} is not text in a known encoding. {_ENCODING_REMEDY}")
     try:
