@@ -15,6 +15,9 @@ test: .venv/.development
 bench: .venv/.package
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/ranks.py
+	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/saving.py
 
 .venv/.package: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

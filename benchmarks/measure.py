@@ -1,8 +1,11 @@
 """What the benchmarks share."""
 
+import gc
 import statistics
 import time
 from pathlib import Path
+
+import psutil
 
 from thinwire.experiments.experiment import make_experiment
 from thinwire.experiments.staging import make_stage
@@ -10,11 +13,11 @@ from thinwire.training.run import Run
 from thinwire.transport.collectives import Collectives
 
 
-def stage_of(source, agents, partition, model, method, **settings):
+def stage_of(source, agents, partition, model, method, team=None, **settings):
     data = {"source": source, "agents": agents, "partition": partition}
     document = {"steps": 10**6, "data": data, "model": model, "network": {"topology": "ring"}, "method": [method]}
     experiment = make_experiment(document | settings, Path(__file__))
-    stage = make_stage(experiment, 0, Collectives())
+    stage = make_stage(experiment, 0, team or Collectives())
     return stage, stage.prepare(experiment.methods[0])
 
 
@@ -39,3 +42,14 @@ def median_seconds(work, repeats=5):
 
     work()
     return statistics.median(once() for _ in range(repeats))
+
+
+def reset_peak():
+    """Returns the memory in use now. Needs Linux."""
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    return psutil.Process().memory_info().rss
+
+
+def peak():
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

@@ -1,6 +1,5 @@
 """Time and memory as agents, degree and features grow. Each case runs in a fresh process."""
 
-import gc
 import statistics
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import scipy.sparse
-from measure import milliseconds_per_step, stage_of, start
+from measure import milliseconds_per_step, peak, reset_peak, stage_of, start
 from sklearn.datasets import dump_svmlight_file
 
 from thinwire.training import state
@@ -20,17 +19,6 @@ from thinwire.training.run import Run
 DOCOM = {"name": "docom", "lr": 0.01, "compressor": "top-k:5%"}
 
 
-def reset_peak():
-    """Returns the memory in use now. Needs Linux."""
-    gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")
-    return psutil.Process().memory_info().rss
-
-
-def peak():
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-
-
 def agents(count):
     milliseconds_per_step(start("a9a", 10, "iid", {"name": "logistic"}, DOCOM), 2)  # loads the kernels
     idle = reset_peak()
@@ -38,6 +26,25 @@ def agents(count):
     gap, _ = run.stage.graph.spectral_gap, run.evaluate()
     time = statistics.median(milliseconds_per_step(run, 20) for _ in range(7))
     print(f"{count} agents on a ring (gap {gap:.2g}): {time:.3g} ms a step, {(peak() - idle) / 1e6:.0f} MB above idle")
+
+
+def changing(count):
+    events = [{"step": 3, "leave": [1]}]
+    networks = {
+        "fixed": {},
+        "link_up 0.9": {"link_up": 0.9},
+        "a departure": {"event": events},
+        "one-peer turns": {"turns": "one-peer"},
+        "loss, sleep and a departure": {"link_up": 0.9, "awake": 0.9, "event": events},
+    }
+    workload = "a9a", int(count), "iid", {"name": "logistic"}, DOCOM
+    runs = {name: start(*workload, network={"topology": "ring", **keys}) for name, keys in networks.items()}
+    rounds = [{name: milliseconds_per_step(run, 20) for name, run in runs.items()} for _ in range(8)]
+    times = {name: statistics.median(each[name] for each in rounds[1:]) for name in runs}
+    for name, run in runs.items():
+        saved = sum(getattr(value, "nbytes", 0) for value in run.stepper.state_dict().values())
+        figures = f"{times[name]:.3g} ms a step, {times[name] / times['fixed']:.1f}x, saves {saved / 1e6:.3g} MB"
+        print(f"{count} agents on a ring, {name}: {figures}")
 
 
 def degree(topology):
@@ -75,7 +82,16 @@ def long_run(_):
     print(f"Memory from step 2,000 to step 20,000: {(used[-1] - used[19]) / 1e6:+.1f} MB")
 
 
-CASES = ["agents 1000", "agents 10000", "degree ring", "degree complete", "sparse -", "long_run -"]
+CASES = [
+    "agents 1000",
+    "agents 10000",
+    "changing 1000",
+    "changing 10000",
+    "degree ring",
+    "degree complete",
+    "sparse -",
+    "long_run -",
+]
 
 if __name__ == "__main__":
     if sys.argv[1:]:
