@@ -83,6 +83,28 @@ def test_a_step_that_was_stable_is_kept(compressor, graph):
     assert stage.prepare(method).consensus_step == as_first_released(method, stage.network()).consensus_step
 
 
+@pytest.mark.parametrize(
+    ("compressor", "graph", "agents", "is_stable"),
+    [
+        *(("top-k:5%", "ring", agents, True) for agents in (2, 4, 6)),
+        ("top-k:25%", "ring", 3, True),
+        ("top-k:10%", "torus", 16, True),
+        ("qsgd:1", "star", 16, True),
+        *(("top-k:5%", graph, 16, False) for graph in ("star", "exponential", "complete")),
+    ],
+)
+def test_the_released_step_is_lowered_only_if_it_fails(compressor, graph, agents, is_stable):
+    stage, method = stage_for(graph, agents), tw.ChocoSGD(lr=1.0, compressor=compressor)
+    released = as_first_released(method, stage.network())
+    assert (disagreement_left(released, stage, 600) < 0.1) == is_stable
+    assert (stage.prepare(method).consensus_step == released.consensus_step) == is_stable
+
+
+def test_a_lowered_step_leaves_room_for_noise():
+    compressor, context = make_compressor("rand-k:8,per-tensor"), tw.Context(((10, 16), (10,)), torch.float32)
+    assert consensus_step(compressor, context, tw.Graph("exponential", 64)) <= 0.03  # BEER has bursts at 0.05
+
+
 def test_the_tracker_gets_the_step_of_its_own_compressor():
     stage = stage_for("star")
     both = stage.prepare(tw.BEER(lr=0.1, compressor="none", tracker_compressor="top-k:5%"))

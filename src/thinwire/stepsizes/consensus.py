@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from thinwire.compressors import Compressor, Context
@@ -16,6 +17,9 @@ from thinwire.compressors.cosine import Cosine
 from thinwire.compressors.per_tensor import PerTensor
 from thinwire.kernels import random
 from thinwire.network.graph import Graph
+
+MARGIN = 0.6
+"""The share of the limit that a lowered γ takes. Just under the limit, gossip settles but magnifies noise in bursts."""
 
 
 class Probe(NamedTuple):
@@ -27,10 +31,12 @@ class Probe(NamedTuple):
     """The share of the entries that it sends."""
     delta: float
     omega: float | None
+    is_blind: bool
+    """Whether it picks entries without regard to their size."""
 
 
 def consensus_step(compressor: Compressor, context: Context, graph: Graph) -> float:
-    """In proportion to the energy that is passed on, and below the limit of each part that is compressed by itself.
+    """In proportion to the energy that is passed on, unless that is above the limit of a part compressed by itself.
 
     The worst-case δ is far too cautious. This gives the DoCoM paper's tuned steps for top-5% and top-10% on a ring.
     """
@@ -38,8 +44,9 @@ def consensus_step(compressor: Compressor, context: Context, graph: Graph) -> fl
         return 1.0
     parts = probe_parts(compressor, context)
     whole = probe(compressor, context) if isinstance(compressor, Cosine | PerTensor) else parts[0]
-    proportional = 0.9 * whole.energy / max(graph.spread, 0.9)
-    return _rounded(min(proportional, *(_limit(part, graph) for part in set(parts))))
+    step = _rounded(0.9 * whole.energy / max(graph.spread, 0.9))
+    limit = _rounded(min(_limit(part, graph) for part in set(parts)))
+    return step if step <= limit else _rounded(MARGIN * limit)
 
 
 def diffusion_step(compressor: Compressor, context: Context, graph: Graph, alpha: float) -> float:
@@ -56,19 +63,26 @@ def probe(compressor: Compressor, context: Context) -> Probe:
     """The draws are fixed, so that every process and every seed finds the same."""
     contraction, errors, entries = compressor.as_contraction(context), [], []
     for key in random.make_keys(0, 0, max(1, min(16, 10_000 // context.size)), 0, random.PROBE):
-        message = Context(context.shapes, context.dtype, keys=key[None])
-        message.state = contraction.initial_state(message)
+        message = _message(contraction, context, key)
         x = torch.randn(context.size, generator=message.generator(), dtype=context.dtype)
         received = contraction.decode(contraction.encode(x, message), message)
         errors.append(float((x - received).norm() / x.norm()) ** 2)
         entries.append(int(received.count_nonzero()) / context.size)
+    again = _message(contraction, context, key)
+    is_blind = torch.equal(received != 0, contraction.decode(contraction.encode(x.flip(0), again), again) != 0)
     delta = contraction.delta(context) or 0.0
     energy, sent = 1 - sum(errors) / len(errors), sum(entries) / len(entries)
-    return Probe(max(energy, delta), max(sent, delta), delta, compressor.omega(context))
+    return Probe(max(energy, delta), max(sent, delta), delta, compressor.omega(context), is_blind)
 
 
 def probe_parts(compressor: Compressor, context: Context) -> list[Probe]:
     return [probe(*part) for part in _parts(compressor, context)]
+
+
+def _message(compressor: Compressor, context: Context, key: np.ndarray) -> Context:
+    message = Context(context.shapes, context.dtype, keys=key[None])
+    message.state = compressor.initial_state(message)
+    return message
 
 
 def _parts(compressor: Compressor, context: Context) -> Iterator[tuple[Compressor, Context]]:
@@ -84,11 +98,11 @@ def _parts(compressor: Compressor, context: Context) -> Iterator[tuple[Compresso
 def _limit(part: Probe, graph: Graph) -> float:
     if part.omega is not None:
         # Entries wait a random number of steps T, with mean 1 / p, and E (1 - γ w T)² < 1 up to γ w = 2 p / (2 - p).
-        p = min(part.energy, part.entries)
+        p = min(part.energy, part.entries) if part.is_blind else part.energy
         return 0.9 * 2 * p / (2 - p) / _largest_weight(graph)
-    # The largest entries are sent in turn, so each waits about 1 / p - 1 steps, and the overshoot must stay below 2.
-    wait = 1 / part.entries - 1
-    return 1.2 / (wait * _stiffness(graph)) if wait else math.inf
+    # The largest entries are sent in turn, so each waits about 1 / p steps, and the overshoot must stay below 2.
+    # Rare messages bear a little more. The exponent is fitted to where pure gossip starts to diverge.
+    return 2 * part.entries**0.94 / _stiffness(graph)
 
 
 def _largest_weight(graph: Graph) -> float:
@@ -96,14 +110,10 @@ def _largest_weight(graph: Graph) -> float:
 
 
 def _stiffness(graph: Graph) -> float:
-    """The largest `w`, less one link's weight, as on a long, thin graph an agent's neighbours give way to it.
-
-    That allowance is measured, not derived. It ends where the spectral gap shows that all agents hold each other.
-    """
-    own, gap = graph.matrix.diagonal(), graph.spectral_gap
-    weights = 1 - own
-    one_link = (graph.matrix.power(2).sum(1) - own**2) / weights
-    return float(max((weights - one_link).max(), min(2 * gap, weights.max()), gap))
+    """The largest `w (1 - 1 / m²)`, for an agent with `m` neighbours, at least 2. A few give way to it, as measured."""
+    own = graph.matrix.diagonal()
+    neighbours = (1 - own) ** 2 / (graph.matrix.power(2).sum(1) - own**2)  # a weak link counts for less than one
+    return float(((1 - own) * (1 - 1 / neighbours.clip(min=2) ** 2)).max())
 
 
 def _rounded(step: float) -> float:
