@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import ctypes
 import gc
 import statistics
 import time
@@ -45,8 +46,9 @@ def median_seconds(work, repeats=5):
 
 
 def reset_peak():
-    """Returns the memory in use now. Needs Linux."""
+    """Returns the memory in use now. Needs Linux and glibc."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be used again unseen
     Path("/proc/self/clear_refs").write_text("5")
     return psutil.Process().memory_info().rss
 

@@ -16,7 +16,7 @@ from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect
 from thinwire.transport.launch import is_launched, launch
 
-STEPS = 200
+STEPS = 100
 
 
 def measure(team):
@@ -41,9 +41,7 @@ if __name__ == "__main__":
         team = Collectives(connect(300))
         cpu, memory, estimate = map(max, zip(*team.gather(measure(team)), strict=True))
         if team.leads:
-            print(
-                f"The slowest of {team.size} ranks: {cpu:.2f} ms; the largest peaks at {memory:.1f} d of {estimate:.1f} d"
-            )
+            print(f"The worst of {team.size} ranks: {cpu:.2f} ms; it peaks at {memory:.1f} d of {estimate:.1f} d")
     else:
         print("The simulator: {:.2f} ms an agent; it peaks at {:.1f} d of {:.1f} d".format(*measure(Collectives())))
         sys.exit(launch([sys.executable, __file__], int(sys.argv[1]) if sys.argv[1:] else 10))
