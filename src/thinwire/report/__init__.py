@@ -1,8 +1,9 @@
 """Tables, figures and the HTML page, made from results folders alone."""
 
+from thinwire.report.figure import draw_panels
 from thinwire.report.link import Link
 from thinwire.report.page import write_report
-from thinwire.report.panel import Panel, draw_panels
+from thinwire.report.panel import Panel
 from thinwire.report.reading import read_results
 from thinwire.report.results import Results
 from thinwire.report.tabulate import Table, tables

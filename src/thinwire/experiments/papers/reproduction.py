@@ -13,8 +13,8 @@ from thinwire.folders import Folder
 from thinwire.methods.base import Method
 from thinwire.report import Results, read_results
 from thinwire.report.columns import format_seconds
+from thinwire.report.figure import render_panels
 from thinwire.report.files import KINDS
-from thinwire.report.panel import render_panels
 from thinwire.training.outputs import write_summary
 from thinwire.training.run import Run
 from thinwire.training.stage import Stage
