@@ -24,9 +24,9 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 
 def report_each(folders: Sequence[Path]) -> None:
-    """A report for each case. The verdicts, which they share, are printed once."""
+    """A report for each case. The findings, which they share, are printed once."""
     for folder in folders:
-        report([folder], folder, verdicts=folder == folders[-1])
+        report([folder], folder, findings=folder == folders[-1])
 
 
 def report(
@@ -34,13 +34,15 @@ def report(
     out: Path,
     target: "Target | None" = None,
     link: "Link | None" = None,
-    verdicts: bool = True,
+    findings: bool = True,
 ) -> None:
     """Write the report, then print its tables and its path."""
     from thinwire.report import read_results, tables, write_report
+    from thinwire.report.tabulate import findings_tables
 
     page = write_report(folders, out, target, link)
-    for table in tables(list(map(read_results, folders)), target, link):
-        if verdicts or table.title != "Verdicts":
+    results = list(map(read_results, folders))
+    for table in tables(results, target, link):
+        if findings or table not in findings_tables(results):
             print_table(table.title, table.header, table.rows)
     print(f"Report: {page}")

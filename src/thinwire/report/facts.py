@@ -1,11 +1,14 @@
 """What the page says in words: the set-up, the runs' messages and the settings."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from thinwire.report.results import Results, labelled_series
+
+MOST_LISTED = 3
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,44 @@ def setup_facts(results: Results) -> dict[str, str]:
         facts["Graph"] = str(network["topology"])
     if network.get("spectral_gap") is not None:
         facts["Spectral gap"] = f"{network['spectral_gap']:.3g}"
-    return facts
+    settings = results.summary.get("settings") or {}
+    return facts | _condition_facts(settings.get("conditions") or settings.get("network") or {})
+
+
+def _condition_facts(conditions: Mapping[str, Any]) -> dict[str, str]:
+    """Only what differs from a fixed network."""
+    turns, link_up = conditions.get("turns"), conditions.get("link_up", 1)
+    awake, delay = conditions.get("awake", 1), conditions.get("delay", 0)
+    facts = {
+        "Turns": turns if isinstance(turns, str) else _counted(len(turns), "set") + " of links" if turns else "",
+        "Links up": _percent(link_up) if link_up < 1 else "",
+    }
+    if isinstance(awake, list):
+        sleepers = {f"agent {agent}": chance for agent, chance in enumerate(awake) if chance < 1}
+        facts["Awake"] = _exceptions(sleepers, _percent, "agents")
+    elif awake < 1:
+        facts["Awake"] = _percent(awake)
+    steps = partial(_counted, noun="step")
+    if isinstance(delay, list):
+        facts["Delay"] = _exceptions({f"link {i}-{j}": late for i, j, late in delay if late}, steps, "links")
+    elif delay:
+        facts["Delay"] = steps(delay)
+    return {name: text for name, text in facts.items() if text}
+
+
+def _exceptions(values: Mapping[str, float], form: Callable[[float], str], plural: str) -> str:
+    if len(values) <= MOST_LISTED:
+        return ", ".join(f"{form(value)} for {name}" for name, value in values.items())
+    ends = dict.fromkeys(map(form, (min(values.values()), max(values.values()))))
+    return f"{' to '.join(ends)} for {len(values):,} {plural}"
+
+
+def _percent(chance: float) -> str:
+    return f"{100 * chance:g}%"
+
+
+def _counted(count: float, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def network_remark(results: Results) -> str:

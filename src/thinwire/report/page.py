@@ -49,6 +49,7 @@ def _content(results: Sequence[Results], shown: list[Table]) -> dict[str, Any]:
         {
             "folder": name,
             "facts": setup_facts(result),
+            "events": result.events,
             "remark": network_remark(result),
             "pictures": agent_pictures(result, suffix=f"-{number}" if len(results) > 1 else ""),
             "settings": settings_groups(result),

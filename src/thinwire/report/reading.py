@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, StrictFloat, StrictInt, ValidationError
 
 from thinwire.errors import InputError
 from thinwire.report.results import Results, Row
@@ -34,9 +34,15 @@ class _Data(BaseModel):
     class_counts: list[list[NonNegativeFloat]] | None = None
 
 
+class _Event(BaseModel):
+    step: StrictInt
+    what: str
+
+
 class _Network(BaseModel):
     links: list[tuple[NonNegativeInt, NonNegativeInt]] | None = None
     spectral_gap: float | None = None
+    events: list[_Event] | None = None
 
 
 class _Verdict(BaseModel):
@@ -45,8 +51,23 @@ class _Verdict(BaseModel):
     holds: bool | None
 
 
+class _Table(BaseModel):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+class _Conditions(BaseModel):
+    turns: str | list[Any] | None = None
+    link_up: StrictFloat = 1
+    awake: StrictFloat | list[StrictFloat] = 1
+    delay: StrictInt | list[tuple[int, int, StrictInt]] = 0
+
+
 class _Settings(BaseModel):
     report: dict[str, str | None] | None = None
+    network: _Conditions | None = None
+    conditions: _Conditions | None = None
 
 
 class _Summary(BaseModel):
@@ -58,6 +79,7 @@ class _Summary(BaseModel):
     data: _Data | None = None
     network: _Network | None = None
     verdicts: list[_Verdict] | None = None
+    comparison: _Table | None = None
 
 
 def read_results(folder: Path) -> Results:

@@ -28,6 +28,17 @@ class Band(NamedTuple):
     y: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    step: np.ndarray
+
+
+class Event(NamedTuple):
+    """All that happened to the network at one step."""
+
+    step: int
+    what: str
+
+    def __str__(self) -> str:
+        return f"step {self.step:,}: {self.what}"
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,7 @@ class Series:
     settings: dict[str, Any]
     runs: list[dict[str, Any]]
     seeds: list[list[Row]]
+    events: Sequence[Event] = ()
 
     @property
     def diverged(self) -> bool:
@@ -55,14 +67,14 @@ class Series:
     def band(self, column: str, against: str) -> Band:
         """Seeds are matched by step. One that ended early counts up to its end."""
         seeds = [points for rows in self.seeds if len(points := _points(rows, column, against))]
-        pieces, done = [np.empty((4, 0))], -np.inf
+        pieces, done = [np.empty((5, 0))], -np.inf
         for end in sorted({points[-1, 0] for points in seeds}):
             going = [points for points in seeds if points[-1, 0] >= end]
             # A step that only one seed recorded, as it diverged, would be a spike in the median.
             steps, counts = np.unique(np.concatenate([points[:, 0] for points in going]), return_counts=True)
             steps = steps[(counts == len(going)) & (steps > done)]
             _, x, y = np.stack([points[np.searchsorted(points[:, 0], steps)].T for points in going], axis=1)
-            pieces.append(np.stack([median(x), median(y), np.fmin.reduce(y), np.fmax.reduce(y)]))
+            pieces.append(np.stack([median(x), median(y), np.fmin.reduce(y), np.fmax.reduce(y), steps]))
             done = end
         return Band(*np.concatenate(pieces, axis=1))
 
@@ -91,8 +103,16 @@ class Results:
             about = described.get(label, {})
             seeds = [[by_step[step] for step in sorted(by_step)] for by_step in by_seed.values()]
             name = about.get("name") or label
-            series[label] = Series(label, name, about.get("settings") or {}, about.get("runs") or [], seeds)
+            settings, runs = about.get("settings") or {}, about.get("runs") or []
+            series[label] = Series(label, name, settings, runs, seeds, self.events)
         return series
+
+    @cached_property
+    def events(self) -> list[Event]:
+        by_step: dict[int, list[str]] = {}
+        for event in (self.summary.get("network") or {}).get("events") or []:
+            by_step.setdefault(event["step"], []).append(event["what"])
+        return [Event(step, ", ".join(by_step[step])) for step in sorted(by_step)]
 
     @property
     def columns(self) -> list[str]:

@@ -29,7 +29,7 @@ class Table:
 
 
 def tables(results: Sequence[Results], target: Target | None = None, link: Link | None = None) -> list[Table]:
-    """The final results; the cost of the target, or of the whole run on the link; and any verdicts.
+    """The final results; the cost of the target, or of the whole run on the link; and any comparison and verdicts.
 
     `target` and `link` default to the `[report]` settings of the first results.
     """
@@ -48,6 +48,15 @@ def tables(results: Sequence[Results], target: Target | None = None, link: Link 
         found.append(_target_table(methods, target, link))
     elif link:
         found.append(_link_table(methods, link))
+    return found + findings_tables(results)
+
+
+def findings_tables(results: Sequence[Results]) -> list[Table]:
+    """What a paper's experiment found. Each of its cases holds a copy."""
+    found = []
+    for saved in filter(None, (result.summary.get("comparison") for result in results)):
+        if (comparison := Table(saved["title"], saved["header"], saved["rows"])) not in found:
+            found.append(comparison)
     if any(result.summary.get("verdicts") for result in results):
         found.append(_verdict_table(results))
     return found

@@ -35,6 +35,7 @@ PAPERS = {
             "The convergence rates of DoCoM's theorem and corollary.",
             quick_cases=(*(f"{kind}-{T}" for kind in ("nonconvex", "convex") for T in (1000, 3000, 10000)), "exact"),
         ),
+        Paper("docom-unreliable", "DoCoM, BEER and CHOCO-SGD on networks that change.", ("seed=0",)),
         Paper("cfgd-distributed", "CFGD with a server, against its baselines.", quick_cases=("a1a-40",)),
         Paper("cfgd-single", "Each matrix step size, on one node."),
         Paper("cfgd-two-layer", "Layer-wise step sizes on a two-layer model."),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from thinwire.report import Panel, Results
+from thinwire.report import Panel, Results, Table
 
 MARGIN = 0.05
 """A method beats another only by at least this share, and is like it within twice this share."""
@@ -25,6 +25,7 @@ class Findings:
     verdicts: list[Verdict]
     panels: list[Panel]
     columns: int
+    comparison: Table | None = None
 
 
 def final(results: Results, label: str, column: str) -> float:

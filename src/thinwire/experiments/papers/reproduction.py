@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from thinwire.errors import InputError
 from thinwire.experiments.experiment import Experiment, load_experiments
-from thinwire.experiments.papers import Paper, cfgd, docom
+from thinwire.experiments.papers import Paper, cfgd, docom, unreliable
 from thinwire.experiments.papers.findings import Findings
 from thinwire.experiments.staging import make_stage
 from thinwire.folders import Folder
@@ -25,6 +26,7 @@ JUDGES: dict[str, Callable[[dict[str, Results]], Findings]] = {
     "docom-mnist": docom.mnist,
     "docom-femnist": docom.femnist,
     "docom-rates": docom.rates,
+    "docom-unreliable": unreliable.judge,
     "cfgd-distributed": cfgd.distributed,
     "cfgd-single": cfgd.single,
     "cfgd-two-layer": cfgd.two_layer,
@@ -73,7 +75,7 @@ def _timed(work: Callable[[], object]) -> float:
 
 
 def conclude(paper: Paper, experiments: Mapping[str, Experiment], out: Path) -> Path:
-    """Add the verdicts to each case's summary, and draw the paper's figure. Returns the figure's path."""
+    """Add the findings to each case's summary, and draw the paper's figure. Returns the figure's path."""
     cases = {name: read_results(out / name) for name in experiments}
     try:
         findings = JUDGES[paper.name](cases)
@@ -85,9 +87,11 @@ def conclude(paper: Paper, experiments: Mapping[str, Experiment], out: Path) -> 
     verdicts = [
         verdict._replace(holds=None if verdict.holds is None else bool(verdict.holds)) for verdict in findings.verdicts
     ]
+    found: dict[str, object] = {"verdicts": [verdict._asdict() for verdict in verdicts]}
+    if findings.comparison:
+        found["comparison"] = asdict(findings.comparison)
     for results in cases.values():
-        judged = results.summary | {"verdicts": [verdict._asdict() for verdict in verdicts]}
-        write_summary(Folder(results.folder), judged)
+        write_summary(Folder(results.folder), results.summary | found)
     folder = Folder(out)
     for kind in KINDS:
         folder.write(f"{paper.name}.{kind}", render_panels(findings.panels, kind, findings.columns))

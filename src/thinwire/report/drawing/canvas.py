@@ -14,6 +14,7 @@ from matplotlib.font_manager import fontManager
 
 DPI = 200
 FONT_SIZE = 9
+LETTER = 0.62 * FONT_SIZE / 72  # a letter's width, in inches
 FALLBACK_FONTS = ("Noto Sans CJK JP", "WenQuanYi Zen Hei", "Microsoft YaHei", "Arial Unicode MS")
 
 STYLE = {

@@ -8,12 +8,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
 from thinwire.report.columns import describe
-from thinwire.report.drawing.canvas import DPI, FONT_SIZE, add_axes, fit_text
+from thinwire.report.drawing.canvas import DPI, LETTER, add_axes, fit_text
+from thinwire.report.drawing.events import Trail, key_entries, mark_events, trail_of
+from thinwire.report.drawing.legend import add_legend
 from thinwire.report.drawing.looks import Look, assign_looks
 from thinwire.report.drawing.scales import Axis, values_in_view, x_axis, y_axis
 from thinwire.report.panel import Panel
@@ -24,18 +25,18 @@ MARKERS_PER_CURVE = 5
 
 # In inches. One panel fills a column of a two-column paper, and two the text width of a one-column paper.
 SINGLE_WIDTH, CELL_WIDTH, AXES_HEIGHT = 3.4, 2.8, 1.7
-BELOW, ABOVE, RIGHT, TITLE = 0.45, 0.1, 0.16, 0.2
-LETTER = 0.62 * FONT_SIZE / 72
+BELOW, ABOVE, RIGHT, TITLE, UNDER_LEGEND = 0.45, 0.1, 0.16, 0.2, 0.06
 
 
 @dataclass(frozen=True)
 class Plot:
-    """A panel's curves by (label, name), and the axes that suit them."""
+    """A panel's curves by (label, name), the axes that suit them, and where each curve meets its events."""
 
     title: str
     bands: dict[tuple[str, str], Band]
     x: Axis
     y: Axis
+    trails: list[Trail]
 
 
 def figure_of(panels: Sequence[Panel], columns: int | None = None) -> Figure:
@@ -52,7 +53,10 @@ def figure_of(panels: Sequence[Panel], columns: int | None = None) -> Figure:
     figure = Figure((columns * cell_width, 1), dpi=DPI)
     FigureCanvasAgg(figure)
     drawn = {key: look for key, look in looks.items() if any(key in plot.bands for plot in plots)}
-    figure.set_figheight(rows * cell_height + (_add_legend(figure, drawn) if drawn else 0))
+    events = sorted({event for plot in plots for trail in plot.trails for event in trail.places})
+    legends = add_legend(figure, [(_line(look), label) for (label, _), look in drawn.items()])
+    legends += add_legend(figure, key_entries(events), below=legends, handle_length=0.4)
+    figure.set_figheight(rows * cell_height + (legends + UNDER_LEGEND if drawn else 0))
 
     left = 0.32 + LETTER * max((len(text) for plot in plots for text in plot.y.ticks.values()), default=1)
     for index, plot in enumerate(plots):
@@ -63,12 +67,13 @@ def figure_of(panels: Sequence[Panel], columns: int | None = None) -> Figure:
         axes.yaxis.set_label_coords((0.18 - left) / (cell_width - left - RIGHT), 0.5)
         for order, (key, band) in enumerate(plot.bands.items()):
             _draw_curve(axes, plot, band, looks[key], phase=(order + 0.5) / len(plot.bands))
+        mark_events(axes, plot.trails, [looks[key].colour for key in plot.bands], events)
     return figure
 
 
 def _plan(panel: Panel) -> Plot:
-    bands, diverged, from_start = {}, [], set()
-    for label, series in panel.shown().items():
+    shown, bands, diverged, from_start = panel.shown(), {}, [], set()
+    for label, series in shown.items():
         band = series.band(panel.column, panel.against)
         if panel.column == "consensus_gap" and len(band.x) > 1 and band.y[0] < 1e-4 * band.y[1]:
             band = Band(*(part[1:] for part in band))  # agents start together: this is zero, or round-off
@@ -87,7 +92,9 @@ def _plan(panel: Panel) -> Plot:
         x = x_axis(describe(panel.against), [band.x for band in bands.values()], diverged, "log")
     parts = [part[band.x > 0] if x.log else part for band in bands.values() for part in (band.y, band.low, band.high)]
     in_view = values_in_view(parts, [flagged for flagged in diverged for _ in range(3)])
-    return Plot(panel.title, bands, x, y_axis(describe(panel.column), in_view, panel.y_scale))
+    y = y_axis(describe(panel.column), in_view, panel.y_scale)
+    trails = [trail_of(band, shown[label].events, x, y) for (label, _), band in bands.items()]
+    return Plot(panel.title, bands, x, y, trails)
 
 
 def _thinned(band: Band) -> Band:
@@ -113,33 +120,6 @@ def _line(look: Look) -> Line2D:
         markeredgewidth=0.9,
         zorder=3 if look.dashes else 2,  # a solid line shows through the dashes that coincide with it
     )
-
-
-def _add_legend(figure: Figure, looks: dict[tuple[str, str], Look]) -> float:
-    """Put the legend at the top, in as few rows as fit, and return its height in inches."""
-    width = figure.get_figwidth()
-    labels = [fit_text(label, int((width - 0.7) / LETTER), lines=2) for label, _ in looks]
-    for rows in range(math.ceil(len(labels) / 6), len(labels) + 1):
-        widths = [max(map(len, labels[start : start + rows])) for start in range(0, len(labels), rows)]
-        if sum(0.58 + 0.92 * LETTER * letters for letters in widths) <= width:
-            break
-    # Older versions of Matplotlib drop a label that starts with an underscore, so the texts are set afterwards.
-    legend = Legend(
-        figure,
-        [_line(look) for look in looks.values()],
-        ["-"] * len(labels),
-        loc="upper center",
-        ncols=len(widths),
-        handlelength=2.8,
-        handletextpad=0.5,
-        columnspacing=1.2,
-        labelspacing=0.3,
-        borderaxespad=0.2,
-    )
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set_text(label)
-    figure.legends.append(legend)
-    return legend.get_window_extent().height / DPI + 0.06
 
 
 def _draw_frame(axes: Axes, plot: Plot) -> None:

@@ -38,6 +38,11 @@ class Axis:
         reach = 1e3 * (self.high - self.low)
         return np.clip(values, self.low - reach, self.high + reach)
 
+    def share(self, values: np.ndarray) -> np.ndarray:
+        """How far along the axis the values are drawn, from 0 to 1."""
+        scale = np.log if self.log else np.asarray
+        return (scale(self.clip(values)) - scale(self.low)) / (scale(self.high) - scale(self.low))
+
 
 def values_in_view(curves: Sequence[np.ndarray], diverged: Sequence[bool]) -> np.ndarray:
     """The values that set the limits: all of a sound curve, and of a diverged one those near the others."""
