@@ -121,7 +121,7 @@ def test_the_comparison_shows_no_accuracy_for_a_diverged_method():
     rows = unreliable.judge(accuracies(loss=[None])).comparison.rows
     assert rows[:2] == [
         ["Fixed graph", *("90.0%", "2 kB", "50.0%", "2 kB")],
-        ["Loss", "1 of 1 diverged", "", "50.0%", "2 kB"],
+        ["Lossy links", "1 of 1 diverged", "", "50.0%", "2 kB"],
     ]
 
 

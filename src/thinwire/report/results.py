@@ -28,6 +28,15 @@ class Band(NamedTuple):
     y: np.ndarray
     low: np.ndarray
     high: np.ndarray
+
+
+class Trace(NamedTuple):
+    """A band, with the step of each point."""
+
+    x: np.ndarray
+    y: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
     step: np.ndarray
 
 
@@ -65,6 +74,9 @@ class Series:
         return float(median(values)) if values else None
 
     def band(self, column: str, against: str) -> Band:
+        return Band(*self.trace(column, against)[:4])
+
+    def trace(self, column: str, against: str) -> Trace:
         """Seeds are matched by step. One that ended early counts up to its end."""
         seeds = [points for rows in self.seeds if len(points := _points(rows, column, against))]
         pieces, done = [np.empty((5, 0))], -np.inf
@@ -76,7 +88,7 @@ class Series:
             _, x, y = np.stack([points[np.searchsorted(points[:, 0], steps)].T for points in going], axis=1)
             pieces.append(np.stack([median(x), median(y), np.fmin.reduce(y), np.fmax.reduce(y), steps]))
             done = end
-        return Band(*np.concatenate(pieces, axis=1))
+        return Trace(*np.concatenate(pieces, axis=1))
 
 
 def _points(rows: list[Row], column: str, against: str) -> np.ndarray:

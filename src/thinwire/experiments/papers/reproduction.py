@@ -51,7 +51,7 @@ def estimate_time(experiments: Mapping[str, Experiment]) -> str:
         evaluation = None
         for method in experiment.methods:
             run, step = _trial(method, stage)
-            evaluation = evaluation or _timed(run.evaluate)
+            evaluation = evaluation or min(_timed(run.evaluate) for _ in range(2))  # the first may compile kernels
             evaluations = run.steps / stage.settings.interval(run.steps)
             seconds += len(stage.settings.seeds) * (run.steps * step + evaluations * evaluation)
     return f"This takes about {format_seconds(seconds)} here. Ctrl-C saves, and --resume continues."

@@ -8,7 +8,7 @@ from thinwire.report.results import Series
 ACCURACY, BYTES = "worst_test_accuracy", "bytes_per_agent"
 TITLES = {
     "fixed": "Fixed graph",
-    "loss": "Loss",
+    "loss": "Lossy links",
     "one-peer": "One-peer turns",
     "straggler": "A straggler",
     "slow-link": "A slow link",
@@ -57,7 +57,9 @@ def _comparison(cases: dict[str, Results]) -> Table:
         [title, *(cell for label in labels for cell in _cells(cases[case].series[label]))]
         for case, title in TITLES.items()
     ]
-    return Table("The worst agent's final test accuracy, and bytes sent per agent", header, rows)
+    seeds = len(cases["fixed"].series["DoCoM"].seeds)
+    over_seeds = f"; median (range) of {seeds} seeds" if seeds > 1 else ""
+    return Table(f"The worst agent's final test accuracy, and bytes sent per agent{over_seeds}", header, rows)
 
 
 def _cells(series: Series) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from thinwire.report.drawing.legend import add_legend
 from thinwire.report.drawing.looks import Look, assign_looks
 from thinwire.report.drawing.scales import Axis, values_in_view, x_axis, y_axis
 from thinwire.report.panel import Panel
-from thinwire.report.results import Band, labelled_series
+from thinwire.report.results import Trace, labelled_series
 
 MOST_POINTS = 400
 MARKERS_PER_CURVE = 5
@@ -33,7 +33,7 @@ class Plot:
     """A panel's curves by (label, name), the axes that suit them, and where each curve meets its events."""
 
     title: str
-    bands: dict[tuple[str, str], Band]
+    bands: dict[tuple[str, str], Trace]
     x: Axis
     y: Axis
     trails: list[Trail]
@@ -74,9 +74,9 @@ def figure_of(panels: Sequence[Panel], columns: int | None = None) -> Figure:
 def _plan(panel: Panel) -> Plot:
     shown, bands, diverged, from_start = panel.shown(), {}, [], set()
     for label, series in shown.items():
-        band = series.band(panel.column, panel.against)
+        band = series.trace(panel.column, panel.against)
         if panel.column == "consensus_gap" and len(band.x) > 1 and band.y[0] < 1e-4 * band.y[1]:
-            band = Band(*(part[1:] for part in band))  # agents start together: this is zero, or round-off
+            band = Trace(*(part[1:] for part in band))  # agents start together: this is zero, or round-off
         if len(band.x):
             bands[label, series.name] = _thinned(band)
             diverged.append(series.diverged)
@@ -88,7 +88,7 @@ def _plan(panel: Panel) -> Plot:
                 from_start.add(label)
     x = x_axis(describe(panel.against), [band.x for band in bands.values()], diverged, panel.x_scale)
     if x.log:  # the start lies at or near zero, and a line from it would suggest progress that was never measured
-        bands = {key: Band(*(part[key[0] in from_start :] for part in band)) for key, band in bands.items()}
+        bands = {key: Trace(*(part[key[0] in from_start :] for part in band)) for key, band in bands.items()}
         x = x_axis(describe(panel.against), [band.x for band in bands.values()], diverged, "log")
     parts = [part[band.x > 0] if x.log else part for band in bands.values() for part in (band.y, band.low, band.high)]
     in_view = values_in_view(parts, [flagged for flagged in diverged for _ in range(3)])
@@ -97,14 +97,14 @@ def _plan(panel: Panel) -> Plot:
     return Plot(panel.title, bands, x, y, trails)
 
 
-def _thinned(band: Band) -> Band:
+def _thinned(band: Trace) -> Trace:
     """Evenly spaced points, and more near the start, where curves are steep and a log axis is wide."""
     count = len(band.x)
     if count <= MOST_POINTS:
         return band
     places = np.concatenate([np.linspace(1, count, MOST_POINTS * 3 // 4), np.geomspace(1, count, MOST_POINTS // 4)])
     kept = np.unique(places.round().astype(int)) - 1
-    return Band(*(part[kept] for part in band))
+    return Trace(*(part[kept] for part in band))
 
 
 def _line(look: Look) -> Line2D:
@@ -136,7 +136,7 @@ def _draw_frame(axes: Axes, plot: Plot) -> None:
         axes.text(0.5, 0.5, "not measured", ha="center", va="center", color="#666666", transform=axes.transAxes)
 
 
-def _draw_curve(axes: Axes, plot: Plot, band: Band, look: Look, phase: float) -> None:
+def _draw_curve(axes: Axes, plot: Plot, band: Trace, look: Look, phase: float) -> None:
     x, y = plot.x.clip(band.x), plot.y.clip(band.y)
     if (band.low < band.high).any():
         low, high = np.fmax(plot.y.clip(band.low), plot.y.low), plot.y.clip(band.high)

@@ -9,12 +9,12 @@ from matplotlib.lines import Line2D
 
 from thinwire.report.drawing.canvas import FONT_SIZE
 from thinwire.report.drawing.scales import Axis
-from thinwire.report.results import Band, Event
+from thinwire.report.results import Event, Trace
 
 MOST_NAMED = 6
 GREY = "#555555"
 # As shares of the panel.
-SAME_PLACE, SHORT_LINE, NUMBER_WIDTH, NUMBER_HEIGHT = 0.002, 0.05, 0.04, 0.07
+SAME_PLACE, SHORT_LINE, NUMBER_WIDTH, NUMBER_HEIGHT, NUMBER_RISE = 0.002, 0.05, 0.045, 0.16, 0.06
 
 Place = tuple[float, float]
 
@@ -26,7 +26,7 @@ class Trail(NamedTuple):
     end: float
 
 
-def trail_of(band: Band, events: Sequence[Event], x: Axis, y: Axis) -> Trail:
+def trail_of(band: Trace, events: Sequence[Event], x: Axis, y: Axis) -> Trail:
     """The cost at a step lies between two evaluations, and the mark sits on the line that is drawn between them."""
     across, up, places = x.share(band.x), y.share(band.y), {}
     for event in events:
@@ -54,7 +54,7 @@ def mark_events(axes: Axes, trails: Sequence[Trail], colours: Sequence[str], eve
     if lines := _common_places(trails):
         top = SHORT_LINE if are_many else 1
         axes.vlines(list(lines.values()), 0, top, GREY, linewidth=0.6, transform=axes.transAxes, zorder=1.5)
-        marks += [(event, (place, 1 - NUMBER_HEIGHT), GREY) for event, place in lines.items()]
+        marks += [(event, (place, 1.01 - NUMBER_RISE), GREY) for event, place in lines.items()]
     else:
         for trail, colour in zip(trails, colours, strict=True):
             if shown := {event: at for event, at in trail.places.items() if 0 <= at[1] <= 1}:
@@ -88,10 +88,11 @@ def _ticks(places: Sequence[Place], colour: str, size: float) -> Line2D:
 
 
 def _write_numbers(axes: Axes, marks: Sequence[tuple[int, Place, str]]) -> None:
-    """Above each mark, unless that would cover an earlier number."""
+    """Above each mark, unless that would crowd an earlier number."""
     taken: list[Place] = []
     for number, (x, y), colour in marks:
         if all(abs(x - a) > NUMBER_WIDTH or abs(y - b) > NUMBER_HEIGHT for a, b in taken):
             taken.append((x, y))
-            text = axes.text(x, y + 0.06, str(number), color=colour, ha="center", transform=axes.transAxes, zorder=5)
-            text.set(fontsize=FONT_SIZE - 2, bbox={"facecolor": "white", "linewidth": 0, "pad": 0.4})
+            text = axes.text(x, y + NUMBER_RISE, str(number), color=colour, ha="center", transform=axes.transAxes)
+            text.set(fontsize=FONT_SIZE - 2, bbox={"facecolor": "white", "linewidth": 0, "pad": 0.4}, zorder=5)
+    axes.title.set_y(1.04)  # clear of the numbers at the top
