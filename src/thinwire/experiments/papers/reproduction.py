@@ -2,19 +2,20 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from thinwire.errors import InputError
 from thinwire.experiments.experiment import Experiment, load_experiments
-from thinwire.experiments.papers import Paper, cfgd, docom
+from thinwire.experiments.papers import Paper, cfgd, docom, unreliable
 from thinwire.experiments.papers.findings import Findings
 from thinwire.experiments.staging import make_stage
 from thinwire.folders import Folder
 from thinwire.methods.base import Method
 from thinwire.report import Results, read_results
 from thinwire.report.columns import format_seconds
+from thinwire.report.figure import render_panels
 from thinwire.report.files import KINDS
-from thinwire.report.panel import render_panels
 from thinwire.training.outputs import write_summary
 from thinwire.training.run import Run
 from thinwire.training.stage import Stage
@@ -25,6 +26,7 @@ JUDGES: dict[str, Callable[[dict[str, Results]], Findings]] = {
     "docom-mnist": docom.mnist,
     "docom-femnist": docom.femnist,
     "docom-rates": docom.rates,
+    "docom-unreliable": unreliable.judge,
     "cfgd-distributed": cfgd.distributed,
     "cfgd-single": cfgd.single,
     "cfgd-two-layer": cfgd.two_layer,
@@ -49,7 +51,7 @@ def estimate_time(experiments: Mapping[str, Experiment]) -> str:
         evaluation = None
         for method in experiment.methods:
             run, step = _trial(method, stage)
-            evaluation = evaluation or _timed(run.evaluate)
+            evaluation = evaluation or min(_timed(run.evaluate) for _ in range(2))  # the first may compile kernels
             evaluations = run.steps / stage.settings.interval(run.steps)
             seconds += len(stage.settings.seeds) * (run.steps * step + evaluations * evaluation)
     return f"This takes about {format_seconds(seconds)} here. Ctrl-C saves, and --resume continues."
@@ -73,7 +75,7 @@ def _timed(work: Callable[[], object]) -> float:
 
 
 def conclude(paper: Paper, experiments: Mapping[str, Experiment], out: Path) -> Path:
-    """Add the verdicts to each case's summary, and draw the paper's figure. Returns the figure's path."""
+    """Add the findings to each case's summary, and draw the paper's figure. Returns the figure's path."""
     cases = {name: read_results(out / name) for name in experiments}
     try:
         findings = JUDGES[paper.name](cases)
@@ -85,9 +87,11 @@ def conclude(paper: Paper, experiments: Mapping[str, Experiment], out: Path) -> 
     verdicts = [
         verdict._replace(holds=None if verdict.holds is None else bool(verdict.holds)) for verdict in findings.verdicts
     ]
+    found: dict[str, object] = {"verdicts": [verdict._asdict() for verdict in verdicts]}
+    if findings.comparison:
+        found["comparison"] = asdict(findings.comparison)
     for results in cases.values():
-        judged = results.summary | {"verdicts": [verdict._asdict() for verdict in verdicts]}
-        write_summary(Folder(results.folder), judged)
+        write_summary(Folder(results.folder), results.summary | found)
     folder = Folder(out)
     for kind in KINDS:
         folder.write(f"{paper.name}.{kind}", render_panels(findings.panels, kind, findings.columns))
