@@ -28,8 +28,8 @@ class Event(Settings):
         return self
 
     def __str__(self) -> str:
-        agents = [f"{agent} {verb}s" for verb in ("leave", "join") for agent in getattr(self, verb)]
-        links = [f"{i}-{j} {done}" for done, pairs in (("cut", self.cut), ("mended", self.mend)) for i, j in pairs]
+        agents = [f"agent {agent} {verb}s" for verb in ("leave", "join") for agent in getattr(self, verb)]
+        links = [f"link {i}-{j} {done}" for done, pairs in (("cut", self.cut), ("mended", self.mend)) for i, j in pairs]
         return ", ".join(agents + links)
 
 
