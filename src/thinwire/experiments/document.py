@@ -71,7 +71,10 @@ def _merged(base: Table, changes: Table) -> Table:
 
 
 def overridden(document: Table, assignments: Sequence[str]) -> Table:
-    """After each `KEY=VALUE`. `method.KEY` sets all methods; `method.0.KEY` or `method.LABEL.KEY` sets one."""
+    """After each `KEY=VALUE`. `method.KEY` sets all methods; `method.0.KEY` or `method.LABEL.KEY` sets one.
+
+    In any other list, a number picks an entry.
+    """
     document = copy.deepcopy(document)
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -102,12 +105,21 @@ def _chosen_methods(document: Table, key: str) -> tuple[list[Table], str]:
     return methods, key
 
 
-def _assign(table: Table, path: list[str], value: Any) -> None:
-    for key in path[:-1]:
-        if not isinstance(table.setdefault(key, {}), dict):
-            table[key] = {"value": table[key]}  # a number that becomes a schedule
-        table = table[key]
-    table[path[-1]] = value
+def _assign(parent: Table | list[Any], path: list[str], value: Any) -> None:
+    place: Any = _index(path[0], len(parent)) if isinstance(parent, list) else path[0]
+    if len(path) == 1:
+        parent[place] = value
+        return
+    part = parent[place] if isinstance(parent, list) else parent.setdefault(place, {})
+    if not isinstance(part, dict | list):
+        part = parent[place] = {"value": part}  # a number that becomes a schedule
+    _assign(part, path[1:], value)
+
+
+def _index(key: str, length: int) -> int:
+    if not key.isdecimal() or int(key) >= length:
+        raise InputError(f"--set: {key!r} is no place in a list of {length}. Count from 0, as in network.event.0.step")
+    return int(key)
 
 
 def swept(method: Table) -> list[Table]:

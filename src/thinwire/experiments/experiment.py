@@ -15,6 +15,7 @@ from thinwire.experiments.document import Table, cases, overridden, read_documen
 from thinwire.graphs.conditions import Conditions
 from thinwire.methods import METHODS
 from thinwire.methods.base import Method
+from thinwire.methods.roles import USUAL
 from thinwire.objectives.models import MODELS
 from thinwire.plugins import is_plugin, load_plugin
 from thinwire.report import Link, Target
@@ -97,9 +98,10 @@ def load_experiments(
     with naming(path):
         found = {name: overridden(case, assignments) for name, case in cases(document, wanted).items()}
         for table in (table for case in found.values() for table in tables(case, "method")):
-            field = METHODS.get(str(table.get("name")).lower(), Method).model_fields.get("lr")
+            kind = METHODS.get(str(table.get("name")).lower(), Method)
+            field = kind.model_fields.get(step_size := (USUAL | kind.setting_roles)["step_size"])
             if lr and field and field.is_required():
-                table.setdefault("lr", lr)
+                table.setdefault(step_size, lr)
         return {name: make_experiment(case, path, name) for name, case in found.items()}
 
 
@@ -140,6 +142,9 @@ def naming(where: object) -> Iterator[None]:
 def _table(kind: type[T], document: Table, key: str) -> T:
     if not isinstance(document.get(key), dict):
         raise InputError(f"the table [{key}] is missing" if key not in document else f"{key} must be a table, [{key}]")
+    for name, value in document[key].items():
+        if isinstance(value, dict) and "sweep" in value:
+            raise InputError(f"{key}.{name}: only a method's settings can be swept. Give each value a [[case]]")
     try:
         return kind(**document[key])
     except ValidationError as error:

@@ -1,5 +1,7 @@
 """What can be said of an experiment without training."""
 
+import json
+import textwrap
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,33 +9,24 @@ import numpy as np
 from thinwire.compressors import Compressor
 from thinwire.experiments.experiment import Experiment
 from thinwire.experiments.staging import make_stage
+from thinwire.graphs.timetable import Timetable
 from thinwire.memory import format_bytes, memory_limit
-from thinwire.methods.base import Method
-from thinwire.methods.gossip.cedas import CEDAS
-from thinwire.methods.gossip.detag import DeTAG
-from thinwire.methods.gossip.docom import DoCoM
-from thinwire.methods.server.matrix import MatrixMethod
-from thinwire.objectives.logistic import LogisticSmoothness
-from thinwire.stepsizes.gossip_theory import docom_limits
-from thinwire.stepsizes.sketch import sketches
-from thinwire.stepsizes.step_size import GUARANTEE_ENDS, largest_smoothness
+from thinwire.methods.base import Facts, Method
+from thinwire.methods.roles import name_for, value_for
+from thinwire.methods.schedule import base_value
 from thinwire.training.run import Run
 from thinwire.training.stage import Stage
 from thinwire.transport.collectives import Collectives
 
-Facts = dict[str, str]
+STEPS_AVERAGED = 50
 
 
 def inspect_experiment(experiment: Experiment) -> Iterator[tuple[str, Facts]]:
     stage = make_stage(experiment, experiment.settings.seeds[0], Collectives())
     yield experiment.title, _setting(stage)
     for method in map(stage.prepare, experiment.methods):
-        facts = _costs(method, stage)
-        if isinstance(method, MatrixMethod):
-            facts |= _matrix_theory(method, stage)
-        if isinstance(method, DoCoM) and stage.task.agents > 1:
-            facts |= _docom_theory(method, stage)
-        yield method.label or method.name, facts
+        own = method.inspection_facts(stage.start(), stage.objective, stage.network())
+        yield method.label or method.name, _costs(method, stage) | own
 
 
 def _setting(stage: Stage) -> Facts:
@@ -48,6 +41,16 @@ def _setting(stage: Stage) -> Facts:
     if graph:
         facts["Graph"] = f"{graph.name}, {len(graph.links):,} links"
         facts["Spectral gap ρ"], facts["|W - I|"] = f"{graph.spectral_gap:.4g}", f"{graph.spread:.4g}"
+    return facts | (_conditions(stage.timetable) if stage.timetable else {})
+
+
+def _conditions(timetable: Timetable) -> Facts:
+    conditions = timetable.conditions
+    keys = set(conditions.changes) - {"event"} | ({"forget"} if timetable.can_close else set())
+    given = conditions.model_dump(mode="json", include=keys)
+    facts = {key: textwrap.shorten(json.dumps(value), 200, placeholder=" ...") for key, value in given.items()}
+    for step in sorted({event.step for event in conditions.event}):
+        facts[f"At step {step:,}"] = ", ".join(str(event) for event in conditions.event if event.step == step)
     return facts
 
 
@@ -60,62 +63,24 @@ def _costs(method: Method, stage: Stage) -> Facts:
                 f"{name} = {constant:.4g}" for name, constant in constants.items() if constant is not None
             )
             facts[key] = f"{value}: {value.max_bytes(context):,} bytes a message, {known}"
-    if step := getattr(method, "consensus_step", None):
-        facts["consensus_step"] = f"{step.value:g}"
-    if isinstance(method, CEDAS):
-        facts["alpha"] = f"{method.alpha:.4g}" + ", with Q as a contraction" * (not method.unbiased)
-    if isinstance(method, DeTAG):
-        facts["rounds"], facts["kappa"] = str(method.rounds), f"{method.kappa:.4g}"
-    # Methods count no bytes themselves, so a step is taken and thrown away.
-    run = Run(method.model_copy(update={"initial_batch_size": 1} if isinstance(method, DoCoM) else {}), stage)
-    before = run.counts()
-    run.advance(pause_every=1)
-    up, down = ((run.counts()[key] - before[key]) / stage.task.agents for key in ("bytes", "bytes_down"))
-    facts["Bytes per agent and step"] = f"{up:,.0f}" + f" up, {down:,.0f} down" * bool(down)
+    if isinstance(step := base_value(value_for(method, "gossip_step")), int | float):
+        facts[name_for(method, "gossip_step")] = f"{step:g}"
+    facts["Bytes per agent and step"] = _bytes_per_step(method, stage)
     facts["Memory, beyond the data"] = (
         f"about {format_bytes(stage.memory_needed(method))} of {format_bytes(memory_limit())}"
     )
     return facts
 
 
-def _matrix_theory(method: MatrixMethod, stage: Stage) -> Facts:
-    rule, root = method.step_size.facts, float(method.step_size.det_root)
-    sent = sum(sketch.k or sketch.d for sketch in sketches(method.compressor, stage.network().context))
-    facts = {"Step size det(D)^(1/d)": f"{root:.5g}", "Communication complexity k / det(D)^(1/d)": f"{sent / root:.5g}"}
-    if not rule:
-        return facts
-    bounds, error = rule["bounds"], rule["fractional_error"]
-    facts["λmax(L)"] = f"{rule['largest_smoothness']:.4g}" + _if_estimated(stage)
-    for name, bound in bounds.items():
-        facts[f"Bound on ω from {name}"] = f"{bound:.4g}" + " (this sets the step size)" * (
-            bound == min(bounds.values())
-        )
-    if "steps_needed" in rule:
-        facts["Heterogeneity Δ"] = f"{rule['heterogeneity']:.4g}"
-        facts["Steps that theory asks for"] = f"{rule['steps_needed']:.3g}"
-    if method.order < 1:
-        facts["Fractional error K |mu|"] = f"{error:.3g} (the guarantee ends at {GUARANTEE_ENDS})"
-        facts["Theorem's constant c"] = f"{1 - error - (1 + error) ** 2 / 2:.3g}"
-    return facts
-
-
-def _docom_theory(method: DoCoM, stage: Stage) -> Facts:
-    network, steps = stage.network(), method.steps or 1
-    delta = method.compressor.as_contraction(network.context).delta(network.context) or 1.0
-    L, graph = largest_smoothness(stage.start()[0], stage.objective, network), network.graph
-    limits = docom_limits(graph.agents, graph.spectral_gap, graph.spread, delta, L, method.beta.value, steps)
-    facts = {"Smoothness max_i λmax(L_i)": f"{L:.4g}" + _if_estimated(stage)}
-    if not limits:
-        return facts | {"Theory": "the theorem allows no step size on this graph"}
-    schedule = "lr = {scheduled_eta:.3g}, beta = {scheduled_beta:.3g}, initial batch {scheduled_batch:.3g}"
-    return facts | {
-        "Theory's γ∞": f"{limits['gamma']:.3g} (far too small to train with)",
-        "Theory's η∞": f"{limits['eta']:.3g}, and lr at most {limits['eta_limit']:.3g}",
-        f"Theory's schedule for {steps:,} steps": schedule.format(**limits),
-        "Order of the transient time": f"{limits['transient']:.2g} (G₀ / σ²)³ steps",
-    }
-
-
-def _if_estimated(stage: Stage) -> str:
-    is_exact = isinstance(stage.objective.smoothness(stage.start()[0], False), LogisticSmoothness)
-    return "" if is_exact else " (an estimate)"
+def _bytes_per_step(method: Method, stage: Stage) -> str:
+    """Methods count no bytes themselves, so a step is taken and thrown away. Where links change, several are."""
+    if first_batch := name_for(method, "first_batch"):
+        method = method.model_copy(update={first_batch: method.batch_size})
+    run = Run(method, stage)
+    before, steps = run.counts(), STEPS_AVERAGED if stage.timetable else 1
+    while run.step < steps and not run.is_over:
+        run.advance(pause_every=steps)
+    up, down = ((run.counts()[key] - before[key]) / stage.task.agents / run.step for key in ("bytes", "bytes_down"))
+    if stage.timetable:
+        return f"{up:,.1f}, the mean of steps 1 to {run.step}"
+    return f"{up:,.0f}" + f" up, {down:,.0f} down" * bool(down)

@@ -22,6 +22,7 @@ from thinwire.experiments.staging import make_stage
 from thinwire.folders import Folder
 from thinwire.folders.layout import TUNING
 from thinwire.methods.base import Method
+from thinwire.methods.roles import Role, name_for, value_for
 from thinwire.methods.schedule import Schedule
 from thinwire.plugins import is_plugin
 from thinwire.report import Table as Printable
@@ -36,6 +37,13 @@ from thinwire.transport.collectives import Collectives
 
 GOALS = {"loss": "loss", "bytes": "bytes_per_agent", "seconds": "seconds"}
 DIVERGED = 1000.0  # scores are logarithms, so this is worse than any
+RANGES: dict[Role, tuple[float, float, float]] = {
+    "step_size": (1 / 10, 100, math.inf),
+    "step_scale": (1 / 3, 1000, math.inf),  # only for want of a step size
+    "gossip_step": (1 / 5, 10, 1.0),
+    "gradient_weight": (1 / 20, 100, 1.0),
+}
+"""The least and the largest multiple of a setting to try, and its limit."""
 LEVEL = re.compile(r"(?<=-k:)[\d.]+%?|(?<=qsgd:)\d+")
 
 
@@ -112,7 +120,10 @@ class Search:
         method = stage.prepare(make_method(table, folder))
         self.label, self.trials = method.label or method.name, list[Trial]()
         self._start, self._space = _space(method, compression)
-        self._compressor = str(getattr(method, "compressor", ""))
+        self._compressor_key, self._compressor = (
+            name_for(method, "compressor"),
+            str(value_for(method, "compressor")),
+        )
 
     @property
     def best(self) -> Trial | None:
@@ -176,7 +187,8 @@ class Search:
         table = dict(self._table)
         for key, value in settings.items():
             if key in ("percent", "bits"):
-                table["compressor"] = LEVEL.sub(f"{value}%" if key == "percent" else str(value), self._compressor)
+                level = f"{value}%" if key == "percent" else str(value)
+                table[self._compressor_key] = LEVEL.sub(level, self._compressor)
             else:
                 table[key] = table[key] | {"value": value} if isinstance(table.get(key), dict) else value
         return table
@@ -185,16 +197,12 @@ class Search:
 def _space(method: Method, compression: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """The method's own settings, and ranges around them."""
     start, space, between = dict[str, Any](), dict[str, Any](), optuna.distributions.FloatDistribution
-    ranges = {"lr": (1 / 10, 100), "step_scale": (1 / 3, 1000), "consensus_step": (1 / 5, 10), "beta": (1 / 20, 100)}
-    for key, (down, up) in ranges.items():
-        schedule = getattr(method, key, None)
-        if isinstance(schedule, Schedule) and not (key == "step_scale" and "lr" in start):
-            highest = math.inf if key in ("lr", "step_scale") else 1.0
-            start[key], space[key] = (
-                schedule.value,
-                between(schedule.value * down, min(schedule.value * up, highest), log=True),
-            )
-    level = LEVEL.search(name := str(getattr(method, "compressor", "")))
+    for role, (down, up, highest) in RANGES.items():
+        key, schedule = name_for(method, role), value_for(method, role)
+        if isinstance(schedule, Schedule) and not (role == "step_scale" and start):
+            start[key] = schedule.value
+            space[key] = between(schedule.value * down, min(schedule.value * up, highest), log=True)
+    level = LEVEL.search(name := str(value_for(method, "compressor")))
     if compression and level and name.startswith("qsgd"):
         start["bits"], space["bits"] = min(int(level[0]), 8), optuna.distributions.IntDistribution(1, 8)
     elif compression and level:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from thinwire.errors import InputError
-from thinwire.methods import GTHSGD, DoCoM, MoTEF
 from thinwire.methods.base import Method
-from thinwire.methods.schedule import Schedule
+from thinwire.methods.roles import Role, name_for, step_setting, value_for
+from thinwire.methods.schedule import Schedule, base_value
 from thinwire.objectives.flat import Layout
 
 Group = dict[str, Any]
@@ -20,10 +20,11 @@ UNUSED |= dict.fromkeys(("betas", "eps", "alpha", "rho", "momentum_decay", "deco
 
 def group_defaults(method: Method) -> Group:
     """The method's own values, under the names that PyTorch's schedulers know."""
-    knob = getattr(method, _knob(method) or "", 1.0)
-    defaults = {"lr": _value(knob), "weight_decay": getattr(method, "weight_decay", 0.0), "maximize": False}
-    for key, name in _names(method).items():
-        defaults[key] = 1 - _value(getattr(method, name)) if name == "beta" else getattr(method, name)
+    knob, decay = step_setting(method), value_for(method, "weight_decay") or 0.0
+    defaults = {"lr": base_value(getattr(method, knob)) if knob else 1.0, "weight_decay": decay, "maximize": False}
+    for key, role in _roles(method).items():
+        value = value_for(method, role)
+        defaults[key] = 1 - base_value(value) if role == "one_minus_momentum" else value
     return defaults
 
 
@@ -44,26 +45,29 @@ class Groups:
     def settings(self, method: Method) -> tuple[Method, Tensor | float, Tensor | float]:
         """The method for this step, the sign of its gradient, and the weight decay that it leaves to the gradient."""
         changes: dict[str, Any] = {}
-        if knob := _knob(method):
+        if knob := step_setting(method):
             changes[knob] = _scaled(getattr(method, knob), self._each("lr") / self._defaults["lr"])
         elif self._differs("lr"):
             raise InputError(f"{method.name} has no lr, so a group's or a scheduler's cannot apply. Remove it")
-        for key, name in _names(method).items():
+        for key, role in _roles(method).items():
             if self._differs(key):
-                changes[name] = self._changed(method, key, name)
+                changes[name_for(method, role)] = self._changed(method, key, role)
         decay = self._each("weight_decay")
-        if "weight_decay" in type(method).model_fields:
-            changes["weight_decay"], decay = decay, 0.0
+        if name := name_for(method, "weight_decay"):
+            changes[name], decay = decay, 0.0
         return method.model_copy(update=changes), 1 - 2 * self._each("maximize"), decay
 
-    def _changed(self, method: Method, key: str, name: str) -> Any:
+    def _changed(self, method: Method, key: str, role: Role) -> Any:
         if key == "betas":
             return tuple(self._spread([float(group[key][i]) for group in self._groups]) for i in range(2))
-        if name != "beta":
+        if role != "one_minus_momentum":
             return self._each(key)
         if isinstance(momentum := self._each(key), Tensor) or not 0 <= momentum < 1:
-            raise InputError(f"{method.name}'s momentum is 1 - beta. It must be in [0, 1), and the same in all groups")
-        return _scaled(getattr(method, name), (1 - momentum) / (1 - self._defaults[key]))
+            name = name_for(method, role)
+            raise InputError(
+                f"{method.name}'s momentum is 1 - {name}. It must be in [0, 1), and the same in all groups"
+            )
+        return _scaled(value_for(method, role), (1 - momentum) / (1 - self._defaults[key]))
 
     def _differs(self, key: str) -> bool:
         return any(group[key] != self._defaults[key] for group in self._groups)
@@ -79,22 +83,13 @@ class Groups:
         return torch.cat([p.new_full((p.numel(),), value, dtype=self._dtype) for p, value in pairs])
 
 
-def _knob(method: Method) -> str | None:
-    """A scheduler scales the method's own step size: `lr`, or `step_scale` where theory sets it."""
-    return next((key for key in ("lr", "step_scale") if getattr(method, key, None)), None)
-
-
-def _names(method: Method) -> dict[str, str]:
-    """The method's setting for each further key of a group."""
-    if isinstance(method, DoCoM | MoTEF | GTHSGD):
-        return {"momentum": "beta"}
-    names = {"momentum": "momentum", "betas": "decays", "eps": "eps"}
-    used = {"sgd": [], "momentum": ["momentum"], "adamw": ["betas", "eps"]}.get(getattr(method, "local", ""), names)
-    return {key: names[key] for key in used if isinstance(getattr(method, names[key], None), float | tuple)}
-
-
-def _value(setting: Any) -> float:
-    return setting.value if isinstance(setting, Schedule) else setting
+def _roles(method: Method) -> dict[str, Role]:
+    """The role of the method's setting for each further key of a group."""
+    if name_for(method, "one_minus_momentum"):
+        return {"momentum": "one_minus_momentum"}
+    updates: dict[str, list[Role]] = {"sgd": [], "momentum": ["momentum"], "adamw": ["betas", "eps"]}
+    used = updates.get(value_for(method, "local_update"), updates["momentum"] + updates["adamw"])
+    return {role: role for role in used if isinstance(value_for(method, role), float | tuple)}
 
 
 def _scaled(setting: Any, scale: Tensor | float) -> Any:

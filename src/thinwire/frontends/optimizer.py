@@ -18,6 +18,7 @@ from thinwire.frontends.groups import Groups, group_defaults
 from thinwire.frontends.loop_faults import SCALED, refuse_ddp, watched
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
+from thinwire.methods.roles import name_for, value_for
 from thinwire.objectives.closure import Closure, ClosureObjective
 from thinwire.objectives.copying import copy_module, ready_for_use
 from thinwire.objectives.flat import Layout, require_usable, trained_parameters
@@ -270,7 +271,8 @@ def _require_suited(model: nn.Module, method: Method) -> None:
             "Optimizer takes the model itself (groups go in params=), then a method such as DoCoM(lr=0.01)"
         )
     require_usable(model.parameters(), "the model")
-    for key in method.model_fields_set & {"batch_size", "initial_batch_size"}:
+    for key in method.model_fields_set & {"batch_size", name_for(method, "first_batch")}:
         raise InputError(f"remove {key}: the closure owns the batches. For a large first one, call start(closure)")
-    if getattr(method, "delta", 0) and method.family == "server":
-        raise InputError(f"{method.name} with a delta needs second derivatives, which a closure cannot give")
+    if value_for(method, "curvature_weight"):
+        setting = name_for(method, "curvature_weight")
+        raise InputError(f"{method.name} with a {setting} needs second derivatives, which a closure cannot give")

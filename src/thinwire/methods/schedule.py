@@ -50,6 +50,11 @@ class Schedule(Settings):
         return serialize(self) if self.warmup or self.decay_at else self.value
 
 
+def base_value(setting: Any) -> Any:
+    """A schedule's `value`. Any other setting is its own."""
+    return setting.value if isinstance(setting, Schedule) else setting
+
+
 def _in_words(value: Any) -> Any:
     """A subclass's setting that JSON lacks. Addresses are left out, as they differ between processes."""
     return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x\w+", "", repr(value))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from thinwire.errors import InputError
 from thinwire.kernels import random
 from thinwire.methods.base import Method
+from thinwire.methods.roles import name_for, step_setting, value_for
 from thinwire.stepsizes.step_size import StepSize
 from thinwire.training.evaluation import Evaluator, Metrics
 from thinwire.training.explosions import explosion
@@ -189,6 +190,5 @@ class Run:
 
 
 def remedy(method: Method) -> str:
-    knobs = [key for key in ("lr", "consensus_step") if getattr(method, key, None)] or ["step_scale"]
-    known = [key for key in knobs if key in type(method).model_fields]
-    return f"Lower {' or '.join(known) or 'its step size'}, or let `thinwire tune` search"
+    knobs = [step_setting(method), value_for(method, "gossip_step") and name_for(method, "gossip_step")]
+    return f"Lower {' or '.join(filter(None, knobs)) or 'its step size'}, or let `thinwire tune` search"

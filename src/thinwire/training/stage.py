@@ -18,6 +18,7 @@ from thinwire.graphs.graph import Graph
 from thinwire.graphs.timetable import Timetable
 from thinwire.memory import require_memory
 from thinwire.methods.base import Method
+from thinwire.methods.roles import value_for
 from thinwire.objectives.linear import LinearObjective
 from thinwire.objectives.module import ModuleObjective
 from thinwire.objectives.placing import place
@@ -96,7 +97,7 @@ class Stage:
 
     def memory_needed(self, method: Method) -> float:
         """An estimate of this process's peak, above its data."""
-        sizes = [method.batch_size, getattr(method, "initial_batch_size", 0)]
+        sizes = [method.batch_size, value_for(method, "first_batch")]
         batch = self.objective.batch_bytes(max(size if isinstance(size, int) else 1 for size in sizes))
         rows = method.copies * len(self.objective.local)
         if method.family == "gossip" and self.graph:

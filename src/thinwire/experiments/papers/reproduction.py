@@ -11,6 +11,7 @@ from thinwire.experiments.papers.findings import Findings
 from thinwire.experiments.staging import make_stage
 from thinwire.folders import Folder
 from thinwire.methods.base import Method
+from thinwire.methods.roles import name_for
 from thinwire.report import Results, read_results
 from thinwire.report.columns import format_seconds
 from thinwire.report.files import KINDS
@@ -57,8 +58,8 @@ def estimate_time(experiments: Mapping[str, Experiment]) -> str:
 
 def _trial(method: Method, stage: Stage) -> tuple[Run, float]:
     """A few steps, with the slow parts of the start left out. Returns the run, and the seconds that a step takes."""
-    quick_start = {"D": 1e-9, "initial_batch_size": 1}
-    method = method.model_copy(update={key: value for key, value in quick_start.items() if hasattr(method, key)})
+    quick_start = {name_for(method, "step_matrix"): 1e-9, name_for(method, "first_batch"): 1}
+    method = method.model_copy(update={name: value for name, value in quick_start.items() if name})
     run = Run(stage.prepare(method), stage)
     times = [_timed(lambda: run.advance(pause_every=1)) for _ in range(min(3, run.steps))]
     if times[-1] < 0.01 and run.steps >= 30:  # the pause after a step would outweigh a quick one

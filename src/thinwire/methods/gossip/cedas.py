@@ -11,7 +11,7 @@ from thinwire.compressors import Compressor, Context
 from thinwire.errors import InputError
 from thinwire.exchange.gossip import CompressedGossip
 from thinwire.exchange.network import Network
-from thinwire.methods.base import State
+from thinwire.methods.base import Facts, State
 from thinwire.methods.gossip.compressed import CompressedMethod
 from thinwire.objectives.objective import Objective
 from thinwire.stepsizes.consensus import diffusion_step, probe_parts
@@ -78,6 +78,9 @@ class CEDAS(CompressedMethod):
         mixed_p += (1 - self.alpha) * self._gain * s.x_hat.mixed_increment
         s.z -= self.consensus_step(t) / 2 * mixed_p
         s.x = h - s.z
+
+    def inspection_facts(self, x: Tensor, objective: Objective, network: Network) -> Facts:
+        return {"alpha": f"{self.alpha:.4g}" + ", with Q as a contraction" * (not self.unbiased)}
 
 
 def _require_whole_entries(compressor: Compressor, context: Context) -> None:

@@ -5,7 +5,7 @@ from typing import Self
 from torch import Tensor
 
 from thinwire.exchange.network import Network
-from thinwire.methods.base import Count, Decay, State
+from thinwire.methods.base import Count, Decay, Facts, State
 from thinwire.methods.gossip.gnsd import GNSD
 from thinwire.objectives.objective import Objective
 from thinwire.stepsizes.acceleration import enough_rounds, safe_momentum
@@ -48,3 +48,6 @@ class DeTAG(GNSD):
         for _ in range(self.rounds or 1):
             previous, z = z, previous.lerp(network.mix(z, tracker=tracker), 1 + self.kappa)
         return z
+
+    def inspection_facts(self, x: Tensor, objective: Objective, network: Network) -> Facts:
+        return {"rounds": str(self.rounds), "kappa": f"{self.kappa:.4g}"}

@@ -1,11 +1,14 @@
 """DoCoM."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
 from thinwire.exchange.network import Network
-from thinwire.methods.base import BatchSize, State
+from thinwire.methods.base import BatchSize, Facts, State
 from thinwire.methods.gossip.compressed import TrackingMethod
 from thinwire.methods.schedule import Schedule, Share
+from thinwire.methods.theory import docom_theory
 from thinwire.objectives.objective import Objective
 
 
@@ -27,6 +30,7 @@ class DoCoM(TrackingMethod):
     """
 
     name = "docom"
+    setting_roles: ClassVar = {"one_minus_momentum": "beta"}
 
     beta: Share = Schedule(value=0.1)
     initial_batch_size: BatchSize = "full"
@@ -44,3 +48,6 @@ class DoCoM(TrackingMethod):
         s.v = v
         s.y_hat.send(s.y)
         s.y_hat.pull(s.y, self.tracker_consensus_step(t))
+
+    def inspection_facts(self, x: Tensor, objective: Objective, network: Network) -> Facts:
+        return docom_theory(self.compressor, self.beta.value, self.steps or 1, x, objective, network)

@@ -1,5 +1,7 @@
 """GT-HSGD."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
 from thinwire.exchange.network import Network
@@ -19,6 +21,7 @@ class GTHSGD(Method):
     """
 
     name = "gt-hsgd"
+    setting_roles: ClassVar = {"one_minus_momentum": "beta"}
 
     lr: Schedule
     beta: Share = Schedule(value=0.1)

@@ -1,5 +1,7 @@
 """MoTEF."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
 from thinwire.methods.gossip.beer import BEER
@@ -15,6 +17,7 @@ class MoTEF(BEER):
     """
 
     name = "motef"
+    setting_roles: ClassVar = {"one_minus_momentum": "beta"}
 
     beta: Share = Schedule(value=0.1)
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.compressors.per_tensor import PerTensor
 from thinwire.exchange.network import Network
-from thinwire.methods.base import BatchSize, Method
+from thinwire.methods.base import BatchSize, Facts, Method
 from thinwire.methods.schedule import Schedule
+from thinwire.methods.theory import matrix_theory
 from thinwire.objectives.fractional import Caputo
 from thinwire.objectives.objective import Objective
 from thinwire.stepsizes.sketch import sketches
@@ -27,6 +28,7 @@ class MatrixMethod(Method):
 
     family = "server"
     copies = 3
+    setting_roles: ClassVar = {"step_matrix": "D", "curvature_weight": "delta"}
     variant: ClassVar[int] = 1
 
     batch_size: BatchSize = "full"
@@ -79,6 +81,9 @@ class MatrixMethod(Method):
     def whole_chance(self, network: Network) -> float | None:
         """The chance of sending whole gradients, in a variance-reduced method."""
         return None
+
+    def inspection_facts(self, x: Tensor, objective: Objective, network: Network) -> Facts:
+        return matrix_theory(self.step_size, self.compressor, self.order, x, objective, network)
 
     @model_validator(mode="after")
     def _valid_order(self) -> Self:
