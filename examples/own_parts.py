@@ -15,7 +15,8 @@ class QuasiGlobalMomentum(tw.Method):
     compressor: tw.Compressor = "top-k:10%"
 
     def init(self, x, objective, network):
-        return tw.State(x=x, m=torch.zeros_like(x), public=tw.CompressedGossip(network, self.compressor, x))
+        public = tw.CompressedGossip(network, self.compressor, x, tracker=False)
+        return tw.State(x=x, m=torch.zeros_like(x), public=public)
 
     def step(self, s, t, objective, network):
         x = s.x - self.lr(t) * (objective.gradient(s.x, t) + self.momentum * s.m)
@@ -46,10 +47,11 @@ class Int8(tw.Compressor):
 
 
 if __name__ == "__main__":
-    from thinwire.testing import check_compressor, check_method, check_processes
+    from thinwire.testing import check_compressor, check_conditions, check_method, check_processes
 
     method = QuasiGlobalMomentum(lr=0.02, consensus_step=0.8, compressor=Int8())
     check_compressor(Int8())
     check_method(method, tolerance=0.1)  # without gradient tracking, agents end only near the optimum
-    check_processes(method, processes=(2,))
+    check_conditions(method, tolerance=0.1)
+    check_processes(method, processes=(2,), conditions=tw.Conditions(link_up=0.8))
     print("Both keep the contract.")

@@ -1,6 +1,7 @@
 """Settings for every registered method, with what the contract may expect of it."""
 
 import thinwire as tw
+from thinwire.testing.methods import UNRELIABLE
 
 
 def tracks(state):
@@ -33,4 +34,21 @@ CONTRACT = {
     "det-cgd-2": (tw.DetCGD2(**SKETCH), NEAR),
     "det-marina": (tw.DetMARINA(compressor="rand-k:2"), {"keeps_mean": False}),
     "ef21": (tw.EF21(lr=0.1, compressor="rand-k:4"), {"zero_mean": lambda state: state.g - state.mean}),
+}
+
+STEADY = {"lr": 0.1, "consensus_step": 0.5, "compressor": "top-k:4"}
+# The departures move the optimum by 0.16, so even the loosest of these tells the new one from the old.
+SHORT = {"steps": 600, "tolerance": 1e-3}
+
+ON_CHANGING_LINKS = {
+    "docom": (tw.DoCoM(**STEADY), {}),
+    "choco-sgd": (tw.ChocoSGD(lr=0.03, consensus_step=0.9, compressor="qsgd:4"), SHORT | {"tolerance": 0.08}),
+    "beer": (tw.BEER(**STEADY), SHORT),
+    "motef": (tw.MoTEF(**STEADY), SHORT),
+    "dsgd": (tw.DSGD(lr=0.05), SHORT | {"tolerance": 0.08}),
+    **{name: (CONTRACT[name][0], SHORT) for name in ("gnsd", "gt-hsgd", "detag", "dag-gt")},
+    "dmfw": (
+        tw.DMFW(radius=2.0),
+        SHORT | {"tolerance": 0.08, "conditions": UNRELIABLE.model_copy(update={"delay": 0})},
+    ),
 }

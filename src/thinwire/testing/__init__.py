@@ -4,7 +4,7 @@ Each check raises `AssertionError` with what went wrong, so it can be a test by 
 """
 
 from thinwire.testing.compressors import check_compressor
-from thinwire.testing.methods import check_method
+from thinwire.testing.methods import check_conditions, check_method
 from thinwire.testing.processes import check_processes
 
-__all__ = ["check_compressor", "check_method", "check_processes"]
+__all__ = ["check_compressor", "check_conditions", "check_method", "check_processes"]

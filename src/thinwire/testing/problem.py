@@ -1,5 +1,7 @@
 """The contract's problem: logistic regression on 60 rows sorted by class, with smoothness near 1."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.optimize import root
 from scipy.special import expit
@@ -19,9 +21,9 @@ def shards(agents: int) -> list[tuple[np.ndarray, np.ndarray]]:
     return list(zip(*(np.split(part, agents) for part in rows()), strict=True))
 
 
-def optimum() -> np.ndarray:
-    """Found without the library's own gradients."""
-    inputs, labels = rows()
+def optimum(shards: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Of shards of one size, found without the library's own gradients."""
+    inputs, labels = map(np.concatenate, zip(*shards, strict=True))
     return root(lambda x: inputs.T @ (expit(inputs @ x) - labels) / len(labels) + L2 * x, np.zeros(8), tol=1e-14).x
 
 
