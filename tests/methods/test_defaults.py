@@ -74,6 +74,12 @@ def test_classes_apart_are_learnt_on_graphs_with_and_without_a_hub():
     assert [(case, why) for case, verdict, why in found if verdict != "stable"] == []
 
 
+def test_a_step_near_the_limit_is_not_kept_on_a_tree():
+    verdicts = runpy.run_path(str(ROOT / "benchmarks" / "stability.py"))["verdicts"]
+    found = verdicts("softmax", 16, ["tree"], ["docom"], ["top-k:10%,per-tensor", "sign-top-k:10%,per-tensor"], 2000)
+    assert [verdict for _, verdict, _ in found] == ["stable"] * 2
+
+
 @pytest.mark.parametrize(
     ("compressor", "graph"),
     [("top-k:5%", "ring"), ("top-k:10%", "ring"), ("none", "star"), ("sign", "star"), ("qsgd:4", "exponential")],
