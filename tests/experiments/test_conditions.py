@@ -27,7 +27,12 @@ def inspected(cli, *arguments):
 def test_inspect_shows_the_conditions(cli, tmp_path):
     text = inspected(cli, write_experiment(tmp_path, network=CHANGING))
     facts = ["turns [[[0, 1], [2, 3]],", "link_up 0.9", "awake [1.0, 1.0, 0.5,", "delay [[0, 1, 3]]", "forget 5"]
-    for fact in (*facts, "At step 6 3 leaves", "At step 12 3 joins, 0-1 cut", "is for a network that does not change"):
+    for fact in (
+        *facts,
+        "At step 6 agent 3 leaves",
+        "At step 12 agent 3 joins, link 0-1 cut",
+        "is for a network that does not change",
+    ):
         assert fact in text
     assert "γ∞" not in text
 
@@ -73,7 +78,7 @@ def test_cases_and_sweeps(cli, tmp_path, no_report):
 def test_set_reaches_into_lists(cli, tmp_path):
     path = write_experiment(tmp_path, network=CHANGING)
     text = inspected(cli, path, "--set", "network.event.0.step=2", "--set", "network.awake.4=0.25")
-    assert ("At step 2 3 leaves" in text, "0.5, 1.0, 0.25]" in text) == (True, True)
+    assert ("At step 2 agent 3 leaves" in text, "0.5, 1.0, 0.25]" in text) == (True, True)
 
 
 @pytest.mark.parametrize(

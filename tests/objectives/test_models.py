@@ -264,3 +264,10 @@ def test_models_that_cannot_run_are_refused_in_words(model, batch_size, message)
             "ring",
             steps=1,
         )
+
+
+def test_a_server_says_that_it_cannot_keep_what_a_model_does_to_its_weights(caplog):
+    model = nn.Sequential(nn.Embedding(9, 2, max_norm=0.1), nn.Flatten(), nn.Linear(8, 3))
+    shards = [(torch.randint(9, (20, 4)), torch.randint(3, (20,)))] * 2
+    tw.run(tw.Problem(model, F.cross_entropy, shards), tw.EF21(lr=0.1), steps=3)
+    assert caplog.text.count("counts for the gradient only") == 1

@@ -31,6 +31,7 @@ class Objective(ABC):
     edits: Tensor | None = None
     """What each agent's module did to its own weights in the last gradient, as an embedding's `max_norm` does."""
 
+    _lost_edits: Tensor | bool = False
     _has_warned = False
 
     @property
@@ -50,11 +51,15 @@ class Objective(ABC):
         """After a step, let them count, as they do in a plain loop."""
         if self.edits is not None and (x.dim() == 2 or agents == 1):
             x += self.edits.view(x.shape)
-        elif self.edits is not None and not self._has_warned:
-            self._has_warned = True
-            if self.edits.any():
-                log.warning("the model changes its own weights, and with a server that counts for the gradient only")
+        elif self.edits is not None:
+            self._lost_edits = self.edits.any()
         self.edits = None
+
+    def warn_of_lost_edits(self) -> None:
+        """Apart from the step, which must not wait for a GPU."""
+        if not self._has_warned and self._lost_edits:
+            self._has_warned = True
+            log.warning("the model changes its own weights, and with a server that counts for the gradient only")
 
     @abstractmethod
     def gradient(self, x: Tensor, t: int, batch_size: BatchSize | None = None) -> Tensor:

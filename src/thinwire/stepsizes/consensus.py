@@ -21,8 +21,6 @@ from thinwire.kernels import random
 
 MARGIN = 0.6
 """The share of the limit that a lowered γ takes. Just under the limit, gossip settles but magnifies noise in bursts."""
-HEADROOM = 0.75
-"""The share of the limit up to which γ is kept on an uneven graph. With top-k on a tree, training diverged at 0.87."""
 
 
 class Probe(NamedTuple):
@@ -50,7 +48,7 @@ def consensus_step(compressor: Compressor, context: Context, graph: Graph, timet
     step = _rounded(0.9 * whole.energy / max(graph.spread, 0.9))
     limit = _rounded(min(_limit(part, graph) for part in set(parts)))
     is_sparse = any(part.omega is None and part.entries < 1 for part in parts)
-    step = step if step <= (HEADROOM if is_sparse and _is_uneven(graph) else 1) * limit else MARGIN * limit
+    step = step if step <= (_headroom(graph) if is_sparse else 1) * limit else MARGIN * limit
     if timetable and whole.delta < 1:  # links that take turns weigh more, so a stale copy pulls harder
         step *= min(1.0, _largest_weight(graph) / timetable.largest_weight)
     return _rounded(step)
@@ -116,10 +114,10 @@ def _largest_weight(graph: Graph) -> float:
     return float(1 - graph.matrix.diagonal().min())
 
 
-def _is_uneven(graph: Graph) -> bool:
-    """Whether it branches, and has agents with fewer neighbours than others. Those give way less."""
+def _headroom(graph: Graph) -> float:
+    """The share of the limit up to which γ is kept. Top-k diverged at 0.94 of it on a torus, and at 0.87 on a tree."""
     degrees = np.bincount(graph.links.ravel())
-    return bool(degrees.max() > max(2, degrees.min()))
+    return 1.0 if degrees.max() <= 2 else 0.85 if degrees.min() == degrees.max() else 0.75
 
 
 def _stiffness(graph: Graph) -> float:

@@ -42,6 +42,7 @@ class Stepper:
 
     def check(self, wishes: Sequence[int] = ()) -> tuple[str | None, list[int]]:
         """The one exchange in which all processes learn of a divergence, and of the largest of their `wishes`."""
+        self.objective.warn_of_lost_edits()
         x, network, faults = self.x, self.network, self.network.wire.faults
         runaway = ~(torch.maximum(x.amax(-1), -x.amin(-1)) < RUNAWAY)
         step, place = torch.where(runaway, faults.clamp(max=self.step), faults).min(0)
