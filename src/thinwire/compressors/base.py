@@ -114,6 +114,8 @@ class Codec(Compressor):
     """A compressor that works on whole blocks. A process applies the packet, and packs the rows that others need."""
 
     is_sparse = False
+    draws = True
+    """Whether it needs the context's keys."""
 
     @abstractmethod
     def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:

@@ -10,6 +10,8 @@ from thinwire.kernels.rows import Entries
 class Identity(Codec):
     """Every value, as it is."""
 
+    draws = False
+
     def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
         return Packet(Entries(minus(rows, base)))
 

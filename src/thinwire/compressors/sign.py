@@ -21,7 +21,7 @@ from thinwire.kernels.select import top_k
 class SignTopK(Codec):
     """The K largest entries, each as its sign times their mean magnitude."""
 
-    is_sparse = True
+    is_sparse, draws = True, False
 
     def __init__(self, k: str | int) -> None:
         self.k = Count(k)

@@ -13,7 +13,7 @@ from thinwire.kernels.select import top_k
 class TopK(Codec):
     """The K largest magnitudes with their positions."""
 
-    is_sparse = True
+    is_sparse, draws = True, False
 
     def __init__(self, k: str | int, half: bool = False) -> None:
         self.k, self.half = Count(k), half

@@ -43,6 +43,7 @@ class Channel:
         self._wire, self._codec, self.max_bytes = wire, codec_of(compressor), compressor.max_bytes(context)
         self._owners = np.arange(len(wire.placement.local)) if owners is None else owners
         self._is_by_agent, self.round = owners is None, 0
+        self._no_keys = np.zeros(len(wire.placement.local), np.uint64)
         self._promised: dict[int, int] = {}
         """By step, the purpose whose draws `positions` has shown."""
         # The extra axis makes even a scalar a row of a matrix, which is what marks state as a sender's own.
@@ -72,8 +73,9 @@ class Channel:
         context, chosen = self._context(step, purpose), slice(None) if senders is None else senders
         if not self._is_by_agent:
             context.keys = context.keys[self._owners[chosen]]
-        context.state = {name: values[chosen, 0] for name, values in self.state.items()}
-        packet = self._codec.packet(rows, base, context) if len(rows) else Packet(Entries(rows), [])
+        for name, values in self.state.items():
+            context.state[name] = values[chosen, 0]
+        packet = self._codec.packet(rows, base, context) if rows.shape[0] else Packet(Entries(rows), [])
         for name, values in self.state.items():
             values[chosen, 0] = context.state[name]
         entries, finite = packet.rows, finite_rows(packet.rows.values)
@@ -85,10 +87,10 @@ class Channel:
 
     def cost(self, message: Message, copies: list[int] | None = None) -> int:
         """The bytes on the wire when row i is sent `copies[i]` times, or once."""
-        rows = len(message.rows.values)
+        copies = copies or [1] * message.rows.values.shape[0]
         if self.compressor.fixed_length:
-            return self.max_bytes * (sum(copies) if copies else rows)
-        return sum(n * len(self._pack(message, i)) for i, n in enumerate(copies or [1] * rows))
+            return self.max_bytes * sum(copies)
+        return sum(n * len(self._pack(message, i)) for i, n in enumerate(copies))
 
     def carry(self, message: Message, routes: Routes) -> Callable[[], list[Entries]]:
         """Post one frame for each peer process. The result waits, and returns the row of each sender that is heard."""
@@ -146,6 +148,7 @@ class Channel:
 
     def _context(self, step: int, purpose: int) -> Context:
         """With a key for each local agent."""
-        local = self._wire.placement.local
-        keys = random.make_keys(self._wire.seed, local.start, len(local), step, purpose)
-        return Context(self.context.shapes, self.context.dtype, step, keys)
+        local, keys = self._wire.placement.local, self._no_keys
+        if self._codec.draws:
+            keys = random.make_keys(self._wire.seed, local.start, len(local), step, purpose)
+        return Context(self.context.shapes, self.context.dtype, step, keys, {})

@@ -48,11 +48,11 @@ class FixedLinks:
     def share(self, channel: Channel, message: Message, use: Callable[[Entries], T]) -> Exchange[T]:
         """Send each agent's row to its neighbours. `use` gets the local rows, followed by those that were heard."""
         self.wire.bytes_sent += channel.cost(message, self.degrees)
-        rows, arrive = message.rows, channel.carry(message, self.routes)
-        exchange = Exchange(self.wire, lambda: use(stacked([rows, *arrive()])))
         if not self.routes.incoming:
-            exchange.receive()
-        return exchange
+            result = use(message.rows)
+            return Exchange(self.wire, lambda: result)
+        rows, arrive = message.rows, channel.carry(message, self.routes)
+        return Exchange(self.wire, lambda: use(stacked([rows, *arrive()])))
 
     def extra_rows(self, is_sparse: bool) -> int:
         """About how many rows of `d` values two streams hold at their peak, beyond a method's own count."""

@@ -1,6 +1,5 @@
 """What a method sees of the other agents."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -47,7 +46,7 @@ class Network:
         self.local = self.wire.placement.local
         self._changing = timetable and ChangingLinks(self.wire, timetable, timetable.graph.links)
         self._averages: dict[tuple[torch.Size, torch.dtype], Channel] = {}
-        self._mixes = Counter[str]()
+        self._mixes = {"mix": 0, "tracker": 0}
 
     @property
     def graph(self) -> Graph:
@@ -102,7 +101,7 @@ class Network:
 
     def begin(self, step: int) -> None:
         self.wire.begin(step)
-        self._mixes.clear()
+        self._mixes = {"mix": 0, "tracker": 0}
         if self._changing:
             self._changing.begin(step)
 

@@ -21,7 +21,7 @@ class Server:
         """Send rows up. Returns them as the server decodes them, and the mean that it sends back."""
         wire, message, d = self._wire, channel.compress(rows), rows.shape[1]
         wire.bytes_sent += channel.cost(message)
-        wire.bytes_down += len(rows) * d * rows.element_size()
+        wire.bytes_down += rows.nbytes
         wire.rounds_done += 2
         wire.rounds = max(wire.rounds, wire.rounds_done)
         heard = channel.carry(message, self._routes)()

@@ -59,10 +59,10 @@ class DenseLayers(TorchFunctionMode):
         are_ours = all(p is None or (p in self._parameters and p.dtype == self._x.dtype) for p in (weight, bias))
         if not (are_ours and self._holds_rows(input) and input.dim() > 1):
             raise NotDenseError
-        inputs, x = input.reshape(len(self._x), -1, input.shape[-1]), self._x
+        inputs, x = input.reshape(self._x.shape[0], -1, input.shape[-1]), self._x
         offset = x.new_zeros(()) if bias is None else self._parameters.view(x, bias)[:, None]
         # The gradient with respect to this leaf is that with respect to the layer's output.
-        offset = offset.expand(len(x), inputs.shape[1], len(weight)).requires_grad_()
+        offset = offset.expand(*inputs.shape[:2], weight.shape[0]).requires_grad_()
         self._layers.append((offset, inputs.detach(), weight, bias))
         return torch.baddbmm(offset, inputs, self._parameters.view(x, weight).mT).view(*input.shape[:-1], -1)
 

@@ -36,7 +36,7 @@ class Together:
         self._weights = torch.tensor(weights, dtype=replica.dtype).to(replica.device)
         self._paths: dict[int, Path | None] = {}
         self._said: set[str] = set()
-        self._drawn: tuple[np.ndarray, Batch, int] | None = None
+        self._drawn: tuple[bytes, Batch, int] | None = None
 
     def path(self, batch_size: int) -> Path | None:
         if batch_size not in self._paths:
@@ -152,9 +152,9 @@ class Together:
     def _kept_batch(self, rows: np.ndarray) -> Batch:
         """A step's second gradient reuses its batch, unless the model has changed that in place."""
         drawn = self._drawn
-        if drawn is None or not np.array_equal(drawn[0], rows) or drawn[1][0]._version != drawn[2]:
+        if drawn is None or drawn[0] != rows.tobytes() or drawn[1][0]._version != drawn[2]:
             batch = self._batch(slice(0, len(rows)), rows)
-            drawn = self._drawn = rows, batch, batch[0]._version
+            drawn = self._drawn = rows.tobytes(), batch, batch[0]._version
         return drawn[1]
 
     def _say(self, reason: str) -> None:
