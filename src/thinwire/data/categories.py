@@ -20,8 +20,8 @@ _QUANTITY = re.compile(rf"[$€£¥]\s?-?\d|\d\s?[%$€£¥]|\d[.,:]\d|^\d+ [^\W
 _ONE_AMOUNT = re.compile(r"[-+−(]?([^\w\s]?)\s?[-−]?\d[\d.,'’ ]*+(?!th$)(\D*?)\)?")  # and its unit; 5th has none
 
 
-def require_categories(cells: pa.ChunkedArray, name: str, is_label: bool, where: Where) -> None:
-    distinct = pc.unique(cells).drop_null()
+def require_categories(cells: pa.DictionaryArray, name: str, is_label: bool, where: Where) -> None:
+    distinct = cells.dictionary
     if (infinite := first_match(distinct, r"(?i)^[-+]?inf(inity)?$")) is not None:
         raise InputError(f"{_cell(cells, distinct[infinite].as_py(), name, where)} is infinite. Correct it. {_REMEDY}")
     if is_label and len(distinct) <= _FEW_CATEGORIES:
@@ -61,5 +61,5 @@ def _form(text: str) -> object:
     return match and match.groups()
 
 
-def _cell(cells: pa.ChunkedArray, text: str, name: str, where: Where) -> str:
+def _cell(cells: pa.DictionaryArray, text: str, name: str, where: Where) -> str:
     return f"{where(first_true(pc.equal(cells, text)) or 0, name)}: {text!r}"

@@ -25,8 +25,9 @@ _BLANK = '"' + "".join(filter(str.isspace, map(chr, range(0x3001))))  # no later
 _BLOCK = 1 << 23  # the bytes that Arrow parses at once, unless a row is longer
 
 
-def parse_delimited(text: str, path: Path, settings: DataSettings) -> Table:
-    top = [_composed(line[0].removesuffix("\n")) for line in islice(re.finditer(r".*\n|.+", text), LINES_SEARCHED)]
+def parse_delimited(text: bytes, path: Path, settings: DataSettings) -> Table:
+    """`text` is UTF-8, which Arrow reads as it is."""
+    top = [_composed(line.decode().removesuffix("\n")) for line in islice(io.BytesIO(text), LINES_SEARCHED)]
     given = settings.columns
     above, delimiter = find_first_row(top, path, len(given)) if given else find_header(top, path, settings)
     where = f"{path}, line {above + 1}"
@@ -48,7 +49,7 @@ def parse_delimited(text: str, path: Path, settings: DataSettings) -> Table:
         columns, mark = regular
         lines = skip + 1 + np.arange(len(columns[0]))
     else:
-        rows = _rows(_composed(text).split("\n"), skip, delimiter, path)
+        rows = _rows(_composed(text.decode()).split("\n"), skip, delimiter, path)
         columns, mark = _split(rows, names, delimiter, path), None
         lines = np.fromiter(rows, np.int64)
     for position, (name, cells) in enumerate(zip(names, columns, strict=False)):

@@ -4,6 +4,7 @@ Arrow then converts numbers as it parses, a block of lines to a thread. Any surp
 reader, which gives the same values or names the fault.
 """
 
+import codecs
 import unicodedata
 from collections.abc import Iterator
 
@@ -18,22 +19,22 @@ from thinwire.data.samples import column_key
 from thinwire.data.settings import DataSettings
 from thinwire.data.table import USUAL_LABELS
 
-_START = 1 << 16  # the characters that show what each column holds
+_START = 1 << 16  # the bytes that show what each column holds
 _BLOCK = 1 << 20
 _NO_MARK = "\x01"  # until the decimal mark is known, only whole numbers may be converted
 _USUAL_GAPS = ["", "NA", "NaN", "nan", "?"]
 
 
 def read_regular(
-    text: str, skip: int, names: list[str], delimiter: str, settings: DataSettings
+    text: bytes, skip: int, names: list[str], delimiter: str, settings: DataSettings
 ) -> tuple[list[pa.ChunkedArray], str | None] | None:
     """The columns below the first `skip` lines and the decimal mark if it showed, or None if they are not regular."""
     begin, end = 0, len(text)
     for _ in range(skip):
-        begin = text.find("\n", begin) + 1 or end
-    while text.endswith("\n", 0, end):
+        begin = text.find(b"\n", begin) + 1 or end
+    while text.endswith(b"\n", 0, end):
         end -= 1
-    if begin >= end or "\ufeff" in text:  # Arrow would drop a byte-order mark that starts a block
+    if begin >= end:
         return None
     labels = [settings.label] if settings.label else USUAL_LABELS
     as_text = set(map(column_key, ["", *labels, settings.site or "", *settings.ignore, *settings.text_columns]))
@@ -41,8 +42,10 @@ def read_regular(
     keys = list(map(str, range(len(names))))
 
     def read(block: slice, numeric: list[int], mark: str) -> pa.Table:
-        data = _composed_bytes(text[block])
-        if b'"' in data and not are_tidy(pa.array([data], pa.large_binary()), delimiter)[0]:
+        data = _composed(text[block])
+        if data.startswith(codecs.BOM_UTF8):
+            raise pa.ArrowInvalid("Arrow would drop this mark")
+        if b'"' in data and not (_quotes_end_cells(data, delimiter) or are_tidy(pa.array([data]), delimiter)[0]):
             raise pa.ArrowInvalid("a quote is out of place")
         types = dict.fromkeys(keys, pa.string()) | {keys[position]: pa.float64() for position in numeric}
         return csv.read_csv(
@@ -71,18 +74,27 @@ def are_tidy(texts: pa.Array, delimiter: str) -> list[bool]:
     return pc.match_substring_regex(texts, f"^{cell}([\n{delimiter}]{cell})*$").to_pylist()
 
 
-def _blocks(text: str, begin: int, end: int, size: int) -> Iterator[slice]:
+def _quotes_end_cells(text: bytes, delimiter: str) -> bool:
+    """The usual way to be tidy, and quicker to see: on each line quotes come in pairs, with no text beside a pair."""
+    codes = np.frombuffer(text, np.uint8)
+    quotes = np.flatnonzero(codes == ord('"'))
+    if len(quotes) % 2 or (np.searchsorted(quotes, np.flatnonzero(codes == ord("\n"))) % 2).any():
+        return False
+    beside = codes.take(quotes[::2] - 1, mode="clip").tobytes() + codes.take(quotes[1::2] + 1, mode="clip").tobytes()
+    return not beside.translate(None, f'\n"{delimiter}'.encode())
+
+
+def _blocks(text: bytes, begin: int, end: int, size: int) -> Iterator[slice]:
     """Runs of whole lines."""
     while begin < end:
-        stop = text.find("\n", begin + size, end) + 1 or end + 1
+        stop = text.find(b"\n", begin + size, end) + 1 or end + 1
         yield slice(begin, stop)
         begin = stop
 
 
-def _composed_bytes(text: str) -> bytes:
-    """UTF-8, with accents joined to their letters. Nothing before U+0300, whose first byte is 0xCC, can change."""
-    data = text.encode()
-    return data if np.frombuffer(data, np.uint8).max() < 0xCC else unicodedata.normalize("NFC", text).encode()
+def _composed(text: bytes) -> bytes:
+    """With accents joined to their letters. Nothing before U+0300, whose first byte is 0xCC, can change."""
+    return text if np.frombuffer(text, np.uint8).max() < 0xCC else unicodedata.normalize("NFC", text.decode()).encode()
 
 
 def _are_numbers(cells: pa.ChunkedArray, mark: str, gaps: list[str]) -> bool:

@@ -89,4 +89,5 @@ def require_one_spelling(names: dict[str, str], remedy: str = "Spell them alike"
 
 def first_rows(codes: np.ndarray) -> np.ndarray:
     """Where each code first occurs, if they are numbered in order of appearance."""
-    return np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
+    until_the_last_is_seen = codes[: codes.argmax() + 1] if len(codes) else codes
+    return np.flatnonzero(np.diff(np.maximum.accumulate(until_the_last_is_seen), prepend=-1))

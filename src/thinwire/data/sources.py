@@ -10,7 +10,7 @@ from thinwire.data.named import NAMED_SETS, is_named, load_named
 from thinwire.data.npz import read_npz
 from thinwire.data.samples import Samples, Split
 from thinwire.data.settings import DataSettings
-from thinwire.data.text import read_text, require_file
+from thinwire.data.text import read_utf8, require_file
 from thinwire.errors import InputError, unknown
 
 _UNREAD = (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".npy", ".zip", ".jsonl", ".py")
@@ -51,9 +51,9 @@ def _read_file(path: Path, settings: DataSettings, for_test: bool) -> Split:
         from thinwire.data.parquet import read_parquet
 
         return read_parquet(path, settings, for_test), None
-    text = read_text(path, settings.encoding)
-    if suffix in (".libsvm", ".svm") or (suffix not in (".csv", ".tsv") and looks_like_libsvm(text)):
-        return parse_libsvm(text, path), None
+    text = read_utf8(path, settings.encoding)
+    if suffix in (".libsvm", ".svm") or (suffix not in (".csv", ".tsv") and looks_like_libsvm(text.decode())):
+        return parse_libsvm(text.decode(), path), None
     from thinwire.data.delimited import parse_delimited
     from thinwire.data.table import table_samples
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,9 @@ from thinwire.data.settings import DataSettings
 from thinwire.errors import InputError, unknown
 
 USUAL_LABELS = ("label", "target", "class", "y")  # tried in this order when `data.label` is not given
+
+Values: TypeAlias = pa.ChunkedArray | pa.DictionaryArray
+"""A column's numbers, or its distinct texts in order of appearance. A missing value is null."""
 
 _MARKS_OF_MISSING = r"nan|n/a|null|<na>|\?|#[a-z/0]+[!?]|#n/a"
 
@@ -73,12 +76,12 @@ def table_samples(table: Table, settings: DataSettings, for_test: bool) -> Sampl
     }
     mark = settings.decimal or table.mark or decimal_mark(open_text, table.delimiter, table.where)
 
-    def values(name: str) -> pa.ChunkedArray:
+    def values(name: str) -> Values:
         cells = table.columns[name]
         if name in open_text:
             cells = _numbers_or_text(table, name, mark, name == label, settings)
         elif name in declared:
-            cells = _without_marks(cells, "")
+            cells = _tidy_texts(cells, "")
         if settings.missing == "refuse":
             _require_no_gaps(table, name, cells)
         return cells
@@ -90,9 +93,9 @@ def table_samples(table: Table, settings: DataSettings, for_test: bool) -> Sampl
     return replace(samples, codes={text: value for text, (value, _) in codes.items()})
 
 
-def _codes(stored: pa.ChunkedArray, values: pa.ChunkedArray, mark: str) -> dict[str, tuple[float, int]]:
+def _codes(stored: pa.ChunkedArray, values: Values, mark: str) -> dict[str, tuple[float, int]]:
     """Each spelling of labels that are numbers, with its value and first row."""
-    if values.type == pa.string() or pa.types.is_floating(stored.type):
+    if _is_text(values) or pa.types.is_floating(stored.type):
         return {}
     encoded = stored.cast(pa.string()).combine_chunks().dictionary_encode(null_encoding="encode")
     rows = first_rows(encoded.indices.to_numpy())
@@ -119,41 +122,44 @@ def _as_stored(table: Table, name: str, as_text: bool) -> pa.ChunkedArray:
         raise InputError(f"{table.origin}: column {name!r} holds {cells.type}. List it in data.ignore") from None
 
 
-def _numbers_or_text(table: Table, name: str, mark: str, is_label: bool, settings: DataSettings) -> pa.ChunkedArray:
-    """The values that a column of text stands for, with null for those that are missing."""
-    cells = table.columns[name]
-    numbers = plain_numbers(cells, mark)
-    if numbers is None:
-        # In a table that claims to have no gaps, NA may well be North America.
-        marks = _MARKS_OF_MISSING + "|(?-i:NA)" * (is_label or settings.missing != "refuse")
-        # Each distinct text is examined once.
-        encoded = cells.combine_chunks().dictionary_encode(null_encoding="encode")
-        texts, rows = _without_marks(encoded.dictionary, marks), first_rows(encoded.indices.to_numpy())
-        values = parse_numbers(texts, mark, name, lambda text, name: table.where(rows[text], name))
-        cells = pa.chunked_array([texts.take(encoded.indices)])
-        numbers = None if values is None else pa.chunked_array([values.take(encoded.indices)])
-    if numbers is None:
-        require_categories(cells, name, is_label, table.where)
-        return cells
-    return numbers
+def _numbers_or_text(table: Table, name: str, mark: str, is_label: bool, settings: DataSettings) -> Values:
+    if (numbers := plain_numbers(table.columns[name], mark)) is not None:
+        return numbers
+    # In a table that claims to have no gaps, NA may well be North America.
+    marks = _MARKS_OF_MISSING + "|(?-i:NA)" * (is_label or settings.missing != "refuse")
+    texts = _tidy_texts(table.columns[name], marks)
+
+    def where(text: int, name: str) -> str:
+        return table.where(pc.index(texts.indices, text).as_py(), name)
+
+    if (numbers := parse_numbers(texts.dictionary, mark, name, where)) is not None:
+        return pa.chunked_array([numbers.take(texts.indices)])
+    require_categories(texts, name, is_label, table.where)
+    return texts
 
 
-def _without_marks(cells: pa.ChunkedArray, marks: str) -> pa.ChunkedArray:
-    """Text without stray spaces, and null where that leaves nothing or one of the marks."""
-    cells = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.match_substring_regex(cells, f"(?i)^({marks})?$"), None, cells)
+def _tidy_texts(cells: pa.ChunkedArray, marks: str) -> pa.DictionaryArray:
+    """Without stray spaces, and null where that leaves nothing or one of the marks. Each text is examined once."""
+    stored = cells.dictionary_encode().combine_chunks()
+    trimmed = pc.utf8_trim_whitespace(stored.dictionary)
+    tidy = pc.if_else(pc.match_substring_regex(trimmed, f"(?i)^({marks})?$"), None, trimmed).dictionary_encode()
+    return tidy.take(stored.indices)
 
 
-def _require_no_gaps(table: Table, name: str, values: pa.ChunkedArray) -> None:
+def _is_text(values: Values) -> bool:
+    return isinstance(values, pa.DictionaryArray)
+
+
+def _require_no_gaps(table: Table, name: str, values: Values) -> None:
     if not values.null_count:
         return
     row = first_true(pc.is_null(values)) or 0
     text = (table.columns[name][row].as_py() or "").strip()
-    fault = f"{text!r} is a missing value" if values.type == pa.string() else f"{text!r} is not a number"
+    fault = f"{text!r} is a missing value" if _is_text(values) else f"{text!r} is not a number"
     raise InputError(
         f"{table.where(row, name)}: {fault if text else 'the cell is empty'}. The column lacks {values.null_count:,} "
         f'of {len(values):,} values. Set data.missing to "drop" or "fill", or list the column in data.ignore'
-        + (f". If {text!r} is a category, list it in data.text_columns" if text and values.type == pa.string() else "")
+        + (f". If {text!r} is a category, list it in data.text_columns" if text and _is_text(values) else "")
     )
 
 
@@ -173,7 +179,11 @@ def _samples(table: Table, label: str, site: str | None, settings: DataSettings)
 
     def as_array(name: str) -> np.ndarray | Categories:
         cells = table.columns[name].take(rows) if dropped else table.columns[name]
-        return _categories(cells, kept, name, name == label) if cells.type == pa.string() else cells.to_numpy()
+        if not _is_text(cells):
+            return cells.to_numpy()
+        if dropped or cells.null_count:  # a text may have gone, or come
+            cells = cells.dictionary_decode().fill_null(MISSING).dictionary_encode()
+        return _categories(cells, kept, name, name == label)
 
     values = table.by_column(as_array)
     labels, users = _expand(values[label]), _expand(values[site]) if site else None
@@ -183,9 +193,8 @@ def _samples(table: Table, label: str, site: str | None, settings: DataSettings)
     )
 
 
-def _categories(cells: pa.ChunkedArray, table: Table, name: str, is_label: bool) -> Categories:
-    encoded = cells.fill_null(MISSING).combine_chunks().dictionary_encode()
-    column = Categories(encoded.dictionary.to_pylist(), encoded.indices.to_numpy())
+def _categories(cells: pa.DictionaryArray, table: Table, name: str, is_label: bool) -> Categories:
+    column = Categories(cells.dictionary.to_pylist(), cells.indices.to_numpy())
     if not is_label:  # data.label_map may yet join the spellings of a label
         rows = first_rows(column.codes)
         require_one_spelling({text: table.where(row, name) for text, row in zip(column.names, rows, strict=True)})

@@ -3,7 +3,6 @@
 import bz2
 import codecs
 import gzip
-import io
 import logging
 import lzma
 import sys
@@ -60,16 +59,21 @@ def damaged(path: Path, cause: object) -> InputError:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
+    return read_utf8(path, encoding).decode()
+
+
+def read_utf8(path: Path, encoding: str | None = None) -> bytes:
     """The text of a file, with no byte-order mark and with "\\n" between lines."""
-    raw = read_bytes(path)
-    codec = encoding or chardet.detect(raw, max_bytes=sys.maxsize, include_encodings=_ENCODINGS)["encoding"]
+    data = read_bytes(path)
+    codec = encoding or chardet.detect(data, max_bytes=sys.maxsize, include_encodings=_ENCODINGS)["encoding"]
     if codec is None:
         raise InputError(f"{path} is not text in a known encoding. {_ENCODING_REMEDY}")
     try:
-        text = raw.decode(codec)
+        data = data if not encoding and codec in ("ascii", "utf-8") else data.decode(codec).encode()
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not {codec} text. {_ENCODING_REMEDY}") from error
     if not encoding and codecs.lookup(codec).name == "cp1252":
         log.warning(f"{path} is not Unicode, and is read as cp1252, which garbles other alphabets. {_ENCODING_REMEDY}")
-    return io.IncrementalNewlineDecoder(None, translate=True).decode(text.removeprefix("\ufeff"), final=True)
+    data = data.removeprefix(codecs.BOM_UTF8)
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
