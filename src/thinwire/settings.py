@@ -62,7 +62,10 @@ def explain(error: ValidationError, model: type[BaseModel], table: str = "") -> 
         return InputError(f"{key} is missing, and has no default")
     if fault["type"] == "value_error":
         return InputError(f"{key}: " * bool(name) + str(fault["ctx"]["error"]))
-    wishes = dict.fromkeys(other["msg"] for other in faults if other["loc"][:1] == fault["loc"][:1])
+    alike = [other for other in faults if other["loc"][:1] == fault["loc"][:1]]
+    # Where a key takes several types, the value is usually of one of them, and the others' wishes only confuse.
+    alike = [other for other in alike if other["type"].startswith(("greater", "less"))] or alike
+    fault, wishes = alike[0], dict.fromkeys(other["msg"] for other in alike)
     wanted = " or ".join(wish.removeprefix("Input should be ") for wish in wishes)
     verb = " must be" if fault["msg"].startswith("Input should be ") else ":"
     return InputError(f"{key}{verb} {wanted}, not {fault['input']!r}")

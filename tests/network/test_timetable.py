@@ -82,3 +82,9 @@ def test_events_that_split_the_graph_get_a_warning(caplog):
 def test_refusals(keys, message):
     with pytest.raises(tw.InputError, match=message):
         timetable(**keys)
+
+
+@pytest.mark.parametrize("awake", [2, [0.5, 2]])
+def test_a_value_out_of_range_is_not_blamed_on_its_type(awake):
+    with pytest.raises(tw.InputError, match=r"^awake must be less than or equal to 1, not 2$"):
+        tw.Conditions(awake=awake)

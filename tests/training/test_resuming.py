@@ -12,6 +12,8 @@ from thinwire.folders import Folder
 from thinwire.report import read_results
 from thinwire.testing.problem import shards
 from thinwire.training import attempts, job
+from thinwire.training.checkpoints import Origin
+from thinwire.training.summary import describe_method
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -142,6 +144,20 @@ def test_a_fixed_default_of_format_one_may_have_become_automatic(tmp_path, monke
     monkeypatch.setattr(attempts, "as_first_released", lambda method, _: method.model_copy(update={"rounds": 1}))
     resumed = run(Opened(lr=0.1), 10, out=tmp_path, resume=True)
     assert resumed.summary["methods"]["dsgd"]["runs"][0]["automatic"] == {"rounds": 1}
+
+
+@pytest.mark.parametrize("keys", [{}, {"warmup": 3}])
+def test_format_one_resumes_with_a_schedule_of_ones_own(tmp_path, monkeypatch, keys):
+    def in_format_one(folder, team, read=job.saved_origins):
+        return [(name, Origin(origin.settings | {"method": [plain]}, None)) for name, origin in read(folder, team)]
+
+    method, plain = tw.DSGD(lr=Falling(value=0.1, **keys)), describe_method(tw.DSGD(lr={"value": 0.1, **keys}))
+    run(method, 5, out=tmp_path)
+    (tmp_path / "summary.json").unlink()
+    monkeypatch.setattr(job, "saved_origins", in_format_one)
+    with pytest.raises(tw.InputError, match=r"cannot resume: method\.0\.lr"):
+        run(tw.DSGD(lr=Falling(value=0.2, **keys)), 10, out=tmp_path, resume=True)
+    assert timeless(run(method, 10, out=tmp_path, resume=True).metrics) == timeless(run(method, 10).metrics)
 
 
 def test_a_checkpoint_does_not_grow_with_the_metrics_or_the_other_methods(tmp_path):

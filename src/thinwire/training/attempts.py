@@ -7,7 +7,7 @@ from thinwire.folders.layout import run_names
 from thinwire.methods.base import Method
 from thinwire.training.automatic import automatic_values, pinned
 from thinwire.training.checkpoints import Origin
-from thinwire.training.migrations import as_first_released
+from thinwire.training.migrations import as_first_released, naming_own_schedules
 from thinwire.training.settings import require_unchanged
 from thinwire.training.stage import Stage
 
@@ -39,4 +39,5 @@ class Attempts:
             for index, pair in enumerate(methods):
                 kept |= {f"method.{index}.{key}": value for key, value in automatic_values(*pair).items()}
         for saved in filter(None, [(summary or {}).get("given"), *self._settings]):
+            saved = naming_own_schedules(saved, given) if self._began_in_format_one else saved
             require_unchanged(saved, given, defaults, kept)

@@ -29,6 +29,18 @@ def as_first_released(method: Method, network: Network) -> Method:
     return method.model_copy(update=pinned)
 
 
+def naming_own_schedules(saved: Any, given: Any) -> Any:
+    """Format 1 saved a subclass of `Schedule` as a plain one. If that is as `given`, the rest is taken to be."""
+    if isinstance(given, dict) and "class" in given and Schedule.model_fields.keys() <= given.keys():
+        plain = Schedule(**{key: given[key] for key in Schedule.model_fields})
+        return given if saved == plain.model_dump(mode="json") else saved
+    if isinstance(saved, dict) and isinstance(given, dict):
+        return {key: naming_own_schedules(value, given.get(key)) for key, value in saved.items()}
+    if isinstance(saved, list) and isinstance(given, list) and len(saved) == len(given):
+        return list(map(naming_own_schedules, saved, given))
+    return saved
+
+
 def _first_step(compressor: Compressor, network: Network) -> Schedule:
     step = 0.9 * probe(compressor, network.context).energy / max(network.graph.spread, 0.9)
     return Schedule(value=float(f"{min(1.0, step):.2g}"))

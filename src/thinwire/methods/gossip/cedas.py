@@ -39,26 +39,14 @@ class CEDAS(CompressedMethod):
     alpha: float | None = Field(default=None, gt=0, le=1)
     unbiased: bool | None = None
 
+    _in_unbiased_form: bool = PrivateAttr(False)
     _gain: float = PrivateAttr(1.0)
     """What Q multiplies the messages by."""
 
     def prepare(self, x: Tensor, objective: Objective, network: Network) -> Self:
         network.require_fixed("its gossip drives a velocity, which swings ever wider if flows come late or seldom")
-        self._check_compressors(network)
-        context = network.context
-        limit = self.compressor.as_contraction(context).delta(context) or 1.0
-        alpha, has_unbiased_form = self.alpha or limit, self.compressor.omega(context) is not None
-        is_within = alpha <= limit * (1 + 1e-9)
-        unbiased = (self.alpha is None or (has_unbiased_form and is_within)) if self.unbiased is None else self.unbiased
-        if unbiased:
-            _require_whole_entries(self.compressor, context)
-            if not is_within:
-                raise InputError(f"with unbiased = true, {self.compressor} needs alpha <= {limit:.4g}. Leave out alpha")
-        elif self.unbiased is None and limit * (1 + alpha) < 1:
-            log.warning("with %s and alpha = %g, CEDAS is likely to diverge. Leave out alpha", self.compressor, alpha)
-        ready = self.model_copy(update={"alpha": alpha, "unbiased": unbiased})
-        ready._gain = 1 / alpha if unbiased and not has_unbiased_form else 1.0
-        return CompressedMethod.prepare(ready, x, objective, network)
+        self._check_compressors(network)  # first, as γ follows from α, and α from the compressor
+        return CompressedMethod.prepare(self._with_form(network.context), x, objective, network)
 
     def automatic_step(self, compressor: Compressor, network: Network) -> float:
         if self.unbiased and self.alpha:
@@ -66,8 +54,7 @@ class CEDAS(CompressedMethod):
         return super().automatic_step(compressor, network)
 
     def init(self, x: Tensor, objective: Objective, network: Network) -> State:
-        unbiased = bool(self.unbiased) and self.compressor.omega(network.context) is not None
-        x_hat = CompressedGossip(network, self.compressor, x, unbiased=unbiased)
+        x_hat = CompressedGossip(network, self.compressor, x, unbiased=self._in_unbiased_form)
         return State(x=x - self.lr(0) * objective.gradient(x, 0), z=torch.zeros_like(x), x_hat=x_hat)
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
@@ -81,6 +68,24 @@ class CEDAS(CompressedMethod):
 
     def inspection_facts(self, x: Tensor, objective: Objective, network: Network) -> Facts:
         return {"alpha": f"{self.alpha:.4g}" + ", with Q as a contraction" * (not self.unbiased)}
+
+    def _with_form(self, context: Context) -> Self:
+        """With α and the form of Q settled."""
+        limit = self.compressor.as_contraction(context).delta(context) or 1.0
+        alpha, has_unbiased_form = self.alpha or limit, self.compressor.omega(context) is not None
+        is_within, unbiased = alpha <= limit * (1 + 1e-9), self.unbiased
+        if unbiased is None:  # a given α keeps the contraction, unless it suits a form that is unbiased as it stands
+            unbiased = self.alpha is None or (has_unbiased_form and is_within)
+            if not unbiased and limit * (1 + alpha) < 1:
+                log.warning("with %s and alpha = %g, CEDAS may diverge. Leave out alpha", self.compressor, alpha)
+        if unbiased:
+            _require_whole_entries(self.compressor, context)
+            if not is_within:
+                raise InputError(f"with unbiased = true, {self.compressor} needs alpha <= {limit:.4g}. Leave out alpha")
+        ready = self.model_copy(update={"alpha": alpha, "unbiased": unbiased})
+        ready._in_unbiased_form = unbiased and has_unbiased_form
+        ready._gain = 1 / alpha if unbiased and not has_unbiased_form else 1.0
+        return ready
 
 
 def _require_whole_entries(compressor: Compressor, context: Context) -> None:

@@ -29,6 +29,7 @@ class DeTAG(GNSD):
     kappa: Decay | None = None
 
     def prepare(self, x: Tensor, objective: Objective, network: Network) -> Self:
+        super().prepare(x, objective, network)
         if self.kappa:
             network.require_fixed("a kappa above 0 overshoots unless every round has the same weights")
         if network.timetable:
@@ -43,9 +44,10 @@ class DeTAG(GNSD):
         s.y, s.v = self._gossip(s.y + (v - s.v), network, tracker=True), v
 
     def _gossip(self, z: Tensor, network: Network, tracker: bool) -> Tensor:
+        assert self.rounds is not None
         assert self.kappa is not None
         previous = z
-        for _ in range(self.rounds or 1):
+        for _ in range(self.rounds):
             previous, z = z, previous.lerp(network.mix(z, tracker=tracker), 1 + self.kappa)
         return z
 

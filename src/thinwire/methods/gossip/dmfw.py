@@ -31,7 +31,7 @@ class DMFW(Method):
     def prepare(self, x: Tensor, objective: Objective, network: Network) -> Self:
         if network.timetable and network.timetable.delays.any():
             raise InputError("it cannot run with delay, as a flow that comes late can push a point out of the ball")
-        return self
+        return super().prepare(x, objective, network)
 
     def init(self, x: Tensor, objective: Objective, network: Network) -> State:
         g = objective.gradient(x, 0)
