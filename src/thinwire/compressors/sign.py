@@ -45,7 +45,7 @@ class SignTopK(Codec):
         magnitude, signs, positions = split(data, context.dtype.itemsize, bytes_for(k), code.length)
         scale, negative = unpack_floats(magnitude, context.dtype, 1), torch.from_numpy(unpack_integers(signs, 1, k) > 0)
         values = torch.where(negative, -scale, scale)[None]
-        return Entries(values, code.unpack(positions)[None] if k < context.size else None)
+        return Entries(values, code.unpack(positions) if k < context.size else None)
 
     def max_bytes(self, context: Context) -> int:
         k = self.k.of(context.size)

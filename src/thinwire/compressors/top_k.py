@@ -25,13 +25,13 @@ class TopK(Codec):
 
     def pack(self, packet: Packet, i: int, context: Context) -> bytes:
         values, positions = (part[i] for part in packet.parts)
-        return pack_floats(values) + position_code(len(values), context.size).pack(positions.cpu().numpy())
+        return pack_floats(values) + position_code(len(values), context.size).pack(positions.numpy(force=True))
 
     def unpack(self, data: bytes, context: Context) -> Entries:
         k, wire = self.k.of(context.size), self._wire_dtype(context)
         code = position_code(k, context.size)
         values, positions = split(data, k * wire.itemsize, code.length)
-        return Entries(unpack_floats(values, wire, k).to(context.dtype)[None], code.unpack(positions)[None])
+        return Entries(unpack_floats(values, wire, k).to(context.dtype)[None], code.unpack(positions))
 
     def max_bytes(self, context: Context) -> int:
         k = self.k.of(context.size)

@@ -108,7 +108,7 @@ class Channel:
         ]
 
     def unpack(self, frame: bytes, senders: list[int], step: int, purpose: int) -> Iterator[Entries]:
-        start = 0
+        start, draws = 0, self._codec.draws
         for agent in senders:
             try:
                 length = self.max_bytes
@@ -117,7 +117,7 @@ class Channel:
                 payload, start = frame[start : start + length], start + length
                 if not len(payload) == length <= self.max_bytes:
                     raise ValueError(f"it has {len(payload)} bytes instead of {min(length, self.max_bytes)}")
-                keys = random.make_keys(self._wire.seed, agent, 1, step, purpose)
+                keys = random.make_keys(self._wire.seed, agent, 1, step, purpose) if draws else self._no_keys[:1]
                 row = self._codec.unpack(payload, Context(self.context.shapes, self.context.dtype, step, keys))
                 if (finite := finite_rows(row.values)) is not None and not finite.all():
                     raise ValueError("its values are not finite")

@@ -42,10 +42,7 @@ class Gloo(Transport):
             self._store = dist.PrefixStore(name, store)
             _within(timeout, self._require_interfaces)
         with self._naming_the_lost(f"Check that {INTERFACE} names, on each host, an interface that the others reach"):
-            self._group: Any = _within(
-                timeout + ROLL_CALL_SECONDS,
-                lambda: dist.ProcessGroupGloo(self._store, rank, size, timedelta(seconds=timeout)),
-            )
+            self._group: Any = _within(timeout + ROLL_CALL_SECONDS, self._open_group)
 
     def post(
         self, label: Label, outgoing: Mapping[int, bytes], expected: Mapping[int, int], exact: bool = True
@@ -81,6 +78,13 @@ class Gloo(Transport):
         with self._naming_the_lost():
             self._group.allreduce([staged], options).wait()
         return staged.to(tensor.device)
+
+    def _open_group(self) -> Any:
+        """Call it on a thread of its own, whose scheduling Gloo's threads inherit."""
+        # If they may interrupt us while we hold one of their locks, they spin on it for a whole time slice.
+        with suppress(AttributeError, OSError):  # not on Linux, or not allowed
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        return dist.ProcessGroupGloo(self._store, self.rank, self.size, timedelta(seconds=self.timeout))
 
     def _announce(self, label: Label, outgoing: Mapping[int, bytes], bounds: Mapping[int, int]) -> dict[int, int]:
         ours = {rank: len(data).to_bytes(8, "little") for rank, data in outgoing.items()}
