@@ -43,7 +43,7 @@ class DenseLayers(TorchFunctionMode):
 
     def write_gradient(self, losses: Tensor, weights: Tensor, l2: float, result: Tensor) -> None:
         """Fill each agent's row of `result` with the gradient of its loss, times its weight, plus `l2 x`."""
-        slopes = torch.autograd.grad(losses @ weights, [offset for offset, *_ in self._layers], allow_unused=True)
+        slopes = torch.autograd.grad(losses, [offset for offset, *_ in self._layers], weights, allow_unused=True)
         found: dict[Tensor | None, Tensor] = {}
         for slope, (_, inputs, weight, bias) in zip(slopes, self._layers, strict=True):
             if slope is not None:
@@ -81,6 +81,8 @@ class DenseLayers(TorchFunctionMode):
 
 def agent_losses(loss: Loss, outputs: Tensor, targets: Any, agents: int) -> Tensor:
     """Each agent's loss, from the outputs for all rows and targets that are stacked by agent."""
+    if agents == 1 and isinstance(targets, Tensor):
+        return loss(outputs, targets[0])[None]
     is_plain = loss is F.cross_entropy or (type(loss) is nn.CrossEntropyLoss and vars(loss).items() >= _PLAIN.items())
     if is_plain and getattr(loss, "weight", None) is None and targets.dim() == 2:  # vmap runs this one in Python
         each = F.cross_entropy(outputs, targets.flatten(), reduction="none").view_as(targets)

@@ -29,6 +29,10 @@ from thinwire.training.settings import RunSettings
 from thinwire.training.stepper import Stepper
 from thinwire.transport.collectives import Collectives
 
+MODULE_ROWS = 3  # for a backward pass through the one module that a process's agents share
+BUFFER_BYTES = 2**22  # what the matrix products and the transport hold, whatever the model
+SPARE_BLOCKS, LARGEST_SPARE_BLOCK = 8, 2**25  # the C allocator keeps some freed temporaries, unless they are this large
+
 
 class Stage:
     def __init__(
@@ -99,11 +103,13 @@ class Stage:
         """An estimate of this process's peak, above its data."""
         sizes = [method.batch_size, value_for(method, "first_batch")]
         batch = self.objective.batch_bytes(max(size if isinstance(size, int) else 1 for size in sizes))
-        rows = method.copies * len(self.objective.local)
+        rows = method.copies * len(self.objective.local) + MODULE_ROWS
         if method.family == "gossip" and self.graph:
             codecs = [codec_of(value) for _, value in method if isinstance(value, Compressor)]
             rows += self.network().links.extra_rows(bool(codecs) and all(codec.is_sparse for codec in codecs))
-        return rows * self.objective.size * self.task.dtype.itemsize + batch
+        row = self.objective.size * self.task.dtype.itemsize
+        spare = SPARE_BLOCKS * min(row * len(self.objective.local), LARGEST_SPARE_BLOCK)
+        return rows * row + batch + spare + BUFFER_BYTES
 
 
 _REMEDY = "Use fewer agents, a smaller model or batch, or more hosts"
