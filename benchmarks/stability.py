@@ -32,7 +32,7 @@ GOSSIP = [name for name, method in METHODS.items() if method.family == "gossip"]
 GRAPHS = ["ring", "star", "tree", "torus", "exponential"]
 COMPRESSORS = [
     *("none", "top-k:20%", "top-k:5%,16-bit", "top-k:1%", "sign-top-k:10%,per-tensor", "sign-top-k:2%,dct", "sign"),
-    *("rand-k:8,per-tensor", "rand-k:2%", "qsgd:4", "qsgd:1"),
+    *("rand-k:8,per-tensor", "rand-k:2%", "qsgd:4", "qsgd:1", "bits:2", "bits:1"),
 ]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 SOURCE = Path(__file__).parents[1] / "src" / "thinwire"
 # `compressors.base` imports its own package, which imports every compressor.
-COMPRESSORS = ("", ".base", ".cosine", ".identity", ".per_tensor", ".qsgd", ".rand_k", ".sign", ".top_k")
+COMPRESSORS = ("", ".base", ".bits", ".cosine", ".identity", ".per_tensor", ".qsgd", ".rand_k", ".sign", ".top_k")
 KNOWN_CYCLES = [[f"thinwire.compressors{module}" for module in COMPRESSORS]]
 
 

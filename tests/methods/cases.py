@@ -15,6 +15,7 @@ NEAR = {"tolerance": 0.1, "keeps_mean": False}
 
 CONTRACT = {
     "docom": (tw.DoCoM(**GOSSIP), {"zero_mean": tracks, "steps": 1500}),
+    "local-gossip": (tw.LocalGossip(lr=0.1, local_steps=3, outer_momentum=0.2), {"zero_mean": lambda state: state.c}),
     "choco-sgd": (tw.ChocoSGD(lr=0.02, consensus_step=0.5, compressor="qsgd:4"), {"tolerance": 0.1}),
     "beer": (tw.BEER(**GOSSIP), {"zero_mean": tracks, "steps": 1500}),
     "motef": (tw.MoTEF(**GOSSIP, beta=0.5), {"zero_mean": tracks, "steps": 1500}),
@@ -34,6 +35,7 @@ CONTRACT = {
     "det-cgd-2": (tw.DetCGD2(**SKETCH), NEAR),
     "det-marina": (tw.DetMARINA(compressor="rand-k:2"), {"keeps_mean": False}),
     "ef21": (tw.EF21(lr=0.1, compressor="rand-k:4"), {"zero_mean": lambda state: state.g - state.mean}),
+    "fedavg": (tw.FedAvg(lr=0.03, local_steps=4, outer_momentum=0.3), {"tolerance": 0.05}),
 }
 
 STEADY = {"lr": 0.1, "consensus_step": 0.5, "compressor": "top-k:4"}
@@ -42,6 +44,7 @@ SHORT = {"steps": 600, "tolerance": 1e-3}
 
 ON_CHANGING_LINKS = {
     "docom": (tw.DoCoM(**STEADY), {}),
+    "local-gossip": (CONTRACT["local-gossip"][0], {}),
     "choco-sgd": (tw.ChocoSGD(lr=0.03, consensus_step=0.9, compressor="qsgd:4"), SHORT | {"tolerance": 0.08}),
     "beer": (tw.BEER(**STEADY), SHORT),
     "motef": (tw.MoTEF(**STEADY), SHORT),

@@ -13,6 +13,7 @@ from thinwire.kernels.random import make_keys
 from thinwire.testing import check_compressor
 
 NAMES = ["none", "top-k:{k}", "top-k:{k},16-bit", "sign-top-k:{k}", "rand-k:{k}", "qsgd:1", "qsgd:5", "qsgd:16", "sign"]
+NAMES += ["bits:1", "bits:2", "bits:8"]
 values = st.one_of(st.sampled_from([0.0, -0.0, 1.0, -1.0]), st.floats(-1e6, 1e6, width=32))
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from thinwire.compressors.base import Compressor, Context
+from thinwire.compressors.bits import Bits
 from thinwire.compressors.cosine import Cosine
 from thinwire.compressors.identity import Identity
 from thinwire.compressors.per_tensor import PerTensor
@@ -22,6 +23,7 @@ COMPRESSORS: dict[str, type[Compressor]] = {
     "rand-k:K": RandK,
     "qsgd:B": QSGD,
     "sign": Sign,
+    "bits:B": Bits,
 }
 OPTIONS = ("per-tensor", "16-bit", "dct")
 

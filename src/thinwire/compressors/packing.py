@@ -34,9 +34,9 @@ def pack_integers(integers: np.ndarray, width: int) -> bytes:
     return write_planes(integers, width).tobytes()
 
 
-def unpack_integers(data: bytes, width: int, count: int) -> np.ndarray:
+def unpack_integers(data: bytes, width: int, count: int, dtype: str = "int64") -> np.ndarray:
     (data,) = split(data, bytes_for(width * count))
-    return read_planes(np.frombuffer(data, np.uint8), width, count)
+    return read_planes(np.frombuffer(data, np.uint8), width, np.zeros(count, dtype))
 
 
 class PositionCode:

@@ -13,8 +13,9 @@ travels:
 | a reopened link's first `send` | `gossip-N/opening` | its lower end, to the other | its row, whole |
 | an agent joins | `join` | a neighbour, to it | its point, whole |
 
-`pull` sends nothing: it waits for the last `send`. If links can change, a message goes only over those that are on
-and have no round under way. Nothing travels to say which those are, as the timetable tells both ends.
+`pull` sends nothing: it waits for the last `send`. So does `due_flow`, once that round is due. If links can change, a
+message goes only over those that are on and have no round under way. Nothing travels to say which those are, as the
+timetable tells both ends.
 
 | File | Job |
 |---|---|

@@ -108,6 +108,10 @@ class LinkStream:
     def __init__(self, links: ChangingLinks, rounds: Rounds) -> None:
         self._links, self._rounds = links, rounds
 
+    @property
+    def is_due(self) -> bool:
+        return self._rounds.is_due(self._links.moment)
+
     def send(self, x: Tensor, rate: float) -> None:
         self._rounds.send(x, self._links.moment, rate)
 

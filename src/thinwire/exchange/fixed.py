@@ -74,6 +74,11 @@ class FixedStream:
         self._wait: Callable[[], object] = lambda: None
         self._sent = Entries(self.public.new_zeros(()).expand_as(start))
         self._heard: Entries | None = None
+        self._due_at: int | None = None
+
+    @property
+    def is_due(self) -> bool:
+        return self._due_at == self._links.wire.step
 
     def send(self, x: Tensor, rate: float) -> None:
         def add_to_sum(rows: Entries) -> None:
@@ -85,9 +90,11 @@ class FixedStream:
         message = self._channel.compress(x, self.public)
         self._sent, self._wait = message.rows, self._links.share(self._channel, message, add_to_sum)
         self._sent.scaled(rate).add_to(self.public)
+        self._due_at = self._links.wire.step
 
     def pull(self, x: Tensor, step: float) -> None:
         self._wait()
+        self._due_at = None
         if self._sum is None:
             self._links.mixer.add_mixed(x, self.public, step)
         else:

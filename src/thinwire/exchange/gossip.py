@@ -1,5 +1,6 @@
 """Compressed gossip with error feedback (Koloskova, Stich and Jaggi, 2019)."""
 
+import torch
 from torch import Tensor
 
 from thinwire.compressors import Compressor, make_compressor
@@ -32,7 +33,7 @@ class CompressedGossip:
         compressor, context = make_compressor(compressor), network.context_of(start)
         form = compressor.as_unbiased if unbiased else compressor.as_contraction
         self._stream = network.links.stream(form(context), context, start, tracker)
-        self._shape, self._dtype = start.shape, start.dtype
+        self._shape, self._dtype, self._device = start.shape, start.dtype, start.device
 
     def send(self, x: Tensor, rate: float = 1.0) -> None:
         """`Xh += rate * Q(x - Xh)`, at every agent and at its neighbours."""
@@ -43,6 +44,16 @@ class CompressedGossip:
         """`x += step * M Xh`, in place."""
         self._require_shape(x)
         self._stream.pull(x, step)
+
+    def due_flow(self, step: float) -> Tensor | None:
+        """In place of `pull`, for a method that does not send at every step: what that would add, as a new tensor.
+
+        Call it at every step. It gives each round once, in the step in which it is due, and else None at no cost.
+        """
+        if not self._stream.is_due:
+            return None
+        self._stream.pull(flow := torch.zeros(self._shape, dtype=self._dtype, device=self._device), step)
+        return flow
 
     @property
     def public(self) -> Tensor:

@@ -68,7 +68,7 @@ class Rounds:
 
     def pull(self, x: Tensor, moment: Moment, step: float) -> None:
         self._wait()
-        ends = np.flatnonzero((self._due <= self._wire.step) & moment.live[self._ends.links])
+        ends = self._due_ends(moment)
         places, far = self._ends.places[ends], self._ends.far[ends]
         add_flows(x, self._ledger, self._copies, places, ends, far, step * self._weights[ends])
         self._due[ends] = NEVER
@@ -77,6 +77,10 @@ class Rounds:
             paid = self._debt * self._on_device(shares).to(self._debt.dtype)
             x -= paid
             self._debt.copy_(torch.nn.functional.hardshrink(self._debt - paid, NEGLIGIBLE))
+
+    def is_due(self, moment: Moment) -> bool:
+        """Whether `pull` has anything to add. It waits for no message."""
+        return len(self._due_ends(moment)) > 0 or (self._debt is not None and self._may_owe)
 
     def close(self, links: np.ndarray) -> None:
         """A round under way is dropped. If a link opens again, it is a new one."""
@@ -110,6 +114,9 @@ class Rounds:
                 rows.copy_(saved[name])
         self._copies[self._on_device(self._ends.far)] = by_end["far copy"].to(self._copies.device)
         self._may_owe = True
+
+    def _due_ends(self, moment: Moment) -> np.ndarray:
+        return np.flatnonzero((self._due <= self._wire.step) & moment.live[self._ends.links])
 
     def _open(self, ends: np.ndarray, x: Tensor) -> None:
         """Both copies start at the row of the lower-numbered agent."""

@@ -1,6 +1,7 @@
 """What can be said of an experiment without training."""
 
 import json
+import math
 import textwrap
 from collections.abc import Iterator
 
@@ -73,14 +74,16 @@ def _costs(method: Method, stage: Stage) -> Facts:
 
 
 def _bytes_per_step(method: Method, stage: Stage) -> str:
-    """Methods count no bytes themselves, so a step is taken and thrown away. Where links change, several are."""
+    """Methods count no bytes themselves, so a round is taken and thrown away. Where links change, several are."""
     if first_batch := name_for(method, "first_batch"):
         method = method.model_copy(update={first_batch: method.batch_size})
-    run = Run(method, stage)
-    before, steps = run.counts(), STEPS_AVERAGED if stage.timetable else 1
+    local_steps = value_for(method, "local_steps") or 1
+    run = Run(method.model_copy(update={"steps": max(method.steps or 1, local_steps)}), stage)
+    before, steps = run.counts(), local_steps * (math.ceil(STEPS_AVERAGED / local_steps) if stage.timetable else 1)
     while run.step < steps and not run.is_over:
         run.advance(pause_every=steps)
     up, down = ((run.counts()[key] - before[key]) / stage.task.agents / run.step for key in ("bytes", "bytes_down"))
     if stage.timetable:
         return f"{up:,.1f}, the mean of steps 1 to {run.step}"
-    return f"{up:,.0f}" + f" up, {down:,.0f} down" * bool(down)
+    digits = int(steps > 1)
+    return f"{up:,.{digits}f}" + f" up, {down:,.{digits}f} down" * bool(down)

@@ -20,11 +20,12 @@ def write_planes(integers: np.ndarray, width: int) -> np.ndarray:
 
 
 @compiled()
-def read_planes(data: np.ndarray, width: int, count: int) -> np.ndarray:
-    bits, integers = _unpacked(data), np.zeros(count, np.int64)
+def read_planes(data: np.ndarray, width: int, integers: np.ndarray) -> np.ndarray:
+    """Fills and returns `integers`, which must be zero."""
+    bits = _unpacked(data)
     for plane in range(width):
-        row = bits[plane * count :]
-        for c in range(count):
+        row = bits[plane * len(integers) :]
+        for c in range(len(integers)):
             integers[c] |= np.int64(row[c]) << plane
     return integers
 
@@ -47,7 +48,7 @@ def read_positions(low: np.ndarray, field: np.ndarray, low_bits: int, spacing: i
         count += np.uint64(bits[place])  # no branch, as the bits are too erratic to predict
     if count != k:
         raise ValueError("a message has the wrong number of positions")
-    positions = read_planes(low, low_bits, k)
+    positions = read_planes(low, low_bits, np.zeros(k, np.int64))
     for c in range(k):
         positions[c] |= (places[c] - spacing * c) << low_bits
     if positions[-1] >= d or (positions[1:] <= positions[:-1]).any():

@@ -11,6 +11,7 @@ Role = Literal[
     "curvature_weight",  # unless it is 0, the method needs second derivatives
     "first_batch",
     "compressor",
+    "local_steps",  # between two rounds
     # These answer to the keys of PyTorch's parameter groups.
     "weight_decay",
     "momentum",
@@ -28,6 +29,7 @@ USUAL: Roles = {
     "gradient_weight": "beta",
     "first_batch": "initial_batch_size",
     "compressor": "compressor",
+    "local_steps": "local_steps",
     "weight_decay": "weight_decay",
     "momentum": "momentum",
     "betas": "decays",

@@ -1,0 +1,55 @@
+"""A few bits for every value."""
+
+import torch
+from torch import Tensor
+
+from thinwire.compressors.base import Codec, Context, Packet, minus
+from thinwire.compressors.packing import bytes_for, pack_floats, pack_integers, split, unpack_floats, unpack_integers
+from thinwire.errors import InputError
+from thinwire.kernels.quantise import BLOCK, count_blocks, dequantise, quantise
+from thinwire.kernels.rows import Entries
+
+
+class Bits(Codec):
+    """Each entry as one of 2^B levels, with a scale for each block of 256.
+
+    With `top = 2^(B-1) - 1/2`, for a block `x`:
+
+        step   = min(max|x|, (B + 1) / 2 * rms(x)) / top
+        level  = clip(floor(x / step) + 1/2, -top, top)
+        output = level * <x, level> / <level, level>
+    """
+
+    draws = False
+
+    def __init__(self, bits: str | int) -> None:
+        if not str(bits).isdecimal() or not 1 <= int(bits) <= 8:
+            raise InputError(f"bits takes 1 to 8, as in bits:2, not {str(bits)!r}")
+        self.bits = int(bits)
+
+    def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
+        codes, scales = quantise(minus(rows, base), self.bits)
+        return Packet(Entries(dequantise(codes, scales, self.bits)), (codes, scales))
+
+    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+        codes, scales = (part[i] for part in packet.parts)
+        return pack_floats(scales) + pack_integers(codes.numpy(force=True), self.bits)
+
+    def unpack(self, data: bytes, context: Context) -> Entries:
+        floats, packed = split(data, *self._lengths(context))
+        scales = unpack_floats(floats, context.dtype, count_blocks(context.size))
+        codes = torch.from_numpy(unpack_integers(packed, self.bits, context.size, "uint8"))
+        return Entries(dequantise(codes[None], scales[None], self.bits))
+
+    def max_bytes(self, context: Context) -> int:
+        return sum(self._lengths(context))
+
+    def delta(self, context: Context) -> float:
+        # The output projects x on levels with its signs and its order. In n dimensions their cosine is at least 1 / √n.
+        return 1 / min(BLOCK, context.size)
+
+    def _lengths(self, context: Context) -> tuple[int, int]:
+        return count_blocks(context.size) * context.dtype.itemsize, bytes_for(self.bits * context.size)
+
+    def __str__(self) -> str:
+        return f"bits:{self.bits}"
