@@ -6,6 +6,7 @@ from thinwire.errors import InputError, RunError
 from thinwire.exchange.gossip import CompressedGossip
 from thinwire.exchange.network import Network
 from thinwire.exchange.uplink import Uplink
+from thinwire.frontends.gossip import Gossip
 from thinwire.frontends.optimizer import Optimizer
 from thinwire.frontends.run import Result, run
 from thinwire.graphs.conditions import Conditions
@@ -27,6 +28,8 @@ from thinwire.methods import (
     DetCGD2,
     DetMARINA,
     DoCoM,
+    FedAvg,
+    LocalGossip,
     MoTEF,
 )
 from thinwire.methods.base import Method, State

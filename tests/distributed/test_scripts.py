@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from distributed import rank_script
-from support import ROOT, finish, start_rank, torchrun, wait_for
+from support import ROOT, start_rank, wait_for
 
 from thinwire.testing.processes import require_same_metrics
 
@@ -34,27 +34,3 @@ def test_run_and_optimizer_on_real_processes(tmp_path, monkeypatch):
         torch.testing.assert_close(
             found["loops"][name], expected, **tolerance, msg=lambda text, name=name: f"{name}: {text}"
         )
-
-
-def test_the_own_loop_example_under_torchrun():
-    output = finish(torchrun(2, ROOT / "examples" / "own_loop.py"))
-    assert float(output.split("test accuracy ")[1].partition("%")[0]) > 90
-
-
-def test_the_text_example_trains_only_its_last_layer(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "a", "film", "book"]
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
-    base = transformers.BertModel(transformers.BertConfig(vocab_size=len(words), initializer_range=0.2, **sizes))
-    base.save_pretrained(tmp_path / "base")
-    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path / "base")
-    rows = [f"a {mood} {thing},{mood}" for mood in ("good", "bad") for thing in ("film", "book")]
-    (tmp_path / "texts.csv").write_text("\n".join(["text,label", *rows * 20]))
-    options = ["--model", tmp_path / "base", "--steps", 80, "--lr", 0.01, "--out", tmp_path / "tuned"]
-    output = finish(torchrun(2, ROOT / "examples" / "finetune_text.py", tmp_path / "texts.csv", *options))
-    assert "test accuracy 100.0%" in output
-    layers = zip(
-        base.encoder.layer, transformers.BertModel.from_pretrained(tmp_path / "tuned").encoder.layer, strict=True
-    )
-    assert [torch.equal(old.output.dense.weight, new.output.dense.weight) for old, new in layers] == [True, False]

@@ -1,20 +1,23 @@
 """What a training loop may use that would spoil a method's steps, with no sign of it in the gradients."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.errors import InputError
 
+INSTEAD = "Or keep your loop and your optimizer, and add thinwire.Gossip"
 SCALED = (
     "GradScaler does not work with a closure: it can neither unscale the gradient nor skip the step at every site. "
-    "Use autocast with bfloat16, which needs no scaler"
+    f"Use autocast with bfloat16, which needs no scaler. {INSTEAD}"
 )
 
 
@@ -24,7 +27,24 @@ def refuse_ddp(module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         if not ours.isdisjoint(module.parameters()):
             raise InputError(
                 "the model is wrapped in DistributedDataParallel, which sends whole gradients to all ranks at every "
-                "step. Remove the wrapper: the method does the communication"
+                "step. Remove the wrapper: the method does the communication. For sites that are DDP jobs of their "
+                "own, use thinwire.Gossip with group="
+            )
+
+
+def refuse_ddp_beyond(ranks: list[int], optimizer: torch.optim.Optimizer) -> None:
+    """A module does not know what wraps it, so this looks through all objects."""
+    ours = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    gc.collect()
+    for wrapper in (found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)):
+        theirs = sorted(dist.get_process_group_ranks(wrapper.process_group))
+        if theirs != ranks and not ours.isdisjoint(wrapper.parameters()):
+            raise InputError(
+                f"the model is wrapped in DistributedDataParallel over the ranks {theirs}, which sends whole gradients "
+                f"among them at every step, but this site is {ranks}. Remove the wrapper, or keep a framework from "
+                "adding it. If a site has several ranks, give their group both to DDP and to Gossip"
             )
 
 

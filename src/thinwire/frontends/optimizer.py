@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from thinwire import kernels
@@ -15,8 +14,8 @@ from thinwire.compressors import Compressor, Context
 from thinwire.errors import InputError, RunError
 from thinwire.exchange.network import Network
 from thinwire.frontends.groups import Groups, group_defaults
-from thinwire.frontends.loop_faults import SCALED, refuse_ddp, watched
-from thinwire.graphs.graph import Graph
+from thinwire.frontends.loop_faults import INSTEAD, SCALED, refuse_ddp, watched
+from thinwire.frontends.ranks import graph_over, meet
 from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for, value_for
 from thinwire.objectives.closure import Closure, ClosureObjective
@@ -30,8 +29,6 @@ from thinwire.training.run import remedy
 from thinwire.training.settings import require_agreement
 from thinwire.training.stepper import CHECK_EVERY, Stepper
 from thinwire.training.summary import describe_method
-from thinwire.transport.collectives import Collectives
-from thinwire.transport.gloo import connect
 
 log = logging.getLogger("thinwire")
 
@@ -66,20 +63,14 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         _require_suited(model, method)
         super().__init__(model.parameters() if params is None else params, group_defaults(method))
-        is_alone = getattr(graph, "agents", None) == 1 and not (dist.is_available() and dist.is_initialized())
-        self._model, self._team = model, Collectives(None if is_alone else connect(timeout))
+        self._model, self._team = model, meet(graph, timeout)
         kernels.share_threads()
         with self._team.barrier():
             for module in model.modules():
                 refuse_ddp(module, self)
             self._layout = self._trained_parameters()
-            if not isinstance(graph, Graph) and (graph is not None or self._team.size == 1):
-                graph = Graph("ring" if graph is None else graph, self._team.size, seed=seed)
-            if graph and graph.agents != self._team.size:
-                raise InputError(
-                    f"the graph has {graph.agents} agents, but there are {self._team.size} processes. Start one per "
-                    "agent with torchrun, or simulate them with thinwire.run"
-                )
+            if graph is not None or self._team.size == 1:
+                graph = graph_over(graph, self._team.size, seed)
         self._described: dict[str, Any] = {
             "method": describe_method(method),
             "seed": seed,
@@ -213,7 +204,7 @@ class Optimizer(torch.optim.Optimizer):
             del self.grad_scale, self.found_inf  # type: ignore[attr-defined]
             raise InputError(SCALED)
         if closure is None:
-            raise InputError("step needs a closure that computes the loss on this step's batch and calls backward()")
+            raise InputError(f"step needs a closure that computes this step's loss and calls backward(). {INSTEAD}")
         if self._is_midway:
             raise RunError("the last step failed halfway, so the ranks are out of step. Load a saved state at each")
         for name, parameter in self._frozen.items():

@@ -113,7 +113,7 @@ class ClosureObjective(Objective):
         if any(survived.values()):
             raise InputError(
                 "gradients were accumulated before step(closure), but this method needs them at other weights too. "
-                "Go through all of the step's batches inside the closure, or use choco-sgd or dsgd"
+                "Go through all of the step's batches inside the closure, or use choco-sgd, dsgd or thinwire.Gossip"
             )
 
     def _rewind(self) -> None:

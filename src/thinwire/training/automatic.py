@@ -1,11 +1,13 @@
 """Settings that `Method.prepare` works out. A resumed run keeps their values, whatever the rules have become."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
 from thinwire.methods.base import Method
 from thinwire.methods.schedule import Schedule
+
+M = TypeVar("M", bound=Method)
 
 
 def automatic_values(given: Method, prepared: Method) -> dict[str, Any]:
@@ -14,7 +16,7 @@ def automatic_values(given: Method, prepared: Method) -> dict[str, Any]:
     return {key: values[key] for key in _left_open(given) if _can_be_pinned(getattr(prepared, key))}
 
 
-def pinned(method: Method, saved: dict[str, Any]) -> Method:
+def pinned(method: M, saved: dict[str, Any]) -> M:
     """The unprepared method with the `automatic_values` of an earlier run, for the settings that it leaves open."""
     kinds: dict[str, Any] = {key: field.annotation for key, field in type(method).model_fields.items()}
     values = {key: TypeAdapter(kinds[key]).validate_python(saved[key]) for key in _left_open(method) if key in saved}

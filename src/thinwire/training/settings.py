@@ -14,6 +14,7 @@ from thinwire.transport.collectives import Collectives
 
 WORST = ("loss", "grad_norm", "accuracy", "test_accuracy")
 Seed = Annotated[StrictInt, Field(ge=0, lt=2**63)]
+Timeout = Annotated[float, Field(gt=0, le=1e6)]
 
 
 class RunSettings(Settings):
@@ -31,7 +32,7 @@ class RunSettings(Settings):
     mean_model: bool = True
     average_gradient: bool = False
     output: Literal["last", "random"] = "last"
-    timeout: float = Field(default=300.0, gt=0, le=1e6)
+    timeout: Timeout = 300.0
 
     def interval(self, steps: int) -> int:
         """The steps between evaluations."""

@@ -8,7 +8,7 @@ import struct
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -169,14 +169,20 @@ class Gloo(Transport):
         return f"{_ranks(silent)} died, or did not answer within {self.timeout:g} s"
 
 
-def connect(timeout: float) -> Transport:
-    """To the processes that this one was started with, by `--processes`, `torchrun` or a script's own group."""
+def connect(timeout: float, among: Sequence[int] | None = None) -> Transport:
+    """To the processes that this one was started with, by `--processes`, `torchrun` or a script's own group.
+
+    In a script's group, some ranks may connect `among` themselves, and are then numbered from 0.
+    """
     grouped = dist.is_available() and dist.is_initialized()
     size = dist.get_world_size() if grouped else int(os.environ.get("WORLD_SIZE", 1))
-    if size == 1:
+    ranks = among or range(size)
+    if len(ranks) == 1:
         return Transport()
     if grouped:
-        return Gloo(dist.distributed_c10d._get_default_store(), dist.get_rank(), size, timeout)
+        store = dist.distributed_c10d._get_default_store()
+        store = dist.PrefixStore(f"among {among}", store) if among else store
+        return Gloo(store, ranks.index(dist.get_rank()), len(ranks), timeout)
     return Gloo(*_store_from_environment(size, timeout), size, timeout)
 
 

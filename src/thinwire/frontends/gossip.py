@@ -1,0 +1,273 @@
+"""`LocalGossip` around a user's own optimizer, with one site per process or per group of them."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from pydantic import StrictBool
+from torch import Tensor, nn
+
+from thinwire import kernels
+from thinwire.compressors import Compressor, Context
+from thinwire.errors import InputError, RunError
+from thinwire.exchange.network import Network
+from thinwire.frontends.buckets import BUCKET
+from thinwire.frontends.loop_faults import refuse_ddp_beyond
+from thinwire.frontends.model_rounds import ModelRounds
+from thinwire.frontends.ranks import Crew, graph_over, meet
+from thinwire.frontends.step_hooks import StepHooks
+from thinwire.graphs.conditions import Conditions, Steps
+from thinwire.graphs.timetable import Timetable
+from thinwire.methods.gossip.local_gossip import LocalGossip
+from thinwire.methods.schedule import Schedule
+from thinwire.objectives.flat import require_usable, saved_buffers, trained_parameters
+from thinwire.settings import Settings
+from thinwire.training.automatic import automatic_values, pinned
+from thinwire.training.replicas import mean_buffers, start_alike, varying_buffers
+from thinwire.training.settings import Seed, Timeout, differences, require_agreement
+from thinwire.transport.collectives import Collectives
+
+log = logging.getLogger("thinwire")
+
+FORMAT = 1
+
+
+class _Options(Settings):
+    lag: Steps
+    offload: StrictBool
+    seed: Seed
+    timeout: Timeout
+
+
+class Gossip:
+    """Lets sites train one model, each with its own loop and optimizer. Every few steps, neighbours exchange a round.
+
+    Every rank must make it, and take the same number of optimizer steps.
+
+    Args:
+        model: its weights become rank 0's.
+        optimizer: any `torch.optim.Optimizer`. The parameters that it trains are exchanged.
+        graph: a `Graph` over the sites, or anything that `Graph` takes. By default a ring.
+        local_steps, compressor, consensus_step, tracking, outer_momentum: as in `LocalGossip`.
+        lag: the steps that training runs on while a round travels.
+        group: this site's process group, if it is a DDP job of its own.
+        offload: keep the links' state in host memory, though the model is on a GPU.
+        seed: for the compressor's draws.
+        timeout: the seconds after which a silent peer counts as lost.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        graph: Any = None,
+        *,
+        local_steps: int = 10,
+        compressor: Compressor | str = "bits:2",
+        consensus_step: Schedule | float | str = "auto",
+        tracking: bool = True,
+        outer_momentum: float = 0.0,
+        lag: int = 0,
+        group: Any = None,
+        offload: bool = False,
+        seed: int = 0,
+        timeout: float = 300.0,
+    ) -> None:
+        keys: dict[str, Any] = {"local_steps": local_steps, "compressor": compressor, "tracking": tracking}
+        keys |= {"consensus_step": consensus_step, "outer_momentum": outer_momentum}
+        self._given = LocalGossip(**keys, lr=Schedule(value=1.0))  # the optimizer has its own
+        self._options = _Options(lag=lag, offload=offload, seed=seed, timeout=timeout)
+        self._model, self._optimizer = model, _innermost(model, optimizer)
+        self._everyone = meet(graph, timeout)
+        self._crew = Crew(group, self._everyone, timeout)
+        kernels.share_threads()
+        with self._everyone.barrier():
+            self._trained = _trained(model, self._optimizer)
+            refuse_ddp_beyond(self._crew.ranks, self._optimizer)
+            self._graph = graph_over(graph, self._crew.sites, seed, "processes" if group is None else "groups")
+            self._method = self._prepared(self._given)
+        self._described = self._given.model_dump(mode="json", include=set(keys)) | {"lag": lag, "seed": seed}
+        self._described |= {"sites": self._crew.sites, "checksum of the graph": self._graph.checksum}
+        self._described["shape of"] = {name: list(parameter.shape) for name, parameter in self._trained.items()}
+        require_agreement(self._described, self._everyone)
+        start_alike(model, self._everyone)
+        self._step, self._has_stepped, self._is_corrected = 0, False, False
+        self._tensors: dict[str, list[Tensor]] = {}
+        """The method's X, C and A, once training has begun. They are on the model's devices."""
+        self._rounds: ModelRounds | None = None
+        if self._crew.sites > 1 or outer_momentum:
+            StepHooks(self._optimizer, self._before_step, self._correct, self._after_step)
+
+    @property
+    def bytes_sent(self) -> int:
+        """The payload of this rank's rounds."""
+        return self._rounds.bytes_sent if self._rounds else 0
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Every model becomes the mean model. Every rank must call this, and training may go on after it."""
+        if self._crew.sites == 1 or not self._tensors:
+            return
+        if self._rounds and (team := self._crew.team):
+            with _naming_uneven_steps():
+                self._rounds.move_to_mean()
+                buffers = varying_buffers(self._model, team)
+                buffers.load(mean_buffers(buffers, buffers.flatten(torch.float64)[None], team.size, team))
+        for tensor in self._own_model().values():
+            self._crew.share(tensor)
+
+    @torch.no_grad()
+    def state_dict(self) -> dict[str, Any]:
+        """This site's state, with its trained weights and buffers. Like PyTorch's, it refers to live tensors."""
+        return {
+            "format": FORMAT,
+            "step": self._step,
+            "site": self._crew.site,
+            "settings": json.dumps(self._described),
+            "automatic": automatic_values(self._given, self._method),
+            "model": {name: tensor.detach() for name, tensor in self._own_model().items()},
+            "tracker": {name: tensors for name, tensors in self._tensors.items() if name != "x" and self._step},
+            "rounds": self._rounds and self._rounds.state_dict(),
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Every rank must call this, with what its site's first rank saved. Load the optimizer's own state too."""
+        with self._everyone.barrier():
+            self._require_ours(saved)
+            if len(steps := set(self._everyone.gather(saved["step"]))) > 1:
+                raise InputError(f"the sites' states are from the steps {sorted(steps)}. All must load the same step")
+        if self._rounds:
+            self._rounds.settle()
+        for name, tensor in self._own_model().items():
+            tensor.copy_(saved["model"][name])
+        self._method = self._prepared(pinned(self._given, saved["automatic"]))
+        self._step, self._tensors, self._rounds = saved["step"], {}, None
+        if self._step:
+            self._start()
+        for name, tensors in saved["tracker"].items():
+            for ours, theirs in zip(self._tensors[name], tensors, strict=True):
+                ours.copy_(theirs)
+        if self._rounds:
+            self._rounds.load_state_dict(saved["rounds"], self._step)
+
+    def _before_step(self) -> None:
+        self._is_corrected = False
+        if not self._has_stepped:  # by now a framework has put on its wrappers
+            with self._everyone.barrier():
+                refuse_ddp_beyond(self._crew.ranks, self._optimizer)
+            self._has_stepped = True
+        if not self._tensors:
+            if changed := start_alike(self._model, self._everyone, only_if_weights_differ=True):
+                log.warning("the sites' weights have come to differ, as in %r, so all start from rank 0's", changed[0])
+            self._start()
+
+    def _correct(self) -> None:
+        if not self._method.tracking:
+            return
+        if self._is_corrected:
+            raise InputError("tracking needs one gradient a step, and this optimizer takes more. Set tracking=False")
+        self._is_corrected = True
+        for x, c, a in zip(*(self._tensors[name] for name in "xca"), strict=True):
+            if x.grad is not None and x.grad.is_sparse:
+                raise InputError("tracking would make sparse gradients dense. Set tracking=False, or sparse=False")
+            self._method.correct(torch.zeros_like(c) if x.grad is None else x.grad, c, a)
+
+    def _after_step(self) -> None:
+        self._step += 1
+        t, every, lag = self._step, self._method.local_steps, self._options.lag
+        sends, is_due = t % every == 0, t > lag and (t - lag) % every == 0
+        if sends:
+            self._refuse_new_parameters()
+        with _naming_uneven_steps():
+            if self._rounds and sends:
+                self._rounds.send(t)
+            if self._rounds and is_due:
+                self._rounds.pull(t)
+        if sends or is_due:
+            for tensor in (*self._tensors["x"], *self._tensors.get("c", ())):
+                self._crew.share(tensor)
+
+    def _start(self) -> None:
+        """Not before the first step, as frameworks move a model to its device late."""
+        weights = list(self._trained.values())
+        self._tensors = {"x": weights}
+        for name in "ca" if self._method.tracking else ():
+            self._tensors[name] = [torch.zeros_like(x, dtype=self._context().dtype) for x in weights]
+        if team := self._crew.team:
+            device = torch.device("cpu") if self._options.offload else weights[0].device
+            self._rounds = ModelRounds(self._method, self._network(team, device), self._tensors)
+
+    def _prepared(self, method: LocalGossip) -> LocalGossip:
+        unused: Any = None
+        method = method.model_copy(update={"tracking": method.tracking and self._crew.sites > 1})
+        return method.prepare(unused, unused, self._network(Collectives(), torch.device("cpu")))
+
+    def _network(self, team: Collectives, device: torch.device) -> Network:
+        """With copies on each link, which take less memory than a running sum where neighbours are few."""
+        timetable = Timetable(Conditions(delay=self._options.lag), self._graph, self._options.seed)
+        return Network(self._graph.agents, self._graph, self._context(), device, self._options.seed, team, timetable)
+
+    def _context(self) -> Context:
+        weights = self._trained.values()
+        dtype = torch.float64 if any(x.dtype == torch.float64 for x in weights) else torch.float32
+        whole = Context(tuple(tuple(x.shape) for x in weights), dtype)
+        return whole if whole.size <= BUCKET else Context(((BUCKET,),), dtype)
+
+    def _own_model(self) -> dict[str, Tensor]:
+        return self._trained | saved_buffers(self._model).tensors
+
+    def _require_ours(self, saved: dict[str, Any]) -> None:
+        if not 1 <= saved.get("format", 0) <= FORMAT or "site" not in saved:
+            raise InputError("this state was not saved by a Gossip, or by one of a newer thinwire")
+        for key, before, now in differences(json.loads(saved["settings"]), self._described):
+            raise InputError(f"cannot load this state: {key} was {before!r} and is now {now!r}")
+        if saved["site"] != self._crew.site:
+            raise InputError(f"site {self._crew.site} was given site {saved['site']}'s state. Each must load its own")
+        if saved["step"] and self._crew.team and saved["rounds"] is None:
+            raise InputError("this state lacks the links. Load the one that the site's first rank saved")
+
+    def _refuse_new_parameters(self) -> None:
+        if _optimized(self._optimizer) - set(self._trained.values()):
+            raise InputError(
+                "a parameter was unfrozen, or added to the optimizer, after the Gossip was made, so neighbours hold "
+                "no copy of it. Make the Gossip with all of them trainable, and freeze some then"
+            )
+
+
+def _innermost(model: nn.Module, optimizer: Any) -> torch.optim.Optimizer:
+    """Accelerate and Lightning wrap an optimizer, and hooks on their wrappers never run."""
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError("Gossip takes the model, then its optimizer, such as torch.optim.AdamW(model.parameters())")
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = inner
+    return optimizer
+
+
+def _optimized(optimizer: torch.optim.Optimizer) -> set[Tensor]:
+    return {parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad}
+
+
+def _trained(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    require_usable(model.parameters(), "the model")
+    optimized, trainable = _optimized(optimizer), trained_parameters(model).tensors
+    if not optimized or optimized - set(trainable.values()):
+        raise InputError("the optimizer must train parameters of this model, and no others")
+    if any(hasattr(parameter, "device_mesh") for parameter in optimized):
+        raise InputError("the model is sharded, as by FSDP, and each rank needs all of it. Use DDP within a site")
+    if left := [name for name, parameter in trainable.items() if parameter not in optimized]:
+        log.warning("%r is trainable but not in the optimizer, so this Gossip leaves it out", left[0])
+    return {name: parameter for name, parameter in trainable.items() if parameter in optimized}
+
+
+@contextmanager
+def _naming_uneven_steps() -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        if error.known_to_all:
+            error.args = (f"{error}. This also happens if sites take different numbers of optimizer steps",)
+        raise

@@ -1,0 +1,71 @@
+"""The rounds of `LocalGossip` on a model's own tensors, a bucket at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from thinwire.errors import RunError
+from thinwire.exchange.network import Network
+from thinwire.exchange.wire import NO_FAULT
+from thinwire.frontends.buckets import make_buckets
+from thinwire.methods.base import State
+from thinwire.methods.gossip.local_gossip import LocalGossip
+from thinwire.training import state
+
+
+class ModelRounds:
+    """Each bucket has a state of the method. Of that, what `tensors` holds by name is copied in only for a call."""
+
+    def __init__(self, method: LocalGossip, network: Network, tensors: dict[str, list[Tensor]]) -> None:
+        self._method, self._network, self._tensors = method, network, tensors
+        self._buckets, self._states = make_buckets([tensor.numel() for tensor in tensors["x"]]), list[State]()
+        for bucket in self._buckets:
+            s = method.start(bucket.read(tensors["x"], network.context.dtype, network.wire.device), network)
+            self._states.append(State(**{name: part for name, part in vars(s).items() if name not in tensors}))
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._network.wire.bytes_sent
+
+    def send(self, t: int) -> None:
+        self._network.begin(t)
+        for s in self._each("x", "a"):
+            self._method.send(s)
+        if int(self._network.wire.faults) < NO_FAULT:
+            raise RunError(f"this site's weights or gradients are not finite at step {t}. Lower the learning rate")
+
+    def pull(self, t: int) -> None:
+        self._network.begin(t)
+        for s in self._each("x", "c"):
+            self._method.pull(s, t)
+
+    def move_to_mean(self) -> None:
+        """A round under way still applies when it is due, and keeps the mean as any other does."""
+        self._network.wire.settle()
+        team = self._network.team
+        for s in self._each("x"):
+            mean = team.reduce(s.x / team.size)
+            if self._method.outer_momentum:  # which must not take this for a move to repeat
+                s.s += mean - s.x
+            s.x = mean
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"links": self._network.state_dict(), "buckets": state.flatten(self._states)}
+
+    def load_state_dict(self, saved: dict[str, Any], t: int) -> None:
+        self._network.load_state_dict(saved["links"] | {"step": t})
+        for name, rows in state.flatten(self._states).items():
+            rows.copy_(saved["buckets"][name])
+
+    def settle(self) -> None:
+        self._network.wire.settle()
+
+    def _each(self, *names: str) -> Iterator[State]:
+        held = {name: tensors for name, tensors in self._tensors.items() if name in names}
+        dtype, device = self._network.context.dtype, self._network.wire.device
+        for bucket, s in zip(self._buckets, self._states, strict=True):
+            vars(s).update({name: bucket.read(tensors, dtype, device) for name, tensors in held.items()})
+            yield s
+            for name, tensors in held.items():
+                bucket.write(tensors, vars(s).pop(name))

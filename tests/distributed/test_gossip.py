@@ -1,0 +1,132 @@
+"""`tw.Gossip` on three processes, against the simulator."""
+
+import sys
+
+import pytest
+import torch
+from distributed import gossip_loops
+from distributed.gossip_loops import CASES, LR, STEPS, make_model, shard
+from support import make_stage, start_rank, start_run, wait_for
+from torch.nn.functional import cross_entropy
+
+import thinwire as tw
+
+CLOSE = {"rtol": 1e-9, "atol": 1e-12}
+
+
+def on_three_ranks(folder, *scenarios, **environment):
+    command = [sys.executable, gossip_loops.__file__, folder, *scenarios]
+    for status, errors in wait_for([start_rank(command, r, 3, folder / "store", **environment) for r in range(3)]):
+        assert status == 0, errors
+    return [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(3)]
+
+
+def simulated(case, model=None, shards=None):
+    local, keys = CASES[case][0], dict(CASES[case][1])
+    conditions = tw.Conditions(delay=keys.pop("lag", 0))
+    problem = tw.Problem(model or make_model(), cross_entropy, shards or [shard(site) for site in range(3)])
+    method = tw.LocalGossip(lr=LR, local=local, weight_decay=0.1, batch_size="full", **keys)
+    run = start_run(method, make_stage(problem, "path", conditions=conditions, steps=STEPS))
+    while not run.is_over:
+        run.advance()
+    return run
+
+
+def require_the_simulators(ranks, name):
+    run = simulated(name.partition(",")[0])
+    found = [rank["exact"][name] for rank in ranks]
+    torch.testing.assert_close(torch.stack([site["own"] for site in found]), run.x, **CLOSE)
+    assert sum(site["bytes"] for site in found) == run.counts()["bytes"]
+    for site in found:
+        torch.testing.assert_close(site["mean"], run.model().state_dict(), **CLOSE)
+
+
+def test_sites_equal_the_simulator_and_resume_exactly(tmp_path):
+    ranks = on_three_ranks(tmp_path, "exact")
+    for name in ranks[0]["exact"]:
+        if "resumed" not in name:
+            require_the_simulators(ranks, name)
+        elif "buckets" not in name:
+            for rank in ranks:
+                torch.testing.assert_close(rank["exact"][name], rank["exact"][name.partition(",")[0]], rtol=0, atol=0)
+    require_the_simulators(ranks, "lag, in buckets, resumed at 7")
+
+
+def require_loops_alike(ranks):
+    expected = simulated("defaults").x
+    for site, found in enumerate(rank["loops"] for rank in ranks):
+        for name, same in found["the same"].items():
+            torch.testing.assert_close(same["own"], expected[site], **CLOSE, msg=lambda text, n=name: f"{n}: {text}")
+        torch.testing.assert_close(found["overflow"], found["skipped"], rtol=0, atol=0)
+        assert found["overflow, tracking"]["own"].isfinite().all()
+        assert found["overflow, tracking"]["bytes"] == found["the same"]["scaler"]["bytes"]
+        for name in ("autocast", "bfloat16"):
+            torch.testing.assert_close(found[name]["mean"], ranks[0]["loops"][name]["mean"], rtol=0, atol=0)
+            gap = (found[name]["own"] - ranks[1]["loops"][name]["own"]).norm() / found[name]["own"].norm()
+            assert found[name]["loss"] < 0.5
+            assert gap < 0.05
+
+
+def test_the_loop_stays_as_it_is(tmp_path):
+    require_loops_alike(on_three_ranks(tmp_path, "loops"))
+
+
+def require_groups_alike(ranks):
+    pooled = tuple(map(torch.cat, zip(shard(0), shard(2), strict=True)))
+    model = make_model()
+    model.image.eval()
+    run = simulated("lag", model, [pooled, shard(1)])
+    for rank, found in enumerate(ranks):
+        torch.testing.assert_close(found["groups"]["own"], run.x[rank % 2], **CLOSE)
+        torch.testing.assert_close(found["groups"]["mean"], run.model().state_dict(), **CLOSE)
+    assert [found["groups"]["bytes"] for found in ranks] == [run.counts()["bytes"] / 2] * 2 + [0]
+
+
+def test_a_site_may_be_a_ddp_job(tmp_path):
+    require_groups_alike(on_three_ranks(tmp_path, "groups"))
+
+
+def test_refusals(tmp_path):
+    for found in on_three_ranks(tmp_path, "refusals"):
+        for words, message in found["refusals"].items():
+            assert words in str(message)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("loop", [gossip_loops.plain_steps, gossip_loops.with_closure])
+def test_one_site_changes_no_bit(loop, dtype):
+    def train(with_gossip):
+        model = make_model(dtype=dtype)
+        optimizer = torch.optim.AdamW(model.parameters())
+        gossip = with_gossip and tw.Gossip(model, optimizer, tw.ring(1), local_steps=2)
+        loop(model, optimizer)
+        if gossip:
+            gossip.load_state_dict(gossip.state_dict())
+            gossip.finish()
+        return model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state()
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+def test_one_site_keeps_its_outer_momentum():
+    found = gossip_loops.trained("lag")["own"]
+    torch.testing.assert_close(found, simulated("lag", shards=[shard(0)]).x[0], **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"lag": -1}, "lag must be"),
+        ({"local_steps": 0}, "local_steps must be"),
+        ({"compressor": "bits:9"}, "bits takes 1 to 8"),
+        ({"compressor": "top-k:100000"}, "compressor: "),
+        ({"graph": tw.ring(2)}, "the graph has 2 agents, but there are 1 processes"),
+        ({"group": [0]}, "own process group"),
+        ({"optimizer": torch.optim.SGD(make_model().parameters())}, "parameters of this model"),
+        ({"optimizer": tw.DoCoM(lr=0.1)}, "the model, then its optimizer"),
+    ],
+)
+def test_bad_arguments(keys, message):
+    model = make_model()
+    with pytest.raises(tw.InputError, match=message):
+        tw.Gossip(model, **{"optimizer": torch.optim.SGD(model.parameters())} | keys)
