@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import sys
+import time
 from contextlib import nullcontext
 from unittest.mock import patch
 
@@ -160,6 +161,10 @@ class Subclass(torch.optim.AdamW):
         return super().step(closure)
 
 
+def fused(parameters):
+    return torch.optim.AdamW(parameters, LR, weight_decay=0.1, fused=True)
+
+
 def with_optimizer(make, loop=plain_steps):
     model = make_model().to(DEVICE)
     gossip = tw.Gossip(model, optimizer := make(model.parameters()), "path", **CASES["defaults"][1])
@@ -186,7 +191,7 @@ def loops():
         "closure": trained(loop=with_closure),
         "accumulation": trained(loop=accumulating),
         "scaler": trained(loop=scaled),
-        "fused": with_optimizer(lambda p: torch.optim.AdamW(p, LR, weight_decay=0.1, fused=True), scaled),
+        "fused": with_optimizer(fused, scaled),
         "subclass": with_optimizer(lambda p: Subclass(p, LR, weight_decay=0.1)),
         "compiled": trained(loop=compiled),
     }
@@ -194,10 +199,51 @@ def loops():
         "the same": same,
         "overflow": trained("no tracking", lambda *parts: scaled(*parts, overflow_at=(1, 3))),
         "overflow, tracking": trained(loop=lambda *parts: scaled(*parts, overflow_at=(1, 2))),
+        "overflow, fused": with_optimizer(fused, lambda *parts: scaled(*parts, overflow_at=(1, 2))),
         "skipped": trained("no tracking", skipping),
         "autocast": in_bfloat16(False),
         "bfloat16": in_bfloat16(True),
     }
+
+
+def surprises():
+    def two_optimizers():
+        model = make_model()
+        first, second = (torch.optim.SGD(part.parameters(), LR) for part in (model.first, model.head))
+        for optimizer in (first, second):
+            tw.Gossip(model, optimizer)
+        plain_steps(model, first, 2)
+        second.step()
+        return model.first.weight.detach()
+
+    def without_steps():
+        model, _, gossip = set_up()
+        nn.init.constant_(model.head.weight, RANK)
+        gossip.finish()
+        return weights(model)
+
+    def finished_early():
+        model = make_model()
+        gossip = tw.Gossip(model, optimizer := torch.optim.SGD(model.parameters(), LR), "path", local_steps=4, lag=2)
+        plain_steps(model, optimizer, 4)
+        gossip.finish()
+        optimizer.param_groups[0]["lr"] = 0
+        plain_steps(model, optimizer, 3)
+        return weights(model)
+
+    def replaced():
+        model, optimizer, old = set_up()
+        new = tw.Gossip(model, optimizer, "path")
+        plain_steps(model, optimizer)
+        return old.bytes_sent, new.bytes_sent
+
+    found = {work.__name__: work() for work in (two_optimizers, without_steps, finished_early, replaced)}
+    # The script ends while a round travels, which the slow rank 1 must still get.
+    model, optimizer, _ = set_up("lag")
+    plain_steps(model, optimizer, 2)
+    time.sleep(3 * (RANK == 1))
+    plain_steps(model, optimizer, 1 + 2 * (RANK == 1))
+    return found
 
 
 def message_of(work):
@@ -221,6 +267,12 @@ def refusals():
         gossip = set_up()[2]
         set_up(case)[2].load_state_dict(gossip.state_dict() | change)
 
+    def spoil():
+        model, optimizer, gossip = set_up()
+        plain_steps(model, optimizer, 1)
+        nn.init.constant_(model.head.bias, torch.nan if RANK == 1 else 0)
+        gossip.finish()
+
     def sparse():
         model = nn.Embedding(3, 2, sparse=True)
         tw.Gossip(model, optimizer := torch.optim.SparseAdam(model.parameters()))
@@ -238,6 +290,7 @@ def refusals():
         "outer_momentum was 0.0 and is now 0.4": lambda: load({}, "lag"),
         "one gradient a step": lambda: with_optimizer(torch.optim.LBFGS, with_closure),
         "sparse gradients": sparse,
+        "rank 1's weights are not finite": spoil,
     }
     found = {words: message_of(work) for words, work in found.items()}
     dist.destroy_process_group()

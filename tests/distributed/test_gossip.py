@@ -58,7 +58,7 @@ def require_loops_alike(ranks):
         for name, same in found["the same"].items():
             torch.testing.assert_close(same["own"], expected[site], **CLOSE, msg=lambda text, n=name: f"{n}: {text}")
         torch.testing.assert_close(found["overflow"], found["skipped"], rtol=0, atol=0)
-        assert found["overflow, tracking"]["own"].isfinite().all()
+        torch.testing.assert_close(found["overflow, fused"], found["overflow, tracking"], **CLOSE)
         assert found["overflow, tracking"]["bytes"] == found["the same"]["scaler"]["bytes"]
         for name in ("autocast", "bfloat16"):
             torch.testing.assert_close(found[name]["mean"], ranks[0]["loops"][name]["mean"], rtol=0, atol=0)
@@ -86,10 +86,30 @@ def test_a_site_may_be_a_ddp_job(tmp_path):
     require_groups_alike(on_three_ranks(tmp_path, "groups"))
 
 
-def test_refusals(tmp_path):
-    for found in on_three_ranks(tmp_path, "refusals"):
+def test_refusals_and_unusual_scripts(tmp_path):
+    ranks = on_three_ranks(tmp_path, "refusals", "surprises")
+    for found in ranks:
         for words, message in found["refusals"].items():
             assert words in str(message)
+    first, second = (rank["surprises"] for rank in ranks[:2])
+    assert not torch.equal(first["two_optimizers"], second["two_optimizers"])  # local steps were not undone
+    assert torch.equal(first["without_steps"], second["without_steps"])
+    assert torch.equal(first["finished_early"], second["finished_early"])
+    assert first["replaced"][0] == 0 < first["replaced"][1]
+
+
+def test_a_count_is_refused_where_it_would_hold_for_each_bucket(monkeypatch):
+    monkeypatch.setattr("thinwire.frontends.gossip.BUCKET", 512)
+    gossip_loops.set_up(compressor="top-k:1%,per-tensor")
+    with pytest.raises(tw.InputError, match="a share, such as"):
+        gossip_loops.set_up(compressor="top-k:10,per-tensor")
+
+
+def test_a_lag_that_leaves_rounds_out_is_reported(caplog):
+    gossip_loops.set_up(lag=2)
+    assert not caplog.text
+    gossip_loops.set_up(lag=3)
+    assert "some are left out" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -44,7 +44,7 @@ RANGES: dict[Role, tuple[float, float, float]] = {
     "gradient_weight": (1 / 20, 100, 1.0),
 }
 """The least and the largest multiple of a setting to try, and its limit."""
-LEVEL = re.compile(r"(?<=-k:)[\d.]+%?|(?<=qsgd:)\d+")
+LEVEL = re.compile(r"(?<=-k:)[\d.]+%?|(?<=qsgd:)\d+|(?<=^bits:)\d+")
 
 
 def tune_experiment(
@@ -120,10 +120,8 @@ class Search:
         method = stage.prepare(make_method(table, folder))
         self.label, self.trials = method.label or method.name, list[Trial]()
         self._start, self._space = _space(method, compression)
-        self._compressor_key, self._compressor = (
-            name_for(method, "compressor"),
-            str(value_for(method, "compressor")),
-        )
+        self._compressor_key = name_for(method, "compressor")
+        self._compressor = str(value_for(method, "compressor"))
 
     @property
     def best(self) -> Trial | None:
@@ -203,7 +201,7 @@ def _space(method: Method, compression: bool) -> tuple[dict[str, Any], dict[str,
             start[key] = schedule.value
             space[key] = between(schedule.value * down, min(schedule.value * up, highest), log=True)
     level = LEVEL.search(name := str(value_for(method, "compressor")))
-    if compression and level and name.startswith("qsgd"):
+    if compression and level and name.startswith(("qsgd", "bits")):
         start["bits"], space["bits"] = min(int(level[0]), 8), optuna.distributions.IntDistribution(1, 8)
     elif compression and level:
         start["percent"] = float(level[0][:-1]) if level[0].endswith("%") else 5.0

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from thinwire import kernels
 from thinwire.compressors import Compressor, Context
+from thinwire.compressors.count import Count
 from thinwire.errors import InputError, RunError
 from thinwire.exchange.network import Network
 from thinwire.frontends.buckets import BUCKET
 from thinwire.frontends.loop_faults import refuse_ddp_beyond
 from thinwire.frontends.model_rounds import ModelRounds
 from thinwire.frontends.ranks import Crew, graph_over, meet
-from thinwire.frontends.step_hooks import StepHooks
+from thinwire.frontends.step_hooks import StepHooks, innermost
 from thinwire.graphs.conditions import Conditions, Steps
 from thinwire.graphs.timetable import Timetable
 from thinwire.methods.gossip.local_gossip import LocalGossip
@@ -80,12 +81,16 @@ class Gossip:
         keys |= {"consensus_step": consensus_step, "outer_momentum": outer_momentum}
         self._given = LocalGossip(**keys, lr=Schedule(value=1.0))  # the optimizer has its own
         self._options = _Options(lag=lag, offload=offload, seed=seed, timeout=timeout)
-        self._model, self._optimizer = model, _innermost(model, optimizer)
+        if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
+            raise InputError("Gossip takes the model, then its optimizer, such as torch.optim.AdamW")
+        if lag >= local_steps:
+            log.warning("a link carries one round at a time, so with lag = %d some are left out. Lower it", lag)
+        self._model, self._optimizer = model, innermost(optimizer)
         self._everyone = meet(graph, timeout)
         self._crew = Crew(group, self._everyone, timeout)
         kernels.share_threads()
         with self._everyone.barrier():
-            self._trained = _trained(model, self._optimizer)
+            self._trained, self._others = _split_parameters(model, self._optimizer)
             refuse_ddp_beyond(self._crew.ranks, self._optimizer)
             self._graph = graph_over(graph, self._crew.sites, seed, "processes" if group is None else "groups")
             self._method = self._prepared(self._given)
@@ -93,7 +98,7 @@ class Gossip:
         self._described |= {"sites": self._crew.sites, "checksum of the graph": self._graph.checksum}
         self._described["shape of"] = {name: list(parameter.shape) for name, parameter in self._trained.items()}
         require_agreement(self._described, self._everyone)
-        start_alike(model, self._everyone)
+        start_alike(model, self._everyone, sparing=self._others)
         self._step, self._has_stepped, self._is_corrected = 0, False, False
         self._tensors: dict[str, list[Tensor]] = {}
         """The method's X, C and A, once training has begun. They are on the model's devices."""
@@ -109,14 +114,21 @@ class Gossip:
     @torch.no_grad()
     def finish(self) -> None:
         """Every model becomes the mean model. Every rank must call this, and training may go on after it."""
-        if self._crew.sites == 1 or not self._tensors:
+        if self._crew.sites == 1:
             return
+        if not self._tensors:
+            log.warning("the optimizer of this Gossip took no step, so the sites exchanged no round")
+            self._start()
+        with _naming_uneven_steps():
+            are_finite = self._everyone.gather(all(bool(x.isfinite().all()) for x in self._trained.values()))
+        if not all(are_finite):
+            raise RunError(f"rank {are_finite.index(False)}'s weights are not finite, so no model was averaged")
         if self._rounds and (team := self._crew.team):
             with _naming_uneven_steps():
-                self._rounds.move_to_mean()
+                self._rounds.move_to_mean(self._step + self._options.lag)
                 buffers = varying_buffers(self._model, team)
                 buffers.load(mean_buffers(buffers, buffers.flatten(torch.float64)[None], team.size, team))
-        for tensor in self._own_model().values():
+        for tensor in (*self._own_model().values(), *self._tensors.get("c", ())):
             self._crew.share(tensor)
 
     @torch.no_grad()
@@ -161,7 +173,7 @@ class Gossip:
                 refuse_ddp_beyond(self._crew.ranks, self._optimizer)
             self._has_stepped = True
         if not self._tensors:
-            if changed := start_alike(self._model, self._everyone, only_if_weights_differ=True):
+            if changed := start_alike(self._model, self._everyone, only_if_weights_differ=True, sparing=self._others):
                 log.warning("the sites' weights have come to differ, as in %r, so all start from rank 0's", changed[0])
             self._start()
 
@@ -204,6 +216,8 @@ class Gossip:
     def _prepared(self, method: LocalGossip) -> LocalGossip:
         unused: Any = None
         method = method.model_copy(update={"tracking": method.tracking and self._crew.sites > 1})
+        if sum(x.numel() for x in self._trained.values()) > BUCKET:
+            _require_share(method.compressor)
         return method.prepare(unused, unused, self._network(Collectives(), torch.device("cpu")))
 
     def _network(self, team: Collectives, device: torch.device) -> Network:
@@ -238,29 +252,29 @@ class Gossip:
             )
 
 
-def _innermost(model: nn.Module, optimizer: Any) -> torch.optim.Optimizer:
-    """Accelerate and Lightning wrap an optimizer, and hooks on their wrappers never run."""
-    if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError("Gossip takes the model, then its optimizer, such as torch.optim.AdamW(model.parameters())")
-    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = inner
-    return optimizer
-
-
 def _optimized(optimizer: torch.optim.Optimizer) -> set[Tensor]:
     return {parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad}
 
 
-def _trained(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+def _split_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Tensor], list[str]]:
+    """Those that the optimizer trains, and the names of those that something else may."""
     require_usable(model.parameters(), "the model")
     optimized, trainable = _optimized(optimizer), trained_parameters(model).tensors
     if not optimized or optimized - set(trainable.values()):
         raise InputError("the optimizer must train parameters of this model, and no others")
     if any(hasattr(parameter, "device_mesh") for parameter in optimized):
         raise InputError("the model is sharded, as by FSDP, and each rank needs all of it. Use DDP within a site")
-    if left := [name for name, parameter in trainable.items() if parameter not in optimized]:
-        log.warning("%r is trainable but not in the optimizer, so this Gossip leaves it out", left[0])
-    return {name: parameter for name, parameter in trainable.items() if parameter in optimized}
+    named = model.named_parameters(remove_duplicate=False)
+    if others := [name for name, parameter in named if parameter.requires_grad and parameter not in optimized]:
+        log.warning("%r is trainable but not in the optimizer, so this Gossip leaves it out", others[0])
+    return {name: parameter for name, parameter in trainable.items() if parameter in optimized}, others
+
+
+def _require_share(compressor: Any) -> None:
+    if isinstance(count := getattr(compressor, "k", None), Count) and "%" not in str(count):
+        raise InputError(f"a model this large is compressed in buckets, so give {compressor} a share, such as 1%")
+    if hasattr(compressor, "inner"):
+        _require_share(compressor.inner)
 
 
 @contextmanager

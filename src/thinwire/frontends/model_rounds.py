@@ -1,13 +1,16 @@
 """The rounds of `LocalGossip` on a model's own tensors, a bucket at a time."""
 
+import sys
+import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
 from thinwire.errors import RunError
 from thinwire.exchange.network import Network
-from thinwire.exchange.wire import NO_FAULT
+from thinwire.exchange.wire import NO_FAULT, Wire
 from thinwire.frontends.buckets import make_buckets
 from thinwire.methods.base import State
 from thinwire.methods.gossip.local_gossip import LocalGossip
@@ -23,6 +26,7 @@ class ModelRounds:
         for bucket in self._buckets:
             s = method.start(bucket.read(tensors["x"], network.context.dtype, network.wire.device), network)
             self._states.append(State(**{name: part for name, part in vars(s).items() if name not in tensors}))
+        weakref.finalize(self, _hand_in, network.wire)
 
     @property
     def bytes_sent(self) -> int:
@@ -40,9 +44,9 @@ class ModelRounds:
         for s in self._each("x", "c"):
             self._method.pull(s, t)
 
-    def move_to_mean(self) -> None:
-        """A round under way still applies when it is due, and keeps the mean as any other does."""
-        self._network.wire.settle()
+    def move_to_mean(self, t: int) -> None:
+        """A round that is due by step `t` applies first. Later it would push the equal models apart."""
+        self.pull(t)
         team = self._network.team
         for s in self._each("x"):
             mean = team.reduce(s.x / team.size)
@@ -69,3 +73,10 @@ class ModelRounds:
             yield s
             for name, tensors in held.items():
                 bucket.write(tensors, vars(s).pop(name))
+
+
+def _hand_in(wire: Wire) -> None:
+    """A script may end while its last round travels, and a slower neighbour still needs that."""
+    if not hasattr(sys, "last_value"):  # which an uncaught error leaves
+        with suppress(RunError):
+            wire.settle()

@@ -2,19 +2,22 @@
 
 import traceback
 from collections.abc import Callable
+from functools import cache, wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
+_OURS = "_thinwire_hooks"
 
 
 class StepHooks:
     """`before()` and `after()` come once a step. `on_gradients()` comes whenever new ones are ready to be used.
 
-    A step that `GradScaler` skips has no gradients, but counts, or sites would not meet for their rounds.
+    A step that `GradScaler` skips has no gradients, but counts, or sites would not meet for their rounds. An optimizer
+    has one set of these hooks: the newest.
     """
 
     def __init__(
@@ -25,33 +28,45 @@ class StepHooks:
         after: Callable[[], None],
     ) -> None:
         self._optimizer, self._before, self._on_gradients, self._after = optimizer, before, on_gradients, after
-        self._hidden: dict[Tensor, Tensor] = {}
-        # With this, GradScaler always calls `step`, and leaves the unscaling and the skipping to it.
-        vars(optimizer)["_step_supports_amp_scaling"] = True
-        optimizer.register_step_pre_hook(torch.compiler.disable(self._enter))
-        optimizer.register_step_post_hook(torch.compiler.disable(self._leave))
+        self._steps = 0
+        for handle in vars(optimizer)[_OURS]._handles if _OURS in vars(optimizer) else ():
+            handle.remove()
+        self._handles = [
+            optimizer.register_step_pre_hook(torch.compiler.disable(self._enter)),
+            optimizer.register_step_post_hook(torch.compiler.disable(self._leave)),
+        ]
+        vars(optimizer)[_OURS] = self
+        _listen_to_scalers()
+
+    def at_least_once(self, step: Callable[[], Any]) -> Any:
+        """Call what may or may not step the optimizer, and count it as a step either way."""
+        steps, result = self._steps, step()
+        if self._steps == steps:
+            with torch.no_grad():
+                self._before()
+                self._after()
+        return result
 
     @torch.no_grad()
     def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_nested():
             return None
+        self._steps += 1
         self._before()
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": self._watched(kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._watched(args[1]), *args[2:]), kwargs
-        if self._unscale():
+        # A scaler leaves it to a fused optimizer to skip the step, and to unscale.
+        if not getattr(optimizer, "found_inf", False):
+            self._unscale()
             self._on_gradients()
         return None
 
     @torch.no_grad()
     def _leave(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._is_nested():
-            return
-        for parameter, gradient in self._hidden.items():
-            parameter.grad = gradient
-        self._hidden = {}
-        self._after()
+        if not self._is_nested():
+            self._after()
 
     def _watched(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def call() -> Any:
@@ -62,25 +77,36 @@ class StepHooks:
 
         return call
 
-    def _unscale(self) -> bool:
-        """Do what a GradScaler asks, if there is one. Returns whether the gradients are to be used."""
-        asked = vars(self._optimizer)
-        if asked.get("found_inf") is None:
-            return True
-        scale, has_overflowed = asked["grad_scale"], bool(asked["found_inf"])
-        asked.update(grad_scale=None, found_inf=None)
-        gradients = {p: p.grad for group in self._optimizer.param_groups for p in group["params"] if p.grad is not None}
-        if has_overflowed:  # an optimizer passes over parameters that have no gradient
-            self._hidden = gradients
-            for parameter in gradients:
-                parameter.grad = None
-        elif scale is not None:
-            factor = float(scale.double().reciprocal().float())
-            for gradient in gradients.values():
-                gradient.mul_(factor)
-        return not has_overflowed
+    def _unscale(self) -> None:
+        if (scale := getattr(self._optimizer, "grad_scale", None)) is not None:
+            vars(self._optimizer)["grad_scale"], scale = None, float(scale)
+            for parameter in (p for group in self._optimizer.param_groups for p in group["params"]):
+                if parameter.grad is not None:
+                    parameter.grad /= scale
 
     def _is_nested(self) -> bool:
         """PyTorch runs the hooks again when a subclass calls its parent's `step`."""
         steps = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _HOOKED_STEP]
         return sum(frame.f_locals["self"] is self._optimizer for frame in steps) > 1
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """Accelerate, Lightning and methods such as SAM wrap an optimizer, and hooks on their wrappers may never run."""
+    for name in ("optimizer", "base_optimizer"):
+        if isinstance(inner := getattr(optimizer, name, None), Optimizer):
+            return innermost(inner)
+    return optimizer
+
+
+@cache
+def _listen_to_scalers() -> None:
+    """A scaler tells nobody that it has skipped a step. For optimizers without our hooks this changes nothing."""
+    step = GradScaler.step
+
+    @wraps(step)
+    def stepping(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if hooks := vars(innermost(optimizer)).get(_OURS):
+            return hooks.at_least_once(lambda: step(scaler, optimizer, *args, **kwargs))
+        return step(scaler, optimizer, *args, **kwargs)
+
+    GradScaler.step = stepping  # type: ignore[method-assign, assignment]

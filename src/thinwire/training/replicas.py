@@ -1,6 +1,7 @@
 """Several processes' copies of one model: making them alike, and their mean."""
 
 import zlib
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
@@ -44,11 +45,13 @@ def mean_buffers(buffers: Layout, rows: Tensor, agents: int, team: Collectives) 
 
 
 @torch.no_grad()
-def start_alike(module: nn.Module, team: Collectives, only_if_weights_differ: bool = False) -> list[str]:
+def start_alike(
+    module: nn.Module, team: Collectives, only_if_weights_differ: bool = False, sparing: Collection[str] = ()
+) -> list[str]:
     """Give every process rank 0's weights and buffers. Sends only the tensors that differ, and returns their names."""
     if team.size == 1:
         return []
-    tensors = {name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)}
+    tensors = {name: t for name, t in module.state_dict().items() if isinstance(t, Tensor) and name not in sparing}
     trained = {name for name, parameter in module.named_parameters() if parameter.requires_grad}
     ours = {
         name: [f"{tuple(t.shape)} {t.dtype}", name in trained, zlib.crc32(raw_bytes(t))] for name, t in tensors.items()

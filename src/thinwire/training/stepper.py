@@ -1,4 +1,4 @@
-"""One method's steps, and the state between them. Every front end drives this."""
+"""One method's steps, and the state between them. `run` and `Optimizer` both drive this."""
 
 from collections.abc import Sequence
 

@@ -30,7 +30,7 @@ HEADER = struct.Struct("<IQ")
 """A frame begins with the checksum of its stream's name, and its round."""
 INTERFACE = "GLOO_SOCKET_IFNAME"
 STORE_LOST = "rank 0, or the host that keeps the job's store, has died or cannot be reached"
-RESUME = "Start every rank again with --resume (resume=True in Python), or raise `timeout`"
+RESUME = "Start every rank again from what was saved (--resume, or resume=True in thinwire.run), or raise `timeout`"
 T = TypeVar("T")
 
 
