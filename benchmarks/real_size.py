@@ -10,6 +10,7 @@ import json
 import sys
 import time
 
+import numpy as np
 import torch
 import transformers
 from measure import peak
@@ -24,25 +25,26 @@ SETTINGS = [None, {"tracking": False}, {"tracking": False, "lag": 2}, {"tracking
 
 
 def measure(asked, keys):
-    """The peak of the host's memory and of the GPU's, in floats a parameter, and a step's CPU and wall-clock time."""
+    """The peak of the host's memory and of the GPU's, in floats a parameter, and a step's times."""
     model = transformers.AutoModelForCausalLM.from_pretrained(asked.model).to(asked.device).train()
     optimizer, unit = torch.optim.AdamW(model.parameters(), 1e-4), 4 * model.num_parameters()
     gossip = tw.Gossip(model, optimizer, tw.ring(2), local_steps=ROUND, **keys) if keys else None
 
-    def train(steps):
-        for _ in range(steps):
-            tokens = torch.randint(model.config.vocab_size, (asked.batch_size, asked.tokens), device=asked.device)
-            optimizer.zero_grad()
-            (loss := model(tokens, labels=tokens).loss).backward()
-            optimizer.step()
+    def step():
+        begin = np.array([time.process_time(), time.perf_counter()])
+        tokens = torch.randint(model.config.vocab_size, (asked.batch_size, asked.tokens), device=asked.device)
+        optimizer.zero_grad()
+        (loss := model(tokens, labels=tokens).loss).backward()
+        optimizer.step()
         loss.item()  # waits for a GPU
-        return time.process_time(), time.perf_counter()
+        return [time.process_time(), time.perf_counter()] - begin
 
-    begin, end = train(ROUND + 2), train(asked.rounds * ROUND)  # the first round loads the kernels
+    # The first round loads the kernels. Each of the others is sent in step 8 of its ten, and applied by step 10.
+    seconds = np.array([step() for _ in range(ROUND + 2 + asked.rounds * ROUND)])[ROUND + 2 :].reshape(-1, ROUND, 2)
     if gossip:
         gossip.finish()
-    seconds = [(late - early) / (asked.rounds * ROUND) for early, late in zip(begin, end, strict=True)]
-    return peak() / unit, torch.cuda.max_memory_allocated() / unit, *seconds
+    cpu, wall = seconds.mean((0, 1))
+    return peak() / unit, torch.cuda.max_memory_allocated() / unit, wall, cpu, cpu / seconds[:, :7, 0].mean()
 
 
 if __name__ == "__main__":
@@ -59,7 +61,8 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     team = Collectives(connect(300))
-    host, gpu, cpu, wall = map(max, zip(*team.gather(measure(asked, *asked.keys)), strict=True))
+    host, gpu, wall, cpu, ratio = map(max, zip(*team.gather(measure(asked, *asked.keys)), strict=True))
     if team.leads:
         memory = f"{host:.2f} floats a parameter" + f", and {gpu:.2f} on the GPU" * bool(gpu)
-        print(f"{asked.keys[0] or 'plain AdamW'}: {memory}; a step takes {wall:.3f} s, and {cpu:.3f} s of CPU time")
+        times = f"{wall:.3f} s, and {cpu:.3f} s of CPU time, which is {ratio:.2f} times that of steps with no round"
+        print(f"{asked.keys[0] or 'plain AdamW'}: {memory}; a step takes {times}")

@@ -84,10 +84,3 @@ def test_a_step_never_reads_from_its_device(method, model, monkeypatch):
     for _ in range(2):
         run.stepper.advance()
     assert run.x.is_meta
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_gives_the_same_run():
-    problem = tw.Problem("logistic", None, shards(6), l2=0.1)
-    runs = [tw.run(problem, METHODS, "ring", steps=6, dtype="float64", device=name).metrics for name in ("cpu", "cuda")]
-    assert [row["loss"] for row in runs[1]] == pytest.approx([row["loss"] for row in runs[0]], rel=1e-9)

@@ -1,13 +1,15 @@
 """A model's tensors, end to end, in rows that are small enough to copy."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, pairwise, takewhile
 
 import torch
 from torch import Tensor
 
+from thinwire.kernels.quantise import BLOCK
+
 BUCKET = 2**20
-"""Values in a row. `bits` has blocks that divide it, so it gives the same whether or not a model is cut."""
+"""The most values in a row. Rows end where the blocks of `bits` do, so that gives the same as on the whole model."""
 
 
 class Bucket:
@@ -34,4 +36,9 @@ class Bucket:
 
 
 def make_buckets(sizes: Sequence[int]) -> list[Bucket]:
-    return [Bucket(sizes, start, min(start + BUCKET, sum(sizes))) for start in range(0, sum(sizes), BUCKET)]
+    """Each is a little narrower than the last. The C allocator cannot put an aligned block in a gap of just its size,
+    so equal buckets' temporaries would each take fresh memory, and add up to several models.
+    """
+    total, widths = sum(sizes), cycle(range(BUCKET, BUCKET // 2, -BLOCK))
+    starts = takewhile(lambda start: start < total, accumulate(widths, initial=0))
+    return [Bucket(sizes, start, stop) for start, stop in pairwise([*starts, total])]
