@@ -34,6 +34,7 @@ from thinwire.transport.collectives import Collectives
 log = logging.getLogger("thinwire")
 
 FORMAT = 1
+"""Of the saved state. The widths of the buckets are part of it."""
 
 
 class _Options(Settings):
