@@ -63,8 +63,9 @@ def explain(error: ValidationError, model: type[BaseModel], table: str = "") -> 
     if fault["type"] == "value_error":
         return InputError(f"{key}: " * bool(name) + str(fault["ctx"]["error"]))
     alike = [other for other in faults if other["loc"][:1] == fault["loc"][:1]]
-    # Where a key takes several types, the value is usually of one of them, and the others' wishes only confuse.
-    alike = [other for other in alike if other["type"].startswith(("greater", "less"))] or alike
+    # A value that is out of range has one of the key's types, so to name the others would only confuse.
+    if any(other["type"].startswith(("greater", "less")) for other in alike):
+        alike = [other for other in alike if not other["type"].endswith("_type")]
     fault, wishes = alike[0], dict.fromkeys(other["msg"] for other in alike)
     wanted = " or ".join(wish.removeprefix("Input should be ") for wish in wishes)
     verb = " must be" if fault["msg"].startswith("Input should be ") else ":"

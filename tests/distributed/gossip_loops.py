@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from contextlib import nullcontext
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -238,11 +239,15 @@ def surprises():
         return old.bytes_sent, new.bytes_sent
 
     found = {work.__name__: work() for work in (two_optimizers, without_steps, finished_early, replaced)}
-    # The script ends while a round travels, which the slow rank 1 must still get.
+    # The others train on while rank 1 has yet to send its round, and end before it does. It must still get theirs.
     model, optimizer, _ = set_up("lag")
-    plain_steps(model, optimizer, 2)
-    time.sleep(3 * (RANK == 1))
-    plain_steps(model, optimizer, 1 + 2 * (RANK == 1))
+    plain_steps(model, optimizer, 2 if RANK == 1 else 4)
+    Path(sys.argv[1], f"done-{RANK}").touch()
+    if RANK == 1:
+        while len(list(Path(sys.argv[1]).glob("done-*"))) < SIZE:
+            time.sleep(0.05)
+        time.sleep(3)
+        plain_steps(model, optimizer, 3)
     return found
 
 

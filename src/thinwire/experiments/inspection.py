@@ -77,7 +77,7 @@ def _bytes_per_step(method: Method, stage: Stage) -> str:
     """Methods count no bytes themselves, so a round is taken and thrown away. Where links change, several are."""
     if first_batch := name_for(method, "first_batch"):
         method = method.model_copy(update={first_batch: method.batch_size})
-    local_steps = value_for(method, "local_steps") or 1
+    local_steps = max(1, given) if isinstance(given := value_for(method, "local_steps"), int) else 1
     run = Run(method.model_copy(update={"steps": max(method.steps or 1, local_steps)}), stage)
     before, steps = run.counts(), local_steps * (math.ceil(STEPS_AVERAGED / local_steps) if stage.timetable else 1)
     while run.step < steps and not run.is_over:
