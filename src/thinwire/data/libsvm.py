@@ -15,8 +15,9 @@ LARGEST_INDEX = 2**31 - 2
 _FORM = "A line reads LABEL INDEX:VALUE INDEX:VALUE ..."
 
 
-def looks_like_libsvm(text: str) -> bool:
-    return bool(re.search(r"^[ \t]*[-+\d.e]+[ \t]+(qid|\d+):[^\s,;:]+(\s|$)", text[:1_000_000], re.MULTILINE))
+def looks_like_libsvm(text: bytes) -> bool:
+    start = text[:1_000_000].decode(errors="ignore")  # the cut may fall inside a character
+    return bool(re.search(r"^[ \t]*[-+\d.e]+[ \t]+(qid|\d+):[^\s,;:]+(\s|$)", start, re.MULTILINE))
 
 
 def parse_libsvm(text: str, path: Path) -> Samples:

@@ -52,7 +52,7 @@ def _read_file(path: Path, settings: DataSettings, for_test: bool) -> Split:
 
         return read_parquet(path, settings, for_test), None
     text = read_utf8(path, settings.encoding)
-    if suffix in (".libsvm", ".svm") or (suffix not in (".csv", ".tsv") and looks_like_libsvm(text.decode())):
+    if suffix in (".libsvm", ".svm") or (suffix not in (".csv", ".tsv") and looks_like_libsvm(text)):
         return parse_libsvm(text.decode(), path), None
     from thinwire.data.delimited import parse_delimited
     from thinwire.data.table import table_samples
