@@ -37,3 +37,4 @@ from thinwire.methods.schedule import Schedule
 from thinwire.objectives.fractional import fractional_gradient
 from thinwire.objectives.objective import Objective
 from thinwire.objectives.problem import Problem
+from thinwire.sites.site import Site

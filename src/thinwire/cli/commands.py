@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from thinwire.cli import printing
+from thinwire.cli.place import Place
 from thinwire.cli.training import spread, train
 from thinwire.errors import InputError
 
@@ -26,6 +27,10 @@ Case = Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="
 Processes = Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Spread the agents over local processes.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue from the newest whole checkpoint, if there is one.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace results that the folder holds.")]
+Sites = Annotated[Path | None, typer.Option(metavar="FILE", help="A sites file, which gives the agents and the graph.")]
+SiteName = Annotated[str | None, typer.Option("--site", metavar="NAME", help="Be this site. Else all are simulated.")]
+Key = Annotated[Path | None, typer.Option(metavar="FILE", help="The site's key, if it is not beside its certificate.")]
+Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Listen here, and not on the site's address.")]
 TargetText = Annotated[str | None, typer.Option("--target", metavar="TEST", help="Such as 'test_accuracy>=0.9'.")]
 
 
@@ -64,27 +69,66 @@ def run(
     processes: Processes = 1,
     resume: Resume = False,
     overwrite: Overwrite = False,
+    sites: Sites = None,
+    site: SiteName = None,
+    key: Key = None,
+    listen: Listen = None,
 ) -> None:
-    """Run an experiment file. Under torchrun, join the job."""
+    """Run an experiment file. Under torchrun, join the job. With --site, be one site of a run."""
     from thinwire.experiments.experiment import load_experiments
 
-    experiments = load_experiments(file, assignments or (), case or ())  # first, so that a bad file is refused once
+    place = Place(sites, site, key, listen)
+    # First, so that a bad file is refused once.
+    experiments = load_experiments(file, assignments or (), case or (), roster=place.roster())
+    if site and processes > 1:
+        raise InputError("a site is one process. Remove --processes")
     spread(processes)
     folders = [out / name for name in experiments]
-    finished = train(experiments, out, resume, overwrite, lambda: printing.report_each(folders))
+    finished = train(experiments, out, resume, overwrite, lambda: printing.report_each(folders), place)
     raise typer.Exit(0 if finished else 1)
 
 
 @app.command()
-def inspect(file: File, assignments: Set = None, case: Case = None) -> None:
-    """Train nothing; show the shards, the graph, bytes, memory, and the step sizes that theory allows."""
-    from thinwire.experiments.experiment import load_experiments, naming
-    from thinwire.experiments.inspection import inspect_experiment
+def inspect(
+    file: File,
+    assignments: Set = None,
+    case: Case = None,
+    sites: Sites = None,
+    site: SiteName = None,
+    key: Key = None,
+    listen: Listen = None,
+) -> None:
+    """Train nothing; show the shards, the graph, bytes, memory, and the step sizes that theory allows.
 
-    for experiment in load_experiments(file, assignments or (), case or ()).values():
+    With --site, try each of that site's links instead.
+    """
+    from thinwire.documents import naming
+    from thinwire.experiments.experiment import load_experiments
+    from thinwire.experiments.inspection import inspect_experiment, inspect_roster
+
+    place = Place(sites, site, key, listen)
+    experiments = load_experiments(file, assignments or (), case or (), roster=(roster := place.roster()))
+    if roster:
+        printing.print_table("Sites", ["", ""], inspect_roster(roster).items())
+    if site:
+        raise typer.Exit(0 if place.try_links(experiments) else 1)
+    for experiment in experiments.values():
         with naming(file):
             for title, facts in inspect_experiment(experiment):
                 printing.print_table(title, ["", ""], facts.items())
+
+
+@app.command()
+def keygen(
+    name: Annotated[str, typer.Argument(help="The site's name.", show_default=False)],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for both files.")] = Path("."),
+    days: Annotated[int, typer.Option(min=1, max=36500, metavar="N", help="How long it is valid.")] = 3650,
+) -> None:
+    """Make a site's private key, and the certificate to hand to its neighbours."""
+    from thinwire.sites.keys import Certificate, make_keys
+
+    key, certificate = make_keys(name, out, days)
+    print(f"Keep here: {key}\nHand round: {certificate}\nSHA-256: {Certificate.read(certificate).fingerprint}")
 
 
 @app.command()
@@ -103,7 +147,8 @@ def tune(
     overwrite: Overwrite = False,
 ) -> None:
     """Search step sizes, and write DIR/tuned.toml."""
-    from thinwire.experiments.experiment import load_experiments, naming
+    from thinwire.documents import naming
+    from thinwire.experiments.experiment import load_experiments
     from thinwire.experiments.tuning import tune_experiment
 
     time = re.fullmatch(r"(\d+\.?\d*)\s*(s|m|min|h|)", budget.strip())

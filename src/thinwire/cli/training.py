@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from thinwire.cli.place import Place
 from thinwire.errors import InputError
 from thinwire.transport.launch import is_launched, launch
 
@@ -25,11 +26,17 @@ def spread(processes: int) -> None:
 
 
 def train(
-    experiments: Mapping[str, "Experiment"], out: Path, resume: bool, overwrite: bool, finish: Callable[[], None]
+    experiments: Mapping[str, "Experiment"],
+    out: Path,
+    resume: bool,
+    overwrite: bool,
+    finish: Callable[[], None],
+    place: Place | None = None,
 ) -> bool:
     """Run each case in its own folder, then `finish` at rank 0. Tells every rank whether all runs finished."""
-    from thinwire.experiments.experiment import naming
+    from thinwire.documents import naming
     from thinwire.experiments.staging import make_job
+    from thinwire.training.job import Job
     from thinwire.training.progress import make_display
     from thinwire.transport.collectives import Collectives
     from thinwire.transport.gloo import connect
@@ -37,9 +44,14 @@ def train(
 
     if resume and overwrite:
         raise InputError("--resume continues the results and --overwrite replaces them. Choose one")
-    team, finished = Collectives(connect(next(iter(experiments.values())).settings.timeout)), True
+    timeout, finished = next(iter(experiments.values())).settings.timeout, True
+    team = Collectives(None if place and place.site else connect(timeout))
     options = {"resume": resume, "overwrite": overwrite, "display": make_display(team.leads)}
-    jobs = {name: make_job(experiment, team, out / name, **options) for name, experiment in experiments.items()}
+    jobs: Mapping[str, Job]
+    if place and place.site:
+        jobs = {name: place.job(experiments, out=out / name, **options) for name in experiments}
+    else:
+        jobs = {name: make_job(experiment, team, out / name, **options) for name, experiment in experiments.items()}
     for job in jobs.values():
         job.check_start()
     with ExitStack() as running:

@@ -18,7 +18,27 @@ _ROWS_AT_ONCE = 4096  # so that the rows stay in the processor's cache while the
 
 def agree_on_features(files: list[Samples], settings: DataSettings, gather: Gather) -> Schema:
     """The inputs that suit every site's files. The first agent's training file sets the order of columns."""
-    summaries = gather_lists(gather, [_summarise(samples) for samples in files])
+    summaries = gather_lists(gather, ours := [_summarise(samples) for samples in files])
+    schema = _schema(summaries, files[0], settings)
+    if late := [summary for summary in ours if summary not in summaries]:  # a site that came after the start
+        for name, texts in _schema(summaries + late, files[0], settings).categories.items():
+            for text in sorted(set(texts) - set(schema.categories.get(name, ()))):
+                raise InputError(
+                    f"{late[0]['origin']}, column {name!r}: the run began without the category {text!r}, so the model "
+                    "has no input for it. Change those rows, or start all sites anew"
+                )
+    return schema
+
+
+def encode_inputs(samples: Samples, schema: Schema) -> Any:
+    if schema.index_base is not None:
+        return _shift_indices(samples, schema.index_base, schema.input_shape[0])
+    if schema.columns is not None:
+        return _one_hot(samples, schema.columns, schema.categories, schema.input_shape[0])
+    return samples.inputs
+
+
+def _schema(summaries: list[Summary], own: Samples, settings: DataSettings) -> Schema:
     first = summaries[0]
     for other in summaries:
         if other["form"] != first["form"]:
@@ -34,15 +54,7 @@ def agree_on_features(files: list[Samples], settings: DataSettings, gather: Gath
         raise InputError(f"data.features and data.index_base are for LIBSVM files. Remove them for {first['origin']}")
     if "columns" in first:
         return _agree_on_columns(summaries)
-    return Schema(files[0].inputs.shape[1:], pixel_scale=files[0].pixel_scale, label=files[0].label)
-
-
-def encode_inputs(samples: Samples, schema: Schema) -> Any:
-    if schema.index_base is not None:
-        return _shift_indices(samples, schema.index_base, schema.input_shape[0])
-    if schema.columns is not None:
-        return _one_hot(samples, schema.columns, schema.categories, schema.input_shape[0])
-    return samples.inputs
+    return Schema(own.inputs.shape[1:], pixel_scale=own.pixel_scale, label=own.label)
 
 
 def _summarise(samples: Samples) -> Summary:

@@ -20,8 +20,11 @@ _MOST_CLASSES = 10**7
 
 def load_datasets(settings: DataSettings, folder: Path, seed: int, block: range, gather: Gather) -> Data:
     train = [_call(settings.source, folder, agent) for agent in block]
-    summaries = gather_lists(gather, [_summarise(data, a, settings) for a, data in zip(block, train, strict=True)])
+    ours = [_summarise(data, agent, settings) for agent, data in zip(block, train, strict=True)]
+    summaries = gather_lists(gather, ours)
     classes = _agree_on_classes(summaries, settings) if settings.task == "classification" else None
+    if classes and _agree_on_classes(summaries + ours, settings) != classes:  # a site that came after the start
+        raise InputError(f"{settings.source}({block[0]}) has classes that the run began without. Start all sites anew")
     schema = Schema(tuple(summaries[0]["shape"]), classes)
 
     test: list[Dataset] | None = None
@@ -36,7 +39,7 @@ def load_datasets(settings: DataSettings, folder: Path, seed: int, block: range,
             kept, held = hold_out(np.arange(len(data)), settings.test_share, seed, agent)
             train[position] = Subset(data, kept.tolist())
             test.append(Subset(data, held.tolist()))
-    return Data(len(summaries), train, test, shared_test, schema)
+    return Data(settings.agents or 0, train, test, shared_test, schema)
 
 
 def _call(name: str, folder: Path, *agent: int) -> Any:

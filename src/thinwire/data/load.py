@@ -1,6 +1,7 @@
 """From the `[data]` table to this process's rows: read, agree, share out, fill, scale."""
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,19 +23,31 @@ from thinwire.data.sources import read_source
 from thinwire.errors import InputError
 from thinwire.plugins import is_plugin
 
-AGENT = "{agent}"
+AGENT, SITE = "{agent}", "{site}"
 
 
 def load_data(
-    settings: DataSettings, folder: Path, seed: int, local: Callable[[int], range] = range, gather: Gather = alone
+    settings: DataSettings,
+    folder: Path,
+    seed: int,
+    local: Callable[[int], range] = range,
+    gather: Gather = alone,
+    sites: Sequence[str] = (),
 ) -> Data:
     """The data of this process's agents, the same to the last bit however many processes there are.
 
     Paths are relative to `folder`. `local` maps the number of agents to this process's block of them.
-    Every process makes the same calls to `gather`, which carries summaries and never rows.
+    Every process makes the same calls to `gather`, which carries summaries and never rows. `sites` names the
+    agents, if a sites file does.
     """
     seed = (seed if settings.seed is None else settings.seed) % 2**64
-    own_files = AGENT in settings.source
+    own_files = _is_own(settings.source)
+    if sites:
+        if settings.agents not in (None, len(sites)):
+            raise InputError(f"data.agents is {settings.agents}, but the sites file has {len(sites)} sites. Remove it")
+        settings = settings.model_copy(update={"agents": len(sites)})
+    elif SITE in f"{settings.source} {settings.test}":
+        raise InputError(f"{SITE} in a path stands for a site's name, so it needs a sites file. Give one with --sites")
     if (own_files or is_plugin(settings.source)) and settings.agents is None:
         raise InputError(f"data.agents is missing. Say how many agents {settings.source} serves, as in agents = 10")
     if is_plugin(settings.source):
@@ -42,7 +55,9 @@ def load_data(
 
         return load_datasets(settings, folder, seed, local(settings.agents or 0), gather)
 
-    files = _read_files(settings, folder, local)
+    files = _read_files(settings, folder, local, sites)
+    if sites and not own_files:
+        _require_one_source(files.train[0], settings, gather)
     # Processes that all read the same files have nothing to tell each other.
     peers = gather if own_files or files.own_tests else alone
     train_peers = gather if own_files else alone
@@ -66,7 +81,7 @@ def load_data(
     if own_files:
         shards = np.split(np.arange(len(train.targets)), np.cumsum(train.sizes)[:-1])
     elif settings.partition == "by-user":
-        schema, shards, test_shards = _by_user(files, schema)
+        schema, shards, test_shards = _by_user(files, schema, sites)
     else:
         shards = partition_rows(settings.partition, train.targets, files.agents, np.random.default_rng([seed, 0]))
     if settings.test_share:
@@ -97,29 +112,49 @@ class _Files:
     own_tests: bool  # whether `test` is one per local agent
 
 
-def _read_files(settings: DataSettings, folder: Path, local: Callable[[int], range]) -> _Files:
+def _is_own(path: str) -> bool:
+    return AGENT in path or SITE in path
+
+
+def _require_one_source(samples: Samples, settings: DataSettings, gather: Gather) -> None:
+    """Each site would else take its own file for everyone's, and keep only a share of it."""
+    checksum = zlib.crc32(str(samples.labels.tolist()).encode())
+    if set(gather(checksum)) != {checksum}:
+        raise InputError(
+            f"the sites are to share out the rows of {settings.source}, but their copies differ. If each has its own "
+            f'data, put {SITE} in the path, as in "data/{SITE}.csv"'
+        )
+
+
+def _read_files(settings: DataSettings, folder: Path, local: Callable[[int], range], sites: Sequence[str]) -> _Files:
+    def path_of(pattern: str, agent: int) -> str:
+        return pattern.replace(AGENT, str(agent)).replace(SITE, sites[agent] if sites else SITE)
+
     def read_each(pattern: str, agents: int, for_test: bool = False) -> list[Split]:
-        names = (pattern.replace(AGENT, str(agent)) for agent in local(agents)) if AGENT in pattern else [pattern]
+        names = (path_of(pattern, agent) for agent in local(agents)) if _is_own(pattern) else [pattern]
         return [read_source(name, settings, folder, for_test) for name in names]
 
     agents = settings.agents or 0
     splits = read_each(settings.source, agents)
     train, built_in = [samples for samples, _ in splits], splits[0][1]
-    if AGENT in settings.source:
+    if _is_own(settings.source):
         built_in = None  # another site's file might bring no test rows, so data.test has to ask for them
     else:
         agents = count_agents(train[0], settings.partition, settings.agents)
     if settings.test:
         tests = [test or whole for whole, test in read_each(settings.test, agents, for_test=True)]
-        return _Files(agents, train, tests, own_tests=AGENT in settings.test)
+        return _Files(agents, train, tests, own_tests=_is_own(settings.test))
     return _Files(agents, train, [built_in] if built_in and not settings.test_share else [], own_tests=False)
 
 
-def _by_user(files: _Files, schema: Schema) -> tuple[Schema, list[np.ndarray], list[np.ndarray] | None]:
+def _by_user(
+    files: _Files, schema: Schema, names: Sequence[str]
+) -> tuple[Schema, list[np.ndarray], list[np.ndarray] | None]:
     """Training shards, and test shards too if every test row belongs to a known user."""
     users = files.train[0].users
     assert users is not None
     sites = factorize(users)[0]
+    sites = list(names) if set(sites) == set(names) else sites
     test_users = files.test[0].users if files.test and not files.own_tests else None
     test_shards = None if test_users is None else partition_users(test_users, sites, files.agents)
     return replace(schema, sites=tuple(sites)), partition_users(users, sites, files.agents) or [], test_shards

@@ -49,10 +49,9 @@ class ChangingLinks:
         rounds = self._streams.get(name) or self._add(name, Identity(), context, None, tracker)
         mixed, moment = x.clone(memory_format=torch.contiguous_format), self.moment
         rounds.send(x, moment)
-        return _once(lambda: rounds.pull(mixed, moment, 1.0), mixed)
+        return once(lambda: rounds.pull(mixed, moment, 1.0), mixed)
 
     def extra_rows(self, is_sparse: bool) -> int:
-        """About how many rows of `d` values two streams hold at their peak, beyond a method's own count."""
         return 2 * self._ends.with_remote + (2 + 2 * (not is_sparse) + self._timetable.can_close) * self._ends.count
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -95,28 +94,20 @@ class ChangingLinks:
             self._streams[name].load_state_dict(by_end, by_agent)
 
     def _require_declared(self, tracker: bool | None) -> None:
-        if tracker is None and self._timetable.can_close:
-            raise InputError(
-                "links close in this run, and it has not said which of its streams track a sum over the agents. Pass "
-                "tracker=True or tracker=False to each CompressedGossip, mix and mix_later"
-            )
+        if self._timetable.can_close:
+            require_declared(tracker)
 
 
-class LinkStream:
-    """What `CompressedGossip` sees of one. Its state is saved with the links, not with the method."""
+def require_declared(tracker: bool | None) -> None:
+    if tracker is None:
+        raise InputError(
+            "links close in this run, and it has not said which of its streams track a sum over the agents. Pass "
+            "tracker=True or tracker=False to each CompressedGossip, mix and mix_later"
+        )
 
-    def __init__(self, links: ChangingLinks, rounds: Rounds) -> None:
-        self._links, self._rounds = links, rounds
 
-    @property
-    def is_due(self) -> bool:
-        return self._rounds.is_due(self._links.moment)
-
-    def send(self, x: Tensor, rate: float) -> None:
-        self._rounds.send(x, self._links.moment, rate)
-
-    def pull(self, x: Tensor, step: float) -> None:
-        self._rounds.pull(x, self._links.moment, step)
+class PerLink:
+    """A stream whose copies live on links. Its state is saved with those, not with the method."""
 
     def state_dict(self) -> dict[str, object]:
         return {}
@@ -131,7 +122,24 @@ class LinkStream:
     mixed = increment = mixed_increment = _refuse
 
 
-def _once(work: Callable[[], None], result: Tensor) -> Callable[[], Tensor]:
+class LinkStream(PerLink):
+    """What `CompressedGossip` sees of `Rounds`."""
+
+    def __init__(self, links: ChangingLinks, rounds: Rounds) -> None:
+        self._links, self._rounds = links, rounds
+
+    @property
+    def is_due(self) -> bool:
+        return self._rounds.is_due(self._links.moment)
+
+    def send(self, x: Tensor, rate: float) -> None:
+        self._rounds.send(x, self._links.moment, rate)
+
+    def pull(self, x: Tensor, step: float) -> None:
+        self._rounds.pull(x, self._links.moment, step)
+
+
+def once(work: Callable[[], None], result: Tensor) -> Callable[[], Tensor]:
     waiting = [work]
 
     def finish() -> Tensor:

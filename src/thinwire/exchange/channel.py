@@ -62,14 +62,15 @@ class Channel:
         return self._wire.step in self._promised
 
     def compress(
-        self, rows: Tensor, base: Tensor | None = None, senders: np.ndarray | None = None, draws: bool = True
+        self, rows: Tensor, base: Tensor | None = None, senders: np.ndarray | None = None, purpose: int | None = None
     ) -> Message:
         """The next round: `rows - base`, with a row for each of `senders`, or for all.
 
-        A message that not every process sends must leave the order of the step's `draws` alone.
+        A message that not every process sends names its `purpose`, to leave the order of the step's draws alone.
         """
         wire, step = self._wire, self._wire.step
-        purpose = self._promised.pop(step) if step in self._promised else wire.take_purpose() if draws else 0
+        if purpose is None:
+            purpose = self._promised.pop(step) if step in self._promised else wire.take_purpose()
         context, chosen = self._context(step, purpose), slice(None) if senders is None else senders
         if not self._is_by_agent:
             context.keys = context.keys[self._owners[chosen]]
@@ -90,14 +91,14 @@ class Channel:
         copies = copies or [1] * message.rows.values.shape[0]
         if self.compressor.fixed_length:
             return self.max_bytes * sum(copies)
-        return sum(n * len(self._pack(message, i)) for i, n in enumerate(copies))
+        return sum(n * len(self.pack(message, i)) for i, n in enumerate(copies))
 
     def carry(self, message: Message, routes: Routes) -> Callable[[], list[Entries]]:
         """Post one frame for each peer process. The result waits, and returns the row of each sender that is heard."""
         if not (routes.outgoing or routes.incoming):
             return list
         is_fixed = self.compressor.fixed_length
-        payloads = {i: self._pack(message, i) for i in set().union(*routes.outgoing.values())}
+        payloads = {i: self.pack(message, i) for i in set().union(*routes.outgoing.values())}
         frames = {rank: b"".join(payloads[i] for i in rows) for rank, rows in routes.outgoing.items()}
         longest = self.max_bytes + (0 if is_fixed else LENGTH.size)
         expected = {rank: longest * len(senders) for rank, senders in routes.incoming.items()}
@@ -125,12 +126,18 @@ class Channel:
                 raise RunError(f"agent {agent} sent a damaged message at step {step}: {error}") from error
             yield row.to(self._wire.device)
 
+    def fits(self, payload: bytes) -> bool:
+        """Whether one row's payload is just as long as it should be."""
+        if self.compressor.fixed_length:
+            return len(payload) == self.max_bytes
+        return payload[: LENGTH.size] == LENGTH.pack(max(0, len(payload) - LENGTH.size))
+
     def restart(self, senders: np.ndarray) -> None:
         """Give these the state that a compressor begins with."""
         for name, rows in self._first_states().items():
             self.state[name][senders] = rows[self._owners[senders], None]
 
-    def _pack(self, message: Message, i: int) -> bytes:
+    def pack(self, message: Message, i: int) -> bytes:
         if message.finite is None or message.finite[i]:
             payload = self._codec.pack(message.packet, i, message.context)
         else:

@@ -47,7 +47,7 @@ def hand_over(wire: Wire, name: str, round: int, x: Tensor, pairs: np.ndarray) -
     given, taken = pairs[placement.holds(pairs[:, 0])], pairs[placement.holds(pairs[:, 1])]
     channel = Channel(wire, name, Identity(), Context(((x.shape[1],),), x.dtype), given[:, 0] - placement.local.start)
     channel.round = round
-    message = channel.compress(x[to_device(given[:, 0] - placement.local.start, x.device)], draws=False)
+    message = channel.compress(x[to_device(given[:, 0] - placement.local.start, x.device)], purpose=0)
     wire.bytes_sent += channel.cost(message)
     heard = channel.carry(message, Routes.of(placement, np.arange(len(given)), given[:, 1], taken[:, 0]))()
     rows, ranks = x.new_empty(len(taken), x.shape[1]), placement.ranks_of(taken[:, 0])

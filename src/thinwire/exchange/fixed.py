@@ -55,7 +55,6 @@ class FixedLinks:
         return Exchange(self.wire, lambda: use(stacked([rows, *arrive()])))
 
     def extra_rows(self, is_sparse: bool) -> int:
-        """About how many rows of `d` values two streams hold at their peak, beyond a method's own count."""
         return 0 if is_sparse else 4 * len(self.routes.heard)
 
 

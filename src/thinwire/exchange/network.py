@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from thinwire.compressors import Context
+from thinwire.compressors import Compressor, Context
 from thinwire.compressors.identity import Identity
 from thinwire.errors import InputError
 from thinwire.exchange.changing import ChangingLinks
@@ -21,6 +21,15 @@ from thinwire.graphs.graph import Graph
 from thinwire.graphs.timetable import Moment, Timetable
 from thinwire.kernels import random
 from thinwire.transport.collectives import Collectives
+
+
+class Links(Protocol):
+    """What makes a network's streams."""
+
+    def stream(self, compressor: Compressor, context: Context, start: Tensor, tracker: bool | None) -> Any: ...
+    def mix(self, name: str, x: Tensor, context: Context, tracker: bool | None) -> Callable[[], Tensor]: ...
+    def extra_rows(self, is_sparse: bool) -> int:
+        """About how many rows of `d` values two streams hold at their peak, beyond a method's own count."""
 
 
 class Network:
@@ -86,7 +95,7 @@ class Network:
             raise InputError(f"it cannot run with {keys}, as {reason}. Remove that, or use a method such as docom")
 
     @cached_property
-    def links(self) -> FixedLinks | ChangingLinks:
+    def links(self) -> Links:
         return self._changing or FixedLinks(self.wire, self.graph)
 
     @cached_property

@@ -25,6 +25,12 @@ NEVER = 2**62
 NEGLIGIBLE = 1e-30  # a debt that went on shrinking would become subnormal, and slow
 
 
+def repay(x: Tensor, debt: Tensor, share: Tensor | float) -> None:
+    paid = debt * share
+    x -= paid
+    debt.copy_(torch.nn.functional.hardshrink(debt - paid, NEGLIGIBLE))
+
+
 class Rounds:
     """With no `start`, rows travel whole and replace the copies."""
 
@@ -74,9 +80,7 @@ class Rounds:
         self._due[ends] = NEVER
         if self._debt is not None and self._may_owe:
             shares = moment.active[self._wire.placement.local, None] / self._timetable.conditions.forget
-            paid = self._debt * self._on_device(shares).to(self._debt.dtype)
-            x -= paid
-            self._debt.copy_(torch.nn.functional.hardshrink(self._debt - paid, NEGLIGIBLE))
+            repay(x, self._debt, self._on_device(shares).to(self._debt.dtype))
 
     def is_due(self, moment: Moment) -> bool:
         """Whether `pull` has anything to add. It waits for no message."""

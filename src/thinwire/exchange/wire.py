@@ -13,6 +13,7 @@ from thinwire.transport.base import Transport
 from thinwire.transport.placement import Placement
 
 NO_FAULT = 2**62
+RUNAWAY = 1e12  # a weight this large means divergence, though float64 would stay finite for much longer
 T = TypeVar("T")
 
 
@@ -28,6 +29,9 @@ class Wire:
 
     def begin(self, step: int) -> None:
         self.step, self.next_purpose = step, random.MESSAGE
+
+    def count_on_from(self, other: "Wire") -> None:
+        self.bytes_sent, self.rounds, self.rounds_done = other.bytes_sent, other.rounds, other.rounds
 
     def name_stream(self, kind: str) -> str:
         self._streams[kind] += 1

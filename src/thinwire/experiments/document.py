@@ -1,4 +1,4 @@
-"""An experiment file as nested tables: reading it, overriding keys, and its cases and sweeps."""
+"""An experiment file as nested tables: its cases, its sweeps, and overriding keys."""
 
 import copy
 import itertools
@@ -6,45 +6,12 @@ import json
 import re
 import tomllib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from thinwire.data import read_text
+from thinwire.documents import Table, key_of, lower_keys, tables
 from thinwire.errors import InputError, unknown
 
-Table = dict[str, Any]
 MOST_METHODS = 1000
-
-
-def read_document(path: Path) -> Table:
-    try:
-        return _lower_keys(tomllib.loads(read_text(path)))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-
-
-def _lower_keys(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_lower_keys, value))
-    if not isinstance(value, dict):
-        return value
-    lowered = {_key(key): _lower_keys(part) for key, part in value.items()}
-    if len(lowered) < len(value):
-        raise InputError(f"two of the keys {', '.join(value)} differ in letter case only. Remove one")
-    return lowered
-
-
-def _key(key: str) -> str:
-    return "D" if key in "dD" and key else key.lower()
-
-
-def tables(document: Table, key: str) -> list[Table]:
-    """The array of tables `[[key]]`; a lone `[key]` counts as one."""
-    found = document.get(key, [])
-    found = [found] if isinstance(found, dict) else found
-    if not isinstance(found, list) or not all(isinstance(table, dict) for table in found):
-        raise InputError(f"{key} must be one or more [[{key}]] tables")
-    return found
 
 
 def cases(document: Table, wanted: Sequence[str] = ()) -> dict[str, Table]:
@@ -81,13 +48,13 @@ def overridden(document: Table, assignments: Sequence[str]) -> Table:
         if not equals or not key:
             raise InputError(f"--set takes KEY=VALUE, such as steps=100 or data.agents=4, not {assignment!r}")
         try:
-            value = _lower_keys(tomllib.loads(f"value = {text}")["value"])
+            value = lower_keys(tomllib.loads(f"value = {text}")["value"])
         except tomllib.TOMLDecodeError:
             value = text
         first, _, rest = key.partition(".")
         targets, key = _chosen_methods(document, rest) if first.lower() == "method" and rest else ([document], key)
         for table in targets:
-            _assign(table, list(map(_key, key.split("."))), copy.deepcopy(value))
+            _assign(table, list(map(key_of, key.split("."))), copy.deepcopy(value))
         if other := {"seed": "seeds", "seeds": "seed"}.get(key.lower()):
             document.pop(other, None)
     return document

@@ -1,7 +1,6 @@
 """A checked experiment: its tables as settings, and its methods as objects."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, get_args
@@ -10,9 +9,10 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.data import DataSettings
+from thinwire.documents import Table, naming, read_document, tables
 from thinwire.errors import InputError, unknown
-from thinwire.experiments.document import Table, cases, overridden, read_document, swept, tables
-from thinwire.graphs.conditions import Conditions
+from thinwire.experiments.document import cases, overridden, swept
+from thinwire.graphs.conditions import Conditions, Steps
 from thinwire.methods import METHODS
 from thinwire.methods.base import Method
 from thinwire.methods.roles import USUAL
@@ -20,6 +20,8 @@ from thinwire.objectives.models import MODELS
 from thinwire.plugins import is_plugin, load_plugin
 from thinwire.report import Link, Target
 from thinwire.settings import Settings, explain
+from thinwire.sites.roster import Roster
+from thinwire.sites.site import Patience
 from thinwire.training.outputs import COLUMNS
 from thinwire.training.settings import RunSettings
 
@@ -49,8 +51,17 @@ class ModelSettings(Settings):
 class NetworkSettings(Conditions):
     _table = "network."
 
-    topology: str | list[list[float]]
+    topology: str | list[list[float]] | None = None
     weights: Literal["metropolis", "fastest"] = "metropolis"
+    patience: Patience | None = None
+    lag: Steps | None = None
+
+    @property
+    def conditions(self) -> Conditions:
+        """A lag is simulated as a delay on every link."""
+        if self.lag and self.delay:
+            raise InputError("network.lag and network.delay both say how long a round takes. Remove one")
+        return self.model_copy(update={"delay": self.lag}) if self.lag else self
 
 
 class ReportSettings(Settings):
@@ -83,6 +94,8 @@ class Experiment:
     network: NetworkSettings | None
     report: ReportSettings
     methods: list[Method]
+    roster: Roster | None = None
+    """The sites file, which then gives the agents and the graph."""
 
     @property
     def described(self) -> dict[str, Any]:
@@ -91,7 +104,11 @@ class Experiment:
 
 
 def load_experiments(
-    path: Path, assignments: Sequence[str] = (), wanted: Sequence[str] = (), lr: float | None = None
+    path: Path,
+    assignments: Sequence[str] = (),
+    wanted: Sequence[str] = (),
+    lr: float | None = None,
+    roster: Roster | None = None,
 ) -> dict[str, Experiment]:
     """The file's cases by name; a file without any has one, named "". `lr` serves built-in methods that lack one."""
     document = read_document(path)
@@ -102,10 +119,10 @@ def load_experiments(
             field = kind.model_fields.get(step_size := (USUAL | kind.setting_roles)["step_size"])
             if lr and field and field.is_required():
                 table.setdefault(step_size, lr)
-        return {name: make_experiment(case, path, name) for name, case in found.items()}
+        return {name: make_experiment(case, path, name, roster) for name, case in found.items()}
 
 
-def make_experiment(document: Table, path: Path, case: str = "") -> Experiment:
+def make_experiment(document: Table, path: Path, case: str = "", roster: Roster | None = None) -> Experiment:
     own_keys = ("format", "title", "data", "model", "network", "report", "method", "case")
     for key in document.keys() - {*own_keys, *RunSettings.model_fields}:
         raise unknown("key", key, [*RunSettings.model_fields, *own_keys])
@@ -113,7 +130,7 @@ def make_experiment(document: Table, path: Path, case: str = "") -> Experiment:
         raise InputError(f"format = {document['format']!r} needs a newer thinwire. This one reads up to {FORMAT}")
     settings = RunSettings(**{key: value for key, value in document.items() if key not in own_keys})
     data, model = _table(DataSettings, document, "data"), _table(ModelSettings, document, "model")
-    network = _table(NetworkSettings, document, "network") if "network" in document else None
+    network = _network(document, roster)
     report = _table(ReportSettings, {"report": {}} | document, "report")
     methods = [make_method(table, path.parent) for method in tables(document, "method") for table in swept(method)]
     if not methods:
@@ -125,18 +142,18 @@ def make_experiment(document: Table, path: Path, case: str = "") -> Experiment:
     if column.startswith("worst_") and column.removeprefix("worst_") not in settings.worst_agent:
         raise InputError(f'report.target needs worst_agent = ["{column.removeprefix("worst_")}"]')
     title = ", ".join(filter(None, [str(document.get("title", path.stem)), case]))
-    return Experiment(path, document, title, settings, data, model, network, report, methods)
+    return Experiment(path, document, title, settings, data, model, network, report, methods, roster)
 
 
-@contextmanager
-def naming(where: object) -> Iterator[None]:
-    """Put the file, or the method, in front of a refusal."""
-    try:
-        yield
-    except InputError as error:
-        if str(where) not in str(error).partition(": ")[0]:
-            error.args = (f"{where}: {error}",)
-        raise
+def _network(document: Table, roster: Roster | None) -> NetworkSettings | None:
+    if not (roster or "network" in document):
+        return None
+    network = _table(NetworkSettings, {"network": {}} | document, "network")
+    if not roster and network.topology is None:
+        raise InputError('network.topology is missing. Give one, such as "ring", or a sites file with --sites')
+    if roster and network.weights != "metropolis":
+        raise InputError("sites use Metropolis weights, which each can work out by itself. Remove network.weights")
+    return network.model_copy(update={"topology": None}) if roster else network
 
 
 def _table(kind: type[T], document: Table, key: str) -> T:

@@ -15,6 +15,7 @@ from thinwire.memory import format_bytes, memory_limit
 from thinwire.methods.base import Facts, Method
 from thinwire.methods.roles import name_for, value_for
 from thinwire.methods.schedule import base_value
+from thinwire.sites.roster import Roster
 from thinwire.training.run import Run
 from thinwire.training.stage import Stage
 from thinwire.transport.collectives import Collectives
@@ -28,6 +29,18 @@ def inspect_experiment(experiment: Experiment) -> Iterator[tuple[str, Facts]]:
     for method in map(stage.prepare, experiment.methods):
         own = method.inspection_facts(stage.start(), stage.objective, stage.network())
         yield method.label or method.name, _costs(method, stage) | own
+
+
+def inspect_roster(roster: Roster) -> Facts:
+    roster.require_connected()
+    facts = {}
+    for name in roster.names:
+        parts = [roster.address(name) or "dials out only", f"neighbours: {', '.join(roster.neighbour_names(name))}"]
+        if roster.certificate_path(name).is_file():
+            certificate = roster.certificate(name)
+            parts.append(f"its certificate {certificate.lapse or f'has the SHA-256 {certificate.fingerprint[:16]}...'}")
+        facts[name] = "; ".join(parts)
+    return facts | {"Splits the graph if lost": ", ".join(roster.critical) or "no one site"}
 
 
 def _setting(stage: Stage) -> Facts:

@@ -1,6 +1,7 @@
 """From an experiment's settings to its data, model and graph, and to a job that runs it."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ from thinwire.objectives.models import Model, built_in, squared_loss
 from thinwire.objectives.problem import Task
 from thinwire.objectives.shards import Pool, Separate, Shards
 from thinwire.plugins import is_plugin, load_plugin
+from thinwire.sites.network import conditions_at_site
+from thinwire.sites.site import PATIENCE, Site
+from thinwire.training.at_site.job import SiteJob
+from thinwire.training.at_site.stage import stage_for
 from thinwire.training.job import Job
 from thinwire.training.stage import Stage, require_room
 from thinwire.transport.collectives import Collectives
@@ -26,22 +31,38 @@ MANY_SITES = 1000
 
 
 def make_job(experiment: Experiment, team: Collectives, out: Path | None, **options: Any) -> Job:
-    def stage(seed: int) -> Stage:
-        return make_stage(experiment, seed, team)
-
+    stage = partial(make_stage, experiment)
     return Job(stage, experiment.methods, experiment.settings, experiment.described, team, out, **options)
+
+
+def make_site_job(experiment: Experiment, name: str, key: Path | None, listen: str | None, **options: Any) -> SiteJob:
+    network = experiment.network
+    assert experiment.roster
+    assert network
+    site = Site(experiment.roster.path, name, key=key, listen=listen, patience=network.patience or PATIENCE)
+    conditions = conditions_at_site(network, network.lag or 0)
+    # What a site may change by itself, or the sites file may, is no part of the run.
+    described = experiment.described | {
+        "data": experiment.data.model_copy(update={"agents": None}),
+        "network": network.model_copy(update={"patience": None, "lag": conditions.delay}),
+    }
+    stage, methods = partial(make_stage, experiment), experiment.methods
+    return SiteJob(
+        stage, methods, experiment.settings, described, Collectives(), site=site, conditions=conditions, **options
+    )
 
 
 def make_stage(experiment: Experiment, seed: int, team: Collectives) -> Stage:
     settings, folder, penalties = experiment.data, experiment.path.parent, experiment.model
     dtype = getattr(torch, experiment.settings.dtype or "float32")
+    sites = experiment.roster.names if experiment.roster else ()
     with team.barrier():
         if (
             settings.agents and settings.agents > MANY_SITES and is_plugin(settings.source)
         ):  # ask one before asking them all
             one = load_data(settings, folder, seed, lambda agents: team.place(agents).local[:1])
             require_room(_model(experiment, one.schema, seed)[0], settings.agents, experiment.methods, team)
-        data = load_data(settings, folder, seed, lambda agents: team.place(agents).local, team.gather)
+        data = load_data(settings, folder, seed, lambda agents: team.place(agents).local, team.gather, sites)
         module, model = _model(experiment, data.schema, seed)
         require_room(module, data.agents, experiment.methods, team)
         if penalties.init == "unit":
@@ -55,7 +76,8 @@ def make_stage(experiment: Experiment, seed: int, team: Collectives) -> Stage:
             *(penalties.l2, penalties.nonconvex, penalties.weighting, {}, model.link, data.schema),
         )
         graph = _graph(experiment, data.agents, seed, data.schema.sites)
-    return Stage(task, graph, experiment.settings, seed, team, experiment.network)
+    conditions = experiment.network and experiment.network.conditions
+    return stage_for(team)(task, graph, experiment.settings, seed, team, conditions)
 
 
 def _model(experiment: Experiment, schema: Schema, seed: int) -> tuple[nn.Module, Model]:
@@ -86,6 +108,9 @@ def _shards(rows: Rows | list[Any], data: Data, dtype: torch.dtype, first_agent:
 
 
 def _graph(experiment: Experiment, agents: int, seed: int, sites: tuple[str, ...] | None = None) -> Graph | None:
+    if experiment.roster:
+        experiment.roster.require_connected()
+        return experiment.roster.graph
     if experiment.network is None:
         return None
     topology: Any = experiment.network.topology

@@ -15,8 +15,9 @@ import optuna
 import tomli_w
 
 from thinwire.data import NAMED_SETS
+from thinwire.documents import Table, tables
 from thinwire.errors import InputError, RunError, unknown
-from thinwire.experiments.document import Table, swept, tables
+from thinwire.experiments.document import swept
 from thinwire.experiments.experiment import FORMAT, Experiment, make_method
 from thinwire.experiments.staging import make_stage
 from thinwire.folders import Folder

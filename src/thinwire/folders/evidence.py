@@ -12,12 +12,16 @@ from safetensors import SafetensorError, safe_open
 
 from thinwire.folders.layout import model_name, run_names
 
-OPENINGS = {"metrics.csv": b"method,seed,step,bytes_per_agent,", "summary.json": b'{\n "format": 1,\n "title": '}
+OPENINGS = {
+    "metrics.csv": b"method,seed,step,bytes_per_agent,",
+    "summary.json": b'{\n "format": 1,\n "title": ',
+    "events.csv": b"time,step,neighbour,event,cause",
+}
 """How the files that change during a run begin."""
 
 
 def is_running_file(path: Path) -> bool:
-    """Whether this is a `metrics.csv` or `summary.json` of thinwire's, even one that was cut short."""
+    """Whether this is thinwire's file of its name, even one that was cut short."""
     opening = OPENINGS[path.name]
     with suppress(OSError), path.open("rb") as file:
         return opening.startswith(file.read(len(opening))) or bool(_summary(path))

@@ -14,6 +14,7 @@ BUCKET = 2**20
 
 class Bucket:
     def __init__(self, sizes: Sequence[int], start: int, stop: int) -> None:
+        self.place = slice(start, stop)
         self._width, self._pieces = stop - start, list[tuple[int, slice, slice]]()
         """Each piece's tensor, its place in that, and its place in the row."""
         for i, (begin, end) in enumerate(pairwise(accumulate(sizes, initial=0))):

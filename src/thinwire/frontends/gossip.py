@@ -13,22 +13,26 @@ from torch import Tensor, nn
 from thinwire import kernels
 from thinwire.compressors import Compressor, Context
 from thinwire.compressors.count import Count
+from thinwire.differences import differences
 from thinwire.errors import InputError, RunError
 from thinwire.exchange.network import Network
+from thinwire.frontends.at_site import AtSite
 from thinwire.frontends.buckets import BUCKET
 from thinwire.frontends.loop_faults import refuse_ddp_beyond
 from thinwire.frontends.model_rounds import ModelRounds
-from thinwire.frontends.ranks import Crew, graph_over, meet
+from thinwire.frontends.ranks import Crew, graph_over, meet, require_one_step
 from thinwire.frontends.step_hooks import StepHooks, innermost
 from thinwire.graphs.conditions import Conditions, Steps
 from thinwire.graphs.timetable import Timetable
 from thinwire.methods.gossip.local_gossip import LocalGossip
 from thinwire.methods.schedule import Schedule
-from thinwire.objectives.flat import require_usable, saved_buffers, trained_parameters
+from thinwire.objectives.flat import Layout, require_usable, saved_buffers, trained_parameters
 from thinwire.settings import Settings
+from thinwire.sites.site import Site, lag_of
+from thinwire.sites.team import SiteTeam
 from thinwire.training.automatic import automatic_values, pinned
-from thinwire.training.replicas import mean_buffers, start_alike, varying_buffers
-from thinwire.training.settings import Seed, Timeout, differences, require_agreement
+from thinwire.training.replicas import average_buffers, start_alike
+from thinwire.training.settings import Seed, Timeout, require_agreement
 from thinwire.transport.collectives import Collectives
 
 log = logging.getLogger("thinwire")
@@ -47,12 +51,12 @@ class _Options(Settings):
 class Gossip:
     """Lets sites train one model, each with its own loop and optimizer. Every few steps, neighbours exchange a round.
 
-    Every rank must make it, and take the same number of optimizer steps.
+    Every rank must make it, and take the same number of optimizer steps. With a `Site`, loop on its `step`.
 
     Args:
         model: its weights become rank 0's.
         optimizer: any `torch.optim.Optimizer`. The parameters that it trains are exchanged.
-        graph: a `Graph` over the sites, or anything that `Graph` takes. By default a ring.
+        graph: a `Graph` over the sites, or anything that `Graph` takes. By default a ring. Or a `Site`.
         local_steps, compressor, consensus_step, tracking, outer_momentum: as in `LocalGossip`.
         lag: the steps that training runs on while a round travels.
         group: this site's process group, if it is a DDP job of its own.
@@ -81,26 +85,37 @@ class Gossip:
         keys: dict[str, Any] = {"local_steps": local_steps, "compressor": compressor, "tracking": tracking}
         keys |= {"consensus_step": consensus_step, "outer_momentum": outer_momentum}
         self._given = LocalGossip(**keys, lr=Schedule(value=1.0))  # the optimizer has its own
+        if isinstance(graph, Site):
+            lag = _lag_at(graph, lag, group)
         self._options = _Options(lag=lag, offload=offload, seed=seed, timeout=timeout)
         if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
             raise InputError("Gossip takes the model, then its optimizer, such as torch.optim.AdamW")
         if lag >= local_steps:
             log.warning("a link carries one round at a time, so with lag = %d some are left out. Lower it", lag)
         self._model, self._optimizer = model, innermost(optimizer)
-        self._everyone = meet(graph, timeout)
+        self._described = self._given.model_dump(mode="json", include=set(keys)) | {"lag": lag, "seed": seed}
+        # A debt is paid once a round, and not at every step.
+        conditions = Conditions(delay=lag, forget=max(1, Conditions().forget / local_steps))
+        self._everyone = meet(graph, timeout, self._described, conditions)
         self._crew = Crew(group, self._everyone, timeout)
         kernels.share_threads()
         with self._everyone.barrier():
             self._trained, self._others = _split_parameters(model, self._optimizer)
             refuse_ddp_beyond(self._crew.ranks, self._optimizer)
-            self._graph = graph_over(graph, self._crew.sites, seed, "processes" if group is None else "groups")
+            if isinstance(self._everyone, SiteTeam):
+                self._graph = self._everyone.graph
+            else:
+                self._graph = graph_over(graph, self._crew.sites, seed, "processes" if group is None else "groups")
+                self._described |= {"sites": self._crew.sites, "checksum of the graph": self._graph.checksum}
             self._method = self._prepared(self._given)
-        self._described = self._given.model_dump(mode="json", include=set(keys)) | {"lag": lag, "seed": seed}
-        self._described |= {"sites": self._crew.sites, "checksum of the graph": self._graph.checksum}
         self._described["shape of"] = {name: list(parameter.shape) for name, parameter in self._trained.items()}
         require_agreement(self._described, self._everyone)
         start_alike(model, self._everyone, sparing=self._others)
-        self._step, self._has_stepped, self._is_corrected = 0, False, False
+        self._site: AtSite | None = None
+        if isinstance(self._everyone, SiteTeam):
+            self._site = AtSite(self._everyone, Layout(self._trained), self._context().dtype)
+        self._step, self._bytes_before = self._site.step if self._site else 0, 0
+        self._has_stepped = self._is_corrected = False
         self._tensors: dict[str, list[Tensor]] = {}
         """The method's X, C and A, once training has begun. They are on the model's devices."""
         self._rounds: ModelRounds | None = None
@@ -110,25 +125,32 @@ class Gossip:
     @property
     def bytes_sent(self) -> int:
         """The payload of this rank's rounds."""
-        return self._rounds.bytes_sent if self._rounds else 0
+        return self._rounds.bytes_sent if self._rounds else self._bytes_before
 
     @torch.no_grad()
     def finish(self) -> None:
         """Every model becomes the mean model. Every rank must call this, and training may go on after it."""
         if self._crew.sites == 1:
             return
-        if not self._tensors:
+        if not self._step:
             log.warning("the optimizer of this Gossip took no step, so the sites exchanged no round")
+        if not self._tensors:
             self._start()
+        if self._site and self._rounds:
+            self._pull_last_round(self._rounds)
+            mean, buffers = self._site.mean(self._model)
+            self._rounds.move_to_mean(mean)
+            saved_buffers(self._model).load(buffers)
+            return
         with _naming_uneven_steps():
             are_finite = self._everyone.gather(all(bool(x.isfinite().all()) for x in self._trained.values()))
         if not all(are_finite):
             raise RunError(f"rank {are_finite.index(False)}'s weights are not finite, so no model was averaged")
         if self._rounds and (team := self._crew.team):
             with _naming_uneven_steps():
-                self._rounds.move_to_mean(self._step + self._options.lag)
-                buffers = varying_buffers(self._model, team)
-                buffers.load(mean_buffers(buffers, buffers.flatten(torch.float64)[None], team.size, team))
+                self._pull_last_round(self._rounds)
+                self._rounds.move_to_mean()
+                average_buffers(self._model, team)
         for tensor in (*self._own_model().values(), *self._tensors.get("c", ())):
             self._crew.share(tensor)
 
@@ -151,15 +173,17 @@ class Gossip:
         """Every rank must call this, with what its site's first rank saved. Load the optimizer's own state too."""
         with self._everyone.barrier():
             self._require_ours(saved)
-            if len(steps := set(self._everyone.gather(saved["step"]))) > 1:
-                raise InputError(f"the sites' states are from the steps {sorted(steps)}. All must load the same step")
+            require_one_step(self._everyone, saved["step"], "sites")
         if self._rounds:
             self._rounds.settle()
         for name, tensor in self._own_model().items():
             tensor.copy_(saved["model"][name])
         self._method = self._prepared(pinned(self._given, saved["automatic"]))
         self._step, self._tensors, self._rounds = saved["step"], {}, None
-        if self._step:
+        self._bytes_before = 0
+        if self._site:
+            self._site.go_back_to(self._step)
+        if self._step and (saved["rounds"] or not self._site):
             self._start()
         for name, tensors in saved["tracker"].items():
             for ours, theirs in zip(self._tensors[name], tensors, strict=True):
@@ -173,10 +197,12 @@ class Gossip:
             with self._everyone.barrier():
                 refuse_ddp_beyond(self._crew.ranks, self._optimizer)
             self._has_stepped = True
-        if not self._tensors:
-            if changed := start_alike(self._model, self._everyone, only_if_weights_differ=True, sparing=self._others):
-                log.warning("the sites' weights have come to differ, as in %r, so all start from rank 0's", changed[0])
-            self._start()
+        if self._tensors:
+            return
+        ranks = Collectives() if self._site else self._everyone
+        if changed := start_alike(self._model, ranks, only_if_weights_differ=True, sparing=self._others):
+            log.warning("the sites' weights have come to differ, as in %r, so all start from rank 0's", changed[0])
+        self._start()
 
     def _correct(self) -> None:
         if not self._method.tracking:
@@ -203,26 +229,43 @@ class Gossip:
         if sends or is_due:
             for tensor in (*self._tensors["x"], *self._tensors.get("c", ())):
                 self._crew.share(tensor)
+        if self._site:
+            if self._site.keep_up(t):
+                self._bytes_before, self._tensors, self._rounds = self.bytes_sent, {}, None
+            self._step = self._site.step
+
+    def _pull_last_round(self, rounds: ModelRounds) -> None:
+        """After the mean, it would push the equal models apart."""
+        rounds.pull(self._step + self._options.lag)
 
     def _start(self) -> None:
         """Not before the first step, as frameworks move a model to its device late."""
+        if self._site:
+            self._site.begin()
         weights = list(self._trained.values())
         self._tensors = {"x": weights}
         for name in "ca" if self._method.tracking else ():
             self._tensors[name] = [torch.zeros_like(x, dtype=self._context().dtype) for x in weights]
         if team := self._crew.team:
             device = torch.device("cpu") if self._options.offload else weights[0].device
-            self._rounds = ModelRounds(self._method, self._network(team, device), self._tensors)
+            network = self._network(team, device)
+            network.wire.bytes_sent = self._bytes_before
+            self._rounds = ModelRounds(self._method, network, self._tensors)
 
     def _prepared(self, method: LocalGossip) -> LocalGossip:
         unused: Any = None
         method = method.model_copy(update={"tracking": method.tracking and self._crew.sites > 1})
         if sum(x.numel() for x in self._trained.values()) > BUCKET:
             _require_share(method.compressor)
-        return method.prepare(unused, unused, self._network(Collectives(), torch.device("cpu")))
+        prepared = method.prepare(unused, unused, self._network(Collectives(), torch.device("cpu")))
+        if isinstance(self._everyone, SiteTeam):  # the graph may have grown since the founders chose
+            return pinned(method, self._everyone.gather(automatic_values(method, prepared))[0])
+        return prepared
 
     def _network(self, team: Collectives, device: torch.device) -> Network:
         """With copies on each link, which take less memory than a running sum where neighbours are few."""
+        if isinstance(team, SiteTeam):
+            return team.network(self._context(), device, self._options.seed)
         timetable = Timetable(Conditions(delay=self._options.lag), self._graph, self._options.seed)
         return Network(self._graph.agents, self._graph, self._context(), device, self._options.seed, team, timetable)
 
@@ -242,7 +285,7 @@ class Gossip:
             raise InputError(f"cannot load this state: {key} was {before!r} and is now {now!r}")
         if saved["site"] != self._crew.site:
             raise InputError(f"site {self._crew.site} was given site {saved['site']}'s state. Each must load its own")
-        if saved["step"] and self._crew.team and saved["rounds"] is None:
+        if saved["step"] and self._crew.team and not self._site and saved["rounds"] is None:
             raise InputError("this state lacks the links. Load the one that the site's first rank saved")
 
     def _refuse_new_parameters(self) -> None:
@@ -251,6 +294,14 @@ class Gossip:
                 "a parameter was unfrozen, or added to the optimizer, after the Gossip was made, so neighbours hold "
                 "no copy of it. Make the Gossip with all of them trainable, and freeze some then"
             )
+
+
+def _lag_at(site: Site, lag: int, group: Any) -> int:
+    if group is not None:
+        raise InputError("a Site is one process, so it cannot be a group. Remove group")
+    if lag and lag_of(site) not in (0, lag):
+        raise InputError(f"lag is {lag} here and {lag_of(site)} in the Site. Give it once")
+    return lag or lag_of(site)
 
 
 def _optimized(optimizer: torch.optim.Optimizer) -> set[Tensor]:

@@ -44,15 +44,14 @@ class ModelRounds:
         for s in self._each("x", "c"):
             self._method.pull(s, t)
 
-    def move_to_mean(self, t: int) -> None:
-        """A round that is due by step `t` applies first. Later it would push the equal models apart."""
-        self.pull(t)
+    def move_to_mean(self, mean: Tensor | None = None) -> None:
+        """Unless it is given, the mean over the team is taken a bucket at a time."""
         team = self._network.team
-        for s in self._each("x"):
-            mean = team.reduce(s.x / team.size)
+        for bucket, s in zip(self._buckets, self._each("x"), strict=True):
+            x = team.reduce(s.x / team.size) if mean is None else mean[None, bucket.place].to(s.x)
             if self._method.outer_momentum:  # which must not take this for a move to repeat
-                s.s += mean - s.x
-            s.x = mean
+                s.s += x - s.x
+            s.x = x
 
     def state_dict(self) -> dict[str, Any]:
         return {"links": self._network.state_dict(), "buckets": state.flatten(self._states)}

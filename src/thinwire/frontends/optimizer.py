@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,18 +12,24 @@ from thinwire import kernels
 from thinwire.compressors import Compressor, Context
 from thinwire.errors import InputError, RunError
 from thinwire.exchange.network import Network
+from thinwire.frontends.at_site import AtSite
 from thinwire.frontends.groups import Groups, group_defaults
 from thinwire.frontends.loop_faults import INSTEAD, SCALED, refuse_ddp, watched
-from thinwire.frontends.ranks import graph_over, meet
+from thinwire.frontends.ranks import graph_over, meet, require_one_step
+from thinwire.graphs.conditions import Conditions
+from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for, value_for
 from thinwire.objectives.closure import Closure, ClosureObjective
 from thinwire.objectives.copying import copy_module, ready_for_use
-from thinwire.objectives.flat import Layout, require_usable, trained_parameters
+from thinwire.objectives.flat import Layout, require_usable, saved_buffers, trained_parameters
+from thinwire.sites.site import Site, lag_of
+from thinwire.sites.team import SiteTeam
 from thinwire.training import state
+from thinwire.training.at_site.methods import prepare_at_site
 from thinwire.training.automatic import automatic_values, pinned
 from thinwire.training.migrations import as_first_released
-from thinwire.training.replicas import mean_buffers, start_alike, varying_buffers
+from thinwire.training.replicas import average_buffers, start_alike
 from thinwire.training.run import remedy
 from thinwire.training.settings import require_agreement
 from thinwire.training.stepper import CHECK_EVERY, Stepper
@@ -41,7 +46,7 @@ class Optimizer(torch.optim.Optimizer):
     Args:
         model: its weights become rank 0's.
         method: without a `batch_size`, as the closure owns the batches.
-        graph: a `Graph` over the ranks, or anything that `Graph` takes. Server methods need none.
+        graph: a `Graph` over the ranks, or anything that `Graph` takes. Server methods need none. Or a `Site`.
         params: PyTorch's parameter groups, with their own `lr` and so on. By default, all of the model.
         seed: for the compressors' draws.
         smoothness: this agent's smoothness (a number, a diagonal or a matrix), for a step size that theory sets.
@@ -63,41 +68,41 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         _require_suited(model, method)
         super().__init__(model.parameters() if params is None else params, group_defaults(method))
-        self._model, self._team = model, meet(graph, timeout)
+        self._described: dict[str, Any] = {"method": describe_method(method), "seed": seed}
+        conditions = Conditions(delay=lag_of(graph) if isinstance(graph, Site) else 0)
+        self._model, self._seed, self._team = model, seed, meet(graph, timeout, self._described, conditions)
         kernels.share_threads()
         with self._team.barrier():
             for module in model.modules():
                 refuse_ddp(module, self)
             self._layout = self._trained_parameters()
-            if graph is not None or self._team.size == 1:
+            if not isinstance(graph, Site) and (graph is not None or self._team.size == 1):
                 graph = graph_over(graph, self._team.size, seed)
-        self._described: dict[str, Any] = {
-            "method": describe_method(method),
-            "seed": seed,
-            "parameters": list(self._layout.tensors),
-        }
-        self._described["network"] = {"ranks": self._team.size, "checksum of the graph": graph and graph.checksum}
+        self._graph: Graph | None = None if isinstance(graph, Site) else graph
+        ranks = {"ranks": self._team.size, "checksum of the graph": self._graph and self._graph.checksum}
+        self._described["parameters"] = list(self._layout.tensors)
+        self._described["network"] = "sites" if isinstance(graph, Site) else ranks
         require_agreement(self._described, self._team)
         start_alike(model, self._team)
         objective = self._objective = ClosureObjective(model, self._layout, smoothness)
         self._groups().settings(method)
-        context = Context(objective.shapes, objective.dtype)
-        self._network = partial(Network, self._team.size, graph, context, objective.device, seed, self._team)
+        self._context = Context(objective.shapes, objective.dtype)
         self._given, self._method = method, self._prepared(method)
         self._stepper: Stepper | None = None
-        self._is_watching, self._is_midway = True, False
+        self._is_watching, self._is_midway, self._bytes_before = True, False, 0
+        self._site = AtSite(self._team, self._layout, objective.dtype) if isinstance(self._team, SiteTeam) else None
 
     @property
     def bytes_sent(self) -> int:
         """The payload that this agent has sent in training."""
-        return self._stepper.network.wire.bytes_sent if self._stepper else 0
+        return self._stepper.network.wire.bytes_sent if self._stepper else self._bytes_before
 
     @torch.no_grad()
     def start(self, closure: Closure | None) -> None:
         """Take the method's first gradient from `closure`, usually on a large batch. Else the first step's serves."""
         if self._stepper:
             raise InputError("start comes once, before the first step, and not after load_state_dict")
-        if changed := start_alike(self._model, self._team, only_if_weights_differ=True):
+        if not self._site and (changed := start_alike(self._model, self._team, only_if_weights_differ=True)):
             log.warning("the ranks' weights have come to differ, as in %r, so all start from rank 0's", changed[0])
         self._start(closure)
 
@@ -110,13 +115,14 @@ class Optimizer(torch.optim.Optimizer):
         stepper = self._stepper
         assert stepper
         self._take_edits(stepper.x)
-        stepper.method, self._is_midway = self._begin(closure), self._team.size > 1
+        stepper.method, self._is_midway = self._begin(closure), stepper.network.agents > 1
         stepper.advance()
         stepper.network.wire.settle()
         self._objective.load(stepper.x.view(-1))
         self._is_watching = self._is_midway = False
         if stepper.step % CHECK_EVERY == 0:
             self._check(stepper)
+        self._keep_up(stepper)
         return self._objective.loss
 
     @torch.no_grad()
@@ -127,9 +133,16 @@ class Optimizer(torch.optim.Optimizer):
             self._check(self._stepper)
         team, module = self._team, copy_module(self._model)
         x = self._stepper.x.view(-1) if self._stepper else self._layout.flatten(self._objective.dtype)
-        copies, buffers = dict(module.named_parameters()), varying_buffers(module, team)
-        Layout({name: copies[name] for name in self._layout.tensors}).load(team.reduce(x / team.size))
-        buffers.load(mean_buffers(buffers, buffers.flatten(torch.float64)[None], team.size, team))
+        if self._site and not self._site.step:
+            mean = x
+        elif self._site:
+            mean, buffers = self._site.mean(module, x)
+            saved_buffers(module).load(buffers)
+        else:
+            mean = team.reduce(x / team.size)
+            average_buffers(module, team)
+        copies = dict(module.named_parameters())
+        Layout({name: copies[name] for name in self._layout.tensors}).load(mean)
         return ready_for_use(module)
 
     @torch.no_grad()
@@ -137,7 +150,7 @@ class Optimizer(torch.optim.Optimizer):
         """This rank's own state, beside PyTorch's keys, which would cast it to the parameters' type."""
         if self._stepper:
             self._take_edits(self._stepper.x)
-        saved = self._stepper.state_dict() if self._stepper else {"step": 0}
+        saved = self._stepper.state_dict() if self._stepper else {"step": self._site.step if self._site else 0}
         ours = {
             "format": FORMAT,
             "step": saved["step"],
@@ -155,13 +168,14 @@ class Optimizer(torch.optim.Optimizer):
         ours = state_dict.get("thinwire", {})
         with self._team.barrier():
             self._require_ours(ours)
-            if len(steps := set(self._team.gather(ours["step"]))) > 1:
-                raise InputError(f"the ranks' states are from the steps {sorted(steps)}. All must load the same step")
+            require_one_step(self._team, ours["step"], "ranks")
         super().load_state_dict({key: value for key, value in state_dict.items() if key != "thinwire"})
         for group in self.param_groups:  # an older state has fewer keys
             group.update(self.defaults | group)
         self._is_midway, self._method = False, self._prepared(self._continued(ours))
-        self._stepper = None
+        self._stepper, self._bytes_before = None, ours["bytes_sent"]
+        if self._site:
+            self._site.go_back_to(ours["step"])
         if ours["state"]:
             counts = {"step": ours["step"], "bytes": ours["bytes_sent"], "bytes_down": 0, "rounds": 0}
             stepper = self._start(None)
@@ -194,10 +208,25 @@ class Optimizer(torch.optim.Optimizer):
         return pinned(self._given, saved["automatic"]) if is_alike else self._given
 
     def _prepared(self, method: Method) -> Method:
+        def prepare(method: Method, network: Network) -> Method:
+            return method.prepare(self._layout.flatten(self._objective.dtype)[None], self._objective, network)
+
         try:
-            return method.prepare(self._layout.flatten(self._objective.dtype)[None], self._objective, self._network())
+            if isinstance(self._team, SiteTeam):
+                return prepare_at_site(method, prepare, self._team, self._context, self._objective.device, self._seed)
+            return prepare(method, self._network())
         except InputError as error:
             raise InputError(f"{method.name}: {error}") from None
+
+    def _network(self) -> Network:
+        team, place = self._team, (self._context, self._objective.device, self._seed)
+        return team.network(*place) if isinstance(team, SiteTeam) else Network(team.size, self._graph, *place, team)
+
+    def _keep_up(self, stepper: Stepper) -> None:
+        if self._site and self._site.keep_up(stepper.step):
+            self._stepper, self._bytes_before = None, self.bytes_sent
+        elif self._site:
+            stepper.step = self._site.step
 
     def _require_steppable(self, closure: Closure | None) -> None:
         if hasattr(self, "grad_scale"):
@@ -215,8 +244,12 @@ class Optimizer(torch.optim.Optimizer):
                 )
 
     def _start(self, closure: Closure | None) -> Stepper:
-        x = self._layout.flatten(self._objective.dtype)[None]
-        self._stepper = Stepper(self._begin(closure), self._objective, self._network(), x)
+        if self._site:
+            self._site.begin()
+        x, network = self._layout.flatten(self._objective.dtype)[None], self._network()
+        network.wire.bytes_sent = self._bytes_before
+        self._stepper = Stepper(self._begin(closure), self._objective, network, x)
+        self._stepper.step = self._site.step if self._site else 0
         self._objective.undo()
         self._objective.load(self._stepper.x.view(-1))
         return self._stepper

@@ -6,15 +6,32 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thinwire.errors import InputError
+from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
+from thinwire.sites import site as sites
+from thinwire.sites.team import SiteTeam
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect
 
 
-def meet(graph: Any, timeout: float) -> Collectives:
-    """All of the job's ranks. A graph of one agent asks for none, unless the script has a group of its own."""
-    is_alone = getattr(graph, "agents", None) == 1 and not (dist.is_available() and dist.is_initialized())
-    return Collectives(None if is_alone else connect(timeout))
+def meet(graph: Any, timeout: float, settings: dict[str, Any], conditions: Conditions) -> Collectives:
+    """All of the job's ranks, or a `Site`'s fellows, who must have these `settings` and `conditions`.
+
+    A graph of one agent asks for no rank, unless the script has a group of its own.
+    """
+    is_grouped = dist.is_available() and dist.is_initialized()
+    if not isinstance(graph, sites.Site):
+        return Collectives(None if getattr(graph, "agents", None) == 1 and not is_grouped else connect(timeout))
+    if is_grouped and dist.get_world_size() > 1:
+        raise InputError("a Site is one process, and this script has several. Start it without torchrun")
+    team = sites.connect(graph, settings | {"lag": conditions.delay}, timeout, conditions)
+    team.require_one_roster()
+    return team
+
+
+def require_one_step(team: Collectives, step: int, whose: str) -> None:
+    if len(steps := set(team.gather(step))) > 1:
+        raise InputError(f"the {whose}' states are from the steps {sorted(steps)}. All must load the same step")
 
 
 def graph_over(graph: Any, agents: int, seed: int, what: str = "processes") -> Graph:
@@ -31,7 +48,11 @@ class Crew:
     """The ranks of one site, which keep their models equal among themselves. The first holds the site's links."""
 
     def __init__(self, group: Any, everyone: Collectives, timeout: float) -> None:
-        self._group = group
+        self._group, self.ranks, self.site, self.sites = group, [0], everyone.rank, everyone.size
+        self.team: Collectives | None = everyone
+        """The first ranks of all sites. None at the other ranks."""
+        if isinstance(everyone, SiteTeam):
+            return
         with everyone.barrier():
             if group is not None and not isinstance(group, dist.ProcessGroup):
                 raise InputError("group must be this site's own process group, from torch.distributed.new_group")
@@ -41,8 +62,6 @@ class Crew:
                 raise InputError(f"the ranks {self.ranks} must all pass the same group")
         firsts = sorted({crew[0] for crew in crews})
         self.site, self.sites = firsts.index(self.ranks[0]), len(firsts)
-        self.team: Collectives | None = everyone
-        """The first ranks of all sites. None at the other ranks."""
         if self.sites < everyone.size:
             self.team = Collectives(connect(timeout, firsts)) if everyone.rank in firsts else None
 

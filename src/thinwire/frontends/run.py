@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,11 @@ from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
 from thinwire.objectives.problem import Problem, count_agents
+from thinwire.sites.network import conditions_at_site
+from thinwire.sites.site import Site, lag_of
+from thinwire.sites.team import SiteTeam
+from thinwire.training.at_site.job import SiteJob
+from thinwire.training.at_site.stage import stage_for
 from thinwire.training.job import Job
 from thinwire.training.progress import make_display
 from thinwire.training.settings import RunSettings
@@ -64,7 +69,8 @@ def run(
     """Train with one method or several. Under `torchrun` the agents are spread over the processes.
 
     Args:
-        graph: a `Graph`, or anything that `Graph` takes, such as `"ring"`. Server methods need none.
+        graph: a `Graph`, or anything that `Graph` takes, such as `"ring"`. Server methods need none. Or a
+            `Site`, and then `problem` may have that site's shard alone.
         conditions: how the graph's links and agents come and go.
         out: a folder for the metrics, the summary, the models, checkpoints and the report.
         resume: continue from the checkpoints in `out`, if there are any.
@@ -81,29 +87,32 @@ def run(
     if not isinstance(conditions, Conditions | None):
         raise InputError(f"conditions must be a thinwire.Conditions, not {type(conditions).__name__}")
     checked = RunSettings(steps=steps, **settings)
-    team, agents = Collectives(connect(checked.timeout)), count_agents(problem)
+    site = graph if isinstance(graph, Site) else None
+    if site:
+        problem, conditions = _at_site(problem, site), conditions_at_site(conditions, lag_of(site))
+    team, agents = Collectives(None if site else connect(checked.timeout)), count_agents(problem)
 
-    def stage(seed: int) -> Stage:
+    def stage(seed: int, team: Collectives) -> Stage:
         with team.barrier():
             if isinstance(problem.model, nn.Module):
                 require_room(problem.model, agents, methods, team)
             task = make_task(problem, team, seed, checked.dtype and getattr(torch, checked.dtype))
-            links = graph if graph is None or isinstance(graph, Graph) else Graph(graph, agents, seed=seed)
-        return Stage(task, links, checked, seed, team, conditions)
+            links = team.graph if isinstance(team, SiteTeam) else graph
+            links = links if links is None or isinstance(links, Graph) else Graph(links, agents, seed=seed)
+        return stage_for(team)(task, links, checked, seed, team, conditions)
 
     name = problem.model if isinstance(problem.model, str) else type(problem.model).__name__
     model = {"name": name, "l2": problem.l2, "nonconvex": problem.nonconvex, "weighting": problem.weighting}
     described: dict[str, Any] = {
         "title": name,
-        "data": {"agents": agents},
+        "data": {"agents": None if site else agents},
         "model": model,
         "metrics": list(problem.metrics),
     }
-    described["conditions"] = conditions if conditions and conditions.changes else None
+    described["conditions"] = conditions if conditions and (site or conditions.changes) else None
     folder = None if out is None else Path(out)
-    job = Job(
-        stage, methods, checked, described, team, folder, resume, overwrite, make_display(progress and team.leads)
-    )
+    parts = stage, methods, checked, described, team, folder, resume, overwrite, make_display(progress and team.leads)
+    job = SiteJob(*parts, site=site, conditions=conditions) if site and conditions else Job(*parts)
     with closing(job):
         job.check_start()
         ended = {(label, seed): model for label, seed, model in job.train()}
@@ -113,3 +122,17 @@ def run(
             wait_for_lead(team, lambda: write_report([folder], folder))
     models = {key: model for key, model in ended.items() if model is not None}
     return Result(job.rows, job.summary, models, "finished" if len(models) == len(ended) else "diverged")
+
+
+def _at_site(problem: Problem, site: Site) -> Problem:
+    """With a shard for every site, of which only ours is ever read."""
+    if not callable(problem.shards) and len(problem.shards) == 1:
+        has_own_test = isinstance(problem.test, list | tuple) and len(problem.test) == 1
+        test = list(problem.test) * site.agents if has_own_test else problem.test
+        return replace(problem, shards=list(problem.shards) * site.agents, agents=None, test=test)
+    if count_agents(problem) != site.agents:
+        raise InputError(
+            f"the problem has {count_agents(problem)} agents, and the sites file {site.agents} sites. Give this "
+            "site's data alone, as shards=[data]"
+        )
+    return problem

@@ -64,7 +64,7 @@ def _require_same_columns(sets: list[tuple[Shards, list[Any]]], team: Collective
 
 def _require_alike(ours: dict[tuple[Any, ...], str], what: str, team: Collectives) -> None:
     """`ours` has each value that occurs here, with the name of the first shard that has it."""
-    found = gather_lists(team.gather, list(ours.items()))
+    found = [*gather_lists(team.gather, list(ours.items())), *ours.items()]  # a site may come after the start
     for value, name in found[1:]:
         if tuple(value) != tuple(found[0][0]):
             raise InputError(f"{name} has {what} {tuple(value)}, but {found[0][1]} has {tuple(found[0][0])}")

@@ -32,16 +32,17 @@ class Scores:
 
 
 class SampledObjective(Objective):
-    """Of the agents `local`. `all_sizes` has the number of rows at every agent, local or not."""
+    """Of the agents `local`. `all_sizes` has the number of rows at every agent that the run began with."""
 
     def __init__(
         self, task: Task, local: range, all_sizes: list[int], seed: int, device: torch.device, cyclic: bool
     ) -> None:
         self.task, self.seed, self.device, self.dtype, self._cyclic = task, seed, device, task.dtype, cyclic
         self.local, self.sizes, self.all_sizes = local, task.train.sizes, all_sizes
-        if 0 in self.all_sizes:
-            raise InputError(f"agent {self.all_sizes.index(0)} has no training rows. Give it some, or use fewer agents")
-        by_size = self.sizes * task.agents / sum(self.all_sizes)
+        for agent, size in [*enumerate(all_sizes), *zip(local, self.sizes, strict=True)]:
+            if not size:
+                raise InputError(f"agent {agent} has no training rows. Give it some, or use fewer agents")
+        by_size = self.sizes * len(self.all_sizes) / sum(self.all_sizes)
         self.weights = by_size if task.weighting == "size" else np.ones(len(self.sizes))
         self.replica = Replica(task.module, task.loss, task.dtype, device)
         self.parameters, self.shapes = self.replica.parameters, self.replica.parameters.shapes

@@ -6,6 +6,7 @@ state is no tensor. The metrics are in a journal beside it; format 1 had them in
 
 import json
 import logging
+import math
 import re
 import zlib
 from contextlib import suppress
@@ -70,7 +71,7 @@ class Checkpoints:
         self._newest, self._newest_journal = -1, 0
         self._begin_journal(0)
 
-    def save(self, snapshot: Flat) -> None:
+    def save(self, snapshot: Flat, keep_all: bool = False) -> None:
         team, step = self._team, snapshot["step"]
         tensors = {name: value for name, value in snapshot.items() if isinstance(value, Tensor)}
         values = {name: value for name, value in snapshot.items() if name not in tensors and name != "rows"}
@@ -86,14 +87,15 @@ class Checkpoints:
         # Every process has written its part by now.
         old = [part.name for part in _parts(self._folder) if part.step < self._newest]
         old += [part.journal for part in _parts(self._folder, JOURNAL) if part.step < self._newest_journal]
-        for name in old:
+        for name in () if keep_all else old:
             (self._folder / name).unlink(missing_ok=True)
         self._newest, self._newest_journal = step, self._resumed_at
 
-    def load(self) -> Flat | None:
+    def load(self, last_step: float = math.inf) -> Flat | None:
         """The local agents' share of the newest checkpoint that is complete and undamaged."""
         seen = [{Part(*part) for part in parts} for parts in self._team.gather(_parts(self._folder))]
-        candidates = sorted({(part.step, part.processes) for parts in seen for part in parts}, reverse=True)
+        found = {(part.step, part.processes) for parts in seen for part in parts if part.step <= last_step}
+        candidates = sorted(found, reverse=True)
         for step, processes in candidates:
             snapshot, fault = self._assemble([Part(step, rank, processes) for rank in range(processes)], seen)
             if not fault:
@@ -167,6 +169,14 @@ def saved_origins(folder: Path, team: Collectives) -> list[tuple[str, Origin]]:
                     break
     everyones = sorted((entry for entries in team.gather(found) for entry in entries), key=lambda entry: entry[0])
     return [(name, Origin(*origin)) for _, name, origin in everyones]
+
+
+def newest_value(folder: Path, name: str) -> Any:
+    """From a run's newest undamaged file, before there is a run to load it into."""
+    for part in sorted(_parts(folder), reverse=True):
+        with suppress(DamagedError):
+            return json.loads(_read(folder / part.name)[0]["values"]).get(name)
+    return None
 
 
 def _parts(folder: Path, pattern: re.Pattern[str] = PART) -> list[Part]:

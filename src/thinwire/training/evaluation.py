@@ -13,6 +13,7 @@ from thinwire.exchange.network import Network
 from thinwire.kernels.rows import norms
 from thinwire.objectives.sampled import SampledObjective, Scores
 from thinwire.training.replicas import mean_buffers
+from thinwire.transport.collectives import Collectives
 
 Metrics = dict[str, Any]
 ACCURACIES = ("accuracy", "test_accuracy")
@@ -21,13 +22,15 @@ ACCURACIES = ("accuracy", "test_accuracy")
 class Evaluator:
     """All is over the agents that are present: their points, and their data."""
 
-    def __init__(self, objective: SampledObjective, network: Network) -> None:
-        self._objective, self._network, self._team, self._task = objective, network, network.team, objective.task
+    def __init__(self, objective: SampledObjective, network: Network, team: Collectives, agents: int) -> None:
+        """`team` holds the `agents` that are reported together."""
+        self._objective, self._network, self._team, self._task = objective, network, team, objective.task
+        self._agents = agents
 
     @property
     def agents(self) -> int:
         moment = self._network.moment
-        return int(moment.present.sum()) if moment else self._task.agents
+        return int(moment.present.sum()) if moment else self._agents
 
     def mean_model(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The agents' mean point, and its buffers."""
@@ -45,7 +48,7 @@ class Evaluator:
         points = x.expand(len(self._objective.local), -1)
         if mean_model:
             mean, buffers = self.mean_model(x)
-            metrics = self._at(mean, buffers, train=True, test=True, gradient=True)
+            metrics = self.at(mean, buffers, train=True, test=True, gradient=True)
             if x.dim() == 2:
                 metrics["consensus_gap"] = self._sums({"": self._present(norms(x - mean, 2)).sum().item()})[""]
         if x.dim() == 1 and not self._objective.buffers.sizes and mean_model:  # every agent holds the mean model
@@ -77,9 +80,9 @@ class Evaluator:
             return self._worst(points, [name]).get(column)
         if column.startswith(("local_", "consensus_")):
             return self.evaluate(x, column == "consensus_gap", ()).get(column)
-        return self._at(*self.mean_model(x), train=train, test=not train, gradient=gradient).get(column)
+        return self.at(*self.mean_model(x), train=train, test=not train, gradient=gradient).get(column)
 
-    def _at(self, x: Tensor, buffers: Tensor, *, train: bool, test: bool, gradient: bool) -> Metrics:
+    def at(self, x: Tensor, buffers: Tensor, *, train: bool, test: bool, gradient: bool) -> Metrics:
         """One model on everyone's data."""
         objective, task, sums, metrics = self._objective, self._task, {}, {}
         if train:
@@ -112,7 +115,7 @@ class Evaluator:
 
     def _worst(self, points: Tensor, names: list[str]) -> Metrics:
         train, test, gradient = names != ["test_accuracy"], "test_accuracy" in names, "grad_norm" in names
-        each = [self._at(*model, train=train, test=test, gradient=gradient) for model in self._every_model(points)]
+        each = [self.at(*model, train=train, test=test, gradient=gradient) for model in self._every_model(points)]
         return {
             f"worst_{name}": float((np.min if "accuracy" in name else np.max)([metrics[name] for metrics in each]))
             for name in names

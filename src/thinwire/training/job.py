@@ -27,6 +27,7 @@ from thinwire.training.progress import Display, Notes
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings, defaults_of, require_agreement
 from thinwire.training.stage import Stage
+from thinwire.training.state import Flat
 from thinwire.training.summary import describe_method, describe_stage, fingerprint
 from thinwire.transport.collectives import Collectives
 
@@ -46,7 +47,7 @@ class Job:
     Call `check_start`, then `train`, and `close` once nothing more is to be written to `out`.
     """
 
-    stage: Callable[[int], Stage]
+    stage: Callable[[int, Collectives], Stage]
     methods: Sequence[Method]
     settings: RunSettings
     described: dict[str, Any]
@@ -89,7 +90,7 @@ class Job:
         log.addFilter(self._notes)
         try:
             for seed in self.settings.seeds:
-                stage = self.stage(seed)
+                stage = self.stage(seed, self._setting_up())
                 self.columns = _columns(stage)
                 stage.check_data()
                 prepared = self._prepare(stage)
@@ -97,7 +98,7 @@ class Job:
                     self._open(stage, [method for method, _ in prepared])
                 for index, (method, notes) in enumerate(prepared):
                     self._notes.recent = notes
-                    run = Run(method, stage)
+                    run = self._start_run(method, stage)
                     yield run.label, seed, self._train(run, index)
                     del run  # before the next one allocates its state
             if self._outputs:
@@ -109,6 +110,15 @@ class Job:
         with self._lock, suppress(RunError):  # only an error leaves something unwritten, and that one is to be shown
             if self._outputs:
                 self._outputs.flush()
+
+    def _setting_up(self) -> Collectives:
+        return self.team
+
+    def _start_run(self, method: Method, stage: Stage) -> Run:
+        return Run(method, stage)
+
+    def _load(self, run: Run, checkpoints: Checkpoints) -> Flat | None:
+        return checkpoints.load()
 
     def _prepare(self, stage: Stage) -> list[tuple[Method, list[str]]]:
         """Each method, with the notes that it gave."""
@@ -159,7 +169,7 @@ class Job:
         self._automatic = automatic_values(self.methods[index], run.method)
         if self.out:
             origin = Origin(self._given | {"method": {index: self._given["method"][index]}}, self._automatic)
-            checkpoints = Checkpoints(self.out / "checkpoints" / name, run.stage.task.agents, origin, self.team)
+            checkpoints = Checkpoints(self.out / "checkpoints" / name, run.stage.reported_agents, origin, self.team)
         if checkpoints and self.resume:
             self._restore(run, checkpoints)
         with self._stopping_on_signals(), self.display.showing(run):
@@ -173,16 +183,18 @@ class Job:
             self._record(run, "diverged", message=run.divergence)
             log.warning("%s: %s", run.label, run.divergence)
         elif self.out:
-            schema = run.stage.task.schema
-            if self._outputs:
-                self._outputs.write_model(model_name(name), model, schema.to_json() if schema else None)
+            self._write_model(model_name(name), model, run.stage)
             self._record(run, "finished", model=model_name(name))
         else:
             self._record(run, "finished")
         return model
 
+    def _write_model(self, name: str, model: nn.Module, stage: Stage) -> None:
+        if self._outputs:
+            self._outputs.write_model(name, model, stage.task.schema.to_json() if stage.task.schema else None)
+
     def _restore(self, run: Run, checkpoints: Checkpoints) -> None:
-        saved = checkpoints.load()
+        saved = self._load(run, checkpoints)
         with self.team.barrier():
             earlier = [other for other in self.summary["methods"][run.label]["runs"] if other["seed"] == run.stage.seed]
             if saved:
@@ -228,7 +240,7 @@ class Job:
 
     def _record(self, run: Run, status: str, **more: Any) -> None:
         record = {"seed": run.stage.seed, "status": status, "steps": run.step, "notes": self._notes.recent, **more}
-        record["evaluation_bytes_per_agent"] = run.counts()["evaluation_bytes"] / run.stage.task.agents
+        record["evaluation_bytes_per_agent"] = run.counts()["evaluation_bytes"] / run.stage.reported_agents
         if self._automatic:
             record["automatic"] = self._automatic
         if run.step_size:

@@ -36,7 +36,7 @@ class Outputs:
     """
 
     def __init__(self, folder: Folder, summary: dict[str, Any], columns: Sequence[str], runs: int) -> None:
-        self._folder, self._summary, self._table = folder, summary, MetricsFile(folder, columns)
+        self.folder, self._summary, self._table = folder, summary, MetricsFile(folder, columns)
         self._batch = math.ceil(runs / PROMPT_RUNS)
         self._changes, self._written_at = 0, -math.inf
 
@@ -57,13 +57,13 @@ class Outputs:
     def flush(self) -> None:
         if self._changes:
             self._table.flush()
-            write_summary(self._folder, self._summary)
+            write_summary(self.folder, self._summary)
             self._changes, self._written_at = 0, time.monotonic()
 
     def write_model(self, name: str, module: nn.Module, schema: dict[str, Any] | None) -> None:
         tensors = {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}
         metadata = {"format": "pt", "thinwire_format": str(FORMAT), "schema": json.dumps(schema)}
-        with self._folder.replacing(name) as partial:
+        with self.folder.replacing(name) as partial:
             save_tensors(partial, tensors, metadata)
 
 

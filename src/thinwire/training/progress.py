@@ -84,4 +84,5 @@ def _title(run: Run) -> str:
 def _status(run: Run) -> str:
     row = run.rows[-1] if run.rows else {}
     loss = row.get("loss", row.get("local_loss", float("nan")))
-    return f"loss {loss:.4g}, {format_bytes(row.get('bytes_per_agent', 0))} per agent"
+    sent = f"{format_bytes(row.get('bytes_per_agent', 0))} per agent"
+    return ", ".join(filter(None, [f"loss {loss:.4g}", sent, run.remark]))

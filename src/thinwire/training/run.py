@@ -27,12 +27,13 @@ class Run:
 
     @torch.no_grad()
     def __init__(self, method: Method, stage: Stage) -> None:
-        self.method, self.stage, self.settings, self.team = method, stage, stage.settings, stage.team
+        self.method, self.stage, self.settings, self.team = method, stage, stage.settings, stage.reporters
         self.label, self.steps = method.label or method.name, method.steps or stage.settings.steps
         self.objective, self.network = stage.objective, stage.network()
-        self.evaluator, self.stopwatch = Evaluator(self.objective, self.network), Stopwatch(self.objective.device)
+        self.evaluator = Evaluator(self.objective, self.network, self.team, stage.reported_agents)
+        self.stopwatch, self._is_alone = Stopwatch(self.objective.device), self.network.team.size == 1
         self.evaluation_bytes, self._gradient_sum = 0, 0.0
-        self._check_every = CHECK_EVERY if self.team.size == 1 else 5
+        self._check_every = CHECK_EVERY if self._is_alone else 5
         self.rows: list[Metrics] = []
         self.divergence: str | None = None
         self.objective.restart(method.batch_size)
@@ -60,6 +61,11 @@ class Run:
         return next((value for value in fields(self.state).values() if isinstance(value, StepSize)), None)
 
     @property
+    def remark(self) -> str:
+        """For the line that shows its progress."""
+        return ""
+
+    @property
     def is_over(self) -> bool:
         return self.step >= self.steps or self.divergence is not None
 
@@ -82,16 +88,14 @@ class Run:
             self._steps_until(
                 self.output_step if self.output_step and self.step < self.output_step < stop else stop, wishes
             )
-            if self.team.size == 1 and any(wishes()):
+            if self._is_alone and any(wishes()):
                 break
         return self._check(wishes(), (time.monotonic() - began) / max(1, self.step - first))
 
     @torch.no_grad()
     def evaluate(self) -> Metrics:
         traffic, row = self.team.transport.traffic, self._costs()
-        with_mean = self.settings.mean_model or self.step == self.steps
-        metrics = self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)
-        self.rows.append(row | metrics)
+        self.rows.append(row | self._measured(self.settings.mean_model or self.step == self.steps))
         self.judge()
         self.evaluation_bytes += self.team.transport.traffic - traffic
         return self.rows[-1]
@@ -151,11 +155,14 @@ class Run:
         if fault:
             self.divergence = f"{fault}. {remedy(self.method)}"
 
+    def _measured(self, with_mean: bool) -> Metrics:
+        return self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)
+
     def _mean_norm(self) -> float:
         return float(self.evaluator.mean_model(self.x)[0].double().norm())
 
     def _costs(self) -> Metrics:
-        agents, counts = self.stage.task.agents, self.counts()
+        agents, counts = self.stage.reported_agents, self.counts()
         row = {"method": self.label, "seed": self.stage.seed, "step": self.step}
         row |= {"bytes_per_agent": counts["bytes"] / agents, "samples_per_agent": counts["samples"] / agents}
         row |= {"rounds": self.network.wire.rounds, "seconds": counts["seconds"]}
@@ -166,11 +173,10 @@ class Run:
         return row
 
     def _steps_until(self, stop: int, wishes: Any) -> None:
-        alone = self.team.size == 1
         with self.stopwatch.running():
             for _ in range(self.step, stop):
                 self.stepper.advance()
-                if alone and any(wishes()):
+                if self._is_alone and any(wishes()):
                     break
             self.network.wire.settle()
 
@@ -182,7 +188,7 @@ class Run:
 
     def _check(self, wishes: Any, seconds_per_step: float) -> list[bool]:
         fault, (slowest, *granted) = self.stepper.check([int(1000 * seconds_per_step), *wishes])
-        if self.team.size > 1:  # processes hear of a signal only here, and may be killed soon after it
+        if not self._is_alone:  # processes hear of a signal only here, and may be killed soon after it
             self._check_every = min(max(1, MILLISECONDS_BETWEEN_CHECKS // (slowest + 1)), CHECK_EVERY)
         if fault:
             self.divergence = f"{fault}. {remedy(self.method)}"

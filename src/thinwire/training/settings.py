@@ -1,12 +1,12 @@
 """The settings of a run, and their comparison between ranks and between attempts."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
+from thinwire.differences import by_place, differences, short
 from thinwire.errors import InputError, unknown
 from thinwire.methods.base import Count
 from thinwire.settings import Settings
@@ -81,23 +81,12 @@ class RunSettings(Settings):
         return tuple(name for name in WORST if name in names)
 
 
-def differences(ours: Any, theirs: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Each dotted key at which two JSON values differ, with its two values."""
-    if isinstance(ours, list) and isinstance(theirs, list) and key == "method":
-        ours, theirs = _by_place(ours), _by_place(theirs)
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        for name in ours | theirs:
-            yield from differences(ours.get(name), theirs.get(name), f"{key}.{name}".lstrip("."))
-    elif ours != theirs:
-        yield key, ours, theirs
-
-
 def require_agreement(settings: dict[str, Any], team: Collectives) -> None:
     first, *others = team.gather(settings)
     for rank, theirs in enumerate(others, 1):
         for key, ours, other in differences(first, theirs):
             if key not in ("device", "timeout", "title"):
-                raise InputError(f"ranks differ in {key}: {_short(ours)} at rank 0, {_short(other)} at rank {rank}")
+                raise InputError(f"ranks differ in {key}: {short(ours)} at rank 0, {short(other)} at rank {rank}")
 
 
 def require_unchanged(
@@ -108,18 +97,18 @@ def require_unchanged(
     `kept` has, by dotted key, the values of settings that `given` leaves open. To have had those is no change.
     """
     free = ("steps", "checkpoint_every", "device", "timeout", "title", "report")
-    given = given | {"method": _by_place(given["method"])}
+    given = given | {"method": by_place(given["method"])}
     if isinstance(saved["method"], dict):  # a checkpoint has only its own method, under its place
         given["method"] = {place: given["method"].get(place) for place in saved["method"]}
     else:
-        saved = saved | {"method": dict.fromkeys(given["method"]) | _by_place(saved["method"])}
+        saved = saved | {"method": dict.fromkeys(given["method"]) | by_place(saved["method"])}
     # A fingerprint has no default: one that was not taken cannot be compared.
-    defaults = defaults | {"method": _by_place(defaults["method"]), "problem": given["problem"]}
+    defaults = defaults | {"method": by_place(defaults["method"]), "problem": given["problem"]}
     for key, before, now in differences(_filled(saved, given, defaults), given):
         is_free = key.partition(".")[0] in free or key.endswith(".steps")
         if not is_free and not (key in kept and kept[key] == before):
             raise InputError(
-                f"cannot resume: {key} was {_short(before)} and is now {_short(now)}. Undo that, or use a new folder"
+                f"cannot resume: {key} was {short(before)} and is now {short(now)}. Undo that, or use a new folder"
             )
 
 
@@ -140,17 +129,8 @@ def defaults_of(settings: Any) -> Any:
     return defaults
 
 
-def _by_place(methods: list[Any]) -> dict[str, Any]:
-    return {str(place): method for place, method in enumerate(methods)}
-
-
 def _filled(saved: Any, given: Any, defaults: Any) -> Any:
     if not all(isinstance(part, dict) for part in (saved, given, defaults)):
         return saved
     missing = {key: defaults.get(key) for key in given.keys() - saved.keys()}
     return missing | {key: _filled(value, given.get(key), defaults.get(key)) for key, value in saved.items()}
-
-
-def _short(value: Any) -> str:
-    text = "not set" if value is None else repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."

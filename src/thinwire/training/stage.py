@@ -59,8 +59,8 @@ class Stage:
             closed = task.link is not None and isinstance(task.train, Pool) and not task.train.pixel_scale
             kind = LinearObjective if closed else ModuleObjective
             self.objective = kind(task, local, sizes, seed, device, settings.sampling == "cyclic")
-            first, *others = map(set, team.gather(list(self.objective.buffers.tensors)))
-            for name in (name for theirs in others for name in first ^ theirs):
+            ours = self.objective.buffers.tensors.keys()
+            for name in (name for theirs in team.gather(list(ours)) for name in ours ^ theirs):
                 raise InputError(f"the buffer {name!r} changes at some ranks only. Register it with persistent=True")
 
     def check_data(self) -> None:
@@ -72,29 +72,38 @@ class Stage:
         """The starting point, once for each local agent."""
         return self.objective.replica.start.repeat(len(self.objective.local), 1)
 
+    @property
+    def context(self) -> Context:
+        return Context(self.objective.shapes, self.task.dtype)
+
+    @property
+    def reporters(self) -> Collectives:
+        """The processes that share metrics and checkpoints."""
+        return self.team
+
+    @property
+    def reported_agents(self) -> int:
+        return self.task.agents
+
+    @property
+    def reports_all(self) -> bool:
+        return self.reported_agents == self.task.agents
+
     def network(self) -> Network:
-        context = Context(self.objective.shapes, self.task.dtype)
-        return Network(
-            self.task.agents, self.graph, context, self.objective.device, self.seed, self.team, self.timetable
-        )
+        device = self.objective.device
+        return Network(self.task.agents, self.graph, self.context, device, self.seed, self.team, self.timetable)
 
     def prepare(self, method: Method) -> Method:
         """The method with every setting filled in. Bad ones are refused here, before any training."""
         method = method.model_copy(update={"steps": method.steps or self.settings.steps})
-        network = self.network()
         try:
             with self.team.barrier():
-                require_memory(self.memory_needed(method), f"training {len(network.local):,} agents", _REMEDY)
-                _ = network.graph if method.family == "gossip" else network.server
+                require_memory(self.memory_needed(method), f"training {len(self.objective.local):,} agents", _REMEDY)
+                self._require_network(method)
                 self.objective.plan_batches(method.batch_size)
             self.objective.restart(method.batch_size)
             with torch.no_grad():
-                start = self.objective.replica.start.expand(len(network.local), -1)
-                method = method.prepare(start, self.objective, network)
-                if self.timetable:  # a method shows what it asks of the network only by taking a step
-                    Stepper(method, self.objective, network, self.start()).advance()
-                    network.wire.settle()
-                return method
+                return self._filled_in(method)
         except InputError as error:
             error.args = (f"method {method.label or method.name!r}: {error}",)
             raise
@@ -110,6 +119,23 @@ class Stage:
         row = self.objective.size * self.task.dtype.itemsize
         spare = SPARE_BLOCKS * min(row * len(self.objective.local), LARGEST_SPARE_BLOCK)
         return rows * row + batch + spare + BUFFER_BYTES
+
+    def _require_network(self, method: Method) -> None:
+        _ = self.network().graph if method.family == "gossip" else self.network().server
+
+    def _filled_in(self, method: Method) -> Method:
+        method = self._prepare_on(method, network := self.network())
+        if self.timetable:
+            self._try_step(method, network)
+        return method
+
+    def _prepare_on(self, method: Method, network: Network) -> Method:
+        return method.prepare(self.objective.replica.start.expand(len(network.local), -1), self.objective, network)
+
+    def _try_step(self, method: Method, network: Network) -> None:
+        """A method shows what it asks of the network only by taking a step."""
+        Stepper(method, self.objective, network, self.start()).advance()
+        network.wire.settle()
 
 
 _REMEDY = "Use fewer agents, a smaller model or batch, or more hosts"

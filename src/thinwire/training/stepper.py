@@ -8,7 +8,7 @@ from torch import Tensor
 
 from thinwire.errors import InputError
 from thinwire.exchange.network import Network
-from thinwire.exchange.wire import NO_FAULT
+from thinwire.exchange.wire import NO_FAULT, RUNAWAY
 from thinwire.graphs.timetable import Moment
 from thinwire.methods.base import Method
 from thinwire.objectives.objective import Objective
@@ -16,7 +16,6 @@ from thinwire.training import state
 from thinwire.training.state import Flat
 
 CHECK_EVERY = 50
-RUNAWAY = 1e12  # a weight this large means divergence, though float64 would stay finite for much longer
 
 
 class Stepper:

@@ -30,7 +30,7 @@ def describe_method(method: Method) -> dict[str, Any]:
 
 def fingerprint(stage: Stage) -> dict[str, Any]:
     """What must not change under a run, though no setting names it."""
-    objective, graph = stage.objective, stage.graph
+    objective, graph = stage.objective, stage.graph if stage.reports_all else None  # sites may be added
     return {
         "rows per agent": objective.all_sizes,
         "parameter shapes": [list(shape) for shape in objective.shapes],
@@ -44,14 +44,14 @@ def _data_checksum(stage: Stage) -> int:
     """Of the schema and of the training rows, as far as they are held in memory."""
     train, schema = stage.task.train, stage.task.schema
     ours = [train.checksum(agent) for agent in range(len(train.sizes))] if isinstance(train, Pool) else []
-    everyones = gather_lists(stage.team.gather, ours)
+    everyones = gather_lists(stage.reporters.gather, ours)
     return zlib.crc32(json.dumps([everyones, schema and (schema.classes, schema.columns)]).encode())
 
 
 def describe_stage(stage: Stage) -> dict[str, Any]:
     task, objective = stage.task, stage.objective
     classes, counts = task.schema.classes if task.schema else None, None
-    if classes and len(classes) <= MOST_CLASSES and isinstance(task.train, Pool):
+    if classes and len(classes) <= MOST_CLASSES and isinstance(task.train, Pool) and stage.reports_all:
         shards = np.split(task.train.targets, task.train.bounds[1:-1])
         ours = [np.bincount(targets, minlength=len(classes)).tolist() for targets in shards]
         counts = gather_lists(stage.team.gather, ours)

@@ -1,0 +1,55 @@
+"""The options that say which site this is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from thinwire.cli import printing
+from thinwire.errors import InputError
+
+if TYPE_CHECKING:
+    from thinwire.experiments.experiment import Experiment
+    from thinwire.sites.roster import Roster
+    from thinwire.training.at_site.job import SiteJob
+
+
+@dataclass(frozen=True)
+class Place:
+    sites: Path | None
+    site: str | None
+    key: Path | None
+    listen: str | None
+
+    def __post_init__(self) -> None:
+        if self.site == "":  # as from a shell variable that is not set, which must not start a simulation
+            raise InputError("--site is empty. Give this site's name")
+        if self.site and not self.sites:
+            raise InputError("--site needs the sites file too, as in --sites sites.toml")
+        if (self.key or self.listen) and not self.site:
+            raise InputError("--key and --listen are for one site. Say which, with --site")
+
+    def roster(self) -> "Roster | None":
+        from thinwire.sites.roster import Roster
+
+        return Roster(self.sites) if self.sites else None
+
+    def job(self, experiments: Mapping[str, "Experiment"], **options: Any) -> "SiteJob":
+        from thinwire.experiments.staging import make_site_job
+
+        experiment, *others = experiments.values()
+        if others:
+            raise InputError(f"a site runs one case, and {experiment.path} has several. Choose it with --case")
+        assert self.site
+        return make_site_job(experiment, self.site, self.key, self.listen, **options)
+
+    def try_links(self, experiments: Mapping[str, "Experiment"]) -> bool:
+        """Print what each link does. Returns whether all work."""
+        from thinwire.sites.probe import try_links
+
+        job = self.job(experiments)
+        faults = try_links(job.site, job.shared_settings)
+        printing.print_table(
+            f"Links of {self.site}", ["", ""], [(name, why or "works") for name, why in faults.items()]
+        )
+        return not any(faults.values())

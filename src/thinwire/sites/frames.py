@@ -1,0 +1,83 @@
+"""Frames, cut into chunks. A chunk is one gRPC message, and any chunk is a sign of life."""
+
+import struct
+from collections.abc import Iterator, Mapping
+from enum import IntEnum
+
+from thinwire.transport.base import PROTOCOL
+
+CHUNK = 2**14
+"""The most payload in a chunk. It crosses a link of 100 kbit/s in 1.3 seconds."""
+HEADER = struct.Struct("<BBQ")
+"""The protocol, the kind, and the frame's bytes from this chunk on. Every version must begin with the protocol."""
+LONGEST_NOTE = 2**20
+LONGEST_FACTS = 2**26
+
+
+class Kind(IntEnum):
+    HELLO = 1
+    ACCEPT = 2
+    BEAT = 3
+    BYE = 4
+    FACTS = 5
+    READY = 6
+    OFFER = 7
+    WANT = 8
+    TENSORS = 9
+    ROUND = 10
+    POSITION = 11
+    PAUSED = 12
+    SUM = 13
+    MEAN = 14
+    POST = 15
+
+
+Limits = dict[Kind, int]
+
+
+class BadFrameError(ValueError):
+    """It costs the sender its link."""
+
+
+def frame_limits(values: int = 0, matrix: int = 0) -> Limits:
+    """The longest frame of each kind, for a model with this many `values`. A sparse entry takes up to 16 bytes."""
+    limits = dict.fromkeys(Kind, LONGEST_NOTE) | {Kind.FACTS: LONGEST_FACTS}
+    limits |= dict.fromkeys((Kind.TENSORS, Kind.ROUND), LONGEST_NOTE + 16 * values)
+    limits[Kind.POST] = limits[Kind.ROUND] + matrix
+    return limits | dict.fromkeys((Kind.SUM, Kind.MEAN), LONGEST_NOTE + 32 * values)  # a buffer has four moments
+
+
+def chunks(kind: Kind, payload: bytes) -> Iterator[bytes]:
+    for start in range(0, max(1, len(payload)), CHUNK):
+        yield HEADER.pack(PROTOCOL, kind, len(payload) - start) + payload[start : start + CHUNK]
+
+
+class Decoder:
+    """One connection's chunks, back into frames. A frame that is too long is refused at its first chunk."""
+
+    def __init__(self, limits: Mapping[Kind, int]) -> None:
+        self._limits, self._parts = limits, list[bytes]()
+        self._expected: tuple[int, int] | None = None
+
+    def feed(self, chunk: bytes) -> tuple[Kind, bytes] | None:
+        if chunk and chunk[0] != PROTOCOL:
+            raise BadFrameError(
+                f"it speaks another protocol version, {chunk[0]}, and this site speaks {PROTOCOL}. Install the same "
+                "thinwire at both"
+            )
+        if len(chunk) < HEADER.size:
+            raise BadFrameError("it sent a damaged frame, with no header")
+        _, number, left = HEADER.unpack_from(chunk)
+        if number not in self._limits:
+            raise BadFrameError(f"it sent a damaged frame, of the unknown kind {number}")
+        kind, part = Kind(number), chunk[HEADER.size :]
+        if left > (limit := self._limits[kind]):
+            raise BadFrameError(f"it sent an oversized frame: {left:,} bytes, where the settings allow {limit:,}")
+        if len(part) != min(left, CHUNK) or self._expected not in (None, (kind, left)):
+            raise BadFrameError("it sent a damaged frame, whose chunks do not add up")
+        self._parts.append(part)
+        if left > CHUNK:
+            self._expected = kind, left - CHUNK
+            return None
+        payload, self._parts, self._expected = b"".join(self._parts), [], None
+        return kind, payload

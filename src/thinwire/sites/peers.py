@@ -1,0 +1,101 @@
+"""The neighbours that are connected, as the training thread sees them. Their frames are handled only in `listen`."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from thinwire.errors import InputError
+from thinwire.sites.frames import BadFrameError, Kind, Limits
+from thinwire.sites.life import Closed, Connection, Event, Opened, Received, Tried
+
+NAP = 0.2
+"""The longest that `listen` waits, so that its caller can look at the clock and at signals."""
+
+
+class Lines(Protocol):
+    """The `Engine`, or a test's model of it."""
+
+    @property
+    def neighbours(self) -> Collection[str]: ...
+    def now(self) -> float: ...
+    def poll(self, seconds: float) -> Event | None: ...
+    def send(self, neighbour: str, connection: Connection, kind: Kind, payload: bytes) -> None: ...
+    def leave(self, neighbour: str, connection: Connection, cause: str) -> None: ...
+    def close(self, cause: str) -> None: ...
+
+
+@dataclass(eq=False)
+class Peer:
+    """A neighbour, for as long as one connection lasts."""
+
+    name: str
+    connection: Connection
+    heard_at: float
+    """When anything but a heartbeat last came."""
+    cause: str = ""
+    """Why the connection has closed, once it has."""
+
+
+class Peers:
+    def __init__(self, lines: Lines, limits: Limits) -> None:
+        self.lines, self.limits, self.now = lines, limits, lines.now
+        self.connected: dict[str, Peer] = {}
+        self.faults: dict[str, str] = {}
+        """Why each of the other neighbours is not connected, as far as that is known."""
+        self.handlers: dict[Kind, Callable[[Peer, bytes], None]] = {}
+        self.on_connect: list[Callable[[Peer], None]] = []
+        self.on_fault: Callable[[str, Peer | None], None] = lambda name, peer: None
+
+    def listen(self, seconds: float = NAP) -> None:
+        """Handle all that has come. If nothing has, wait for it."""
+        until = self.now() + NAP  # a neighbour that never stops must not keep us here
+        while (event := self.lines.poll(seconds)) is not None:
+            self._handle(event)
+            seconds = 0
+            if self.now() > until:
+                break
+
+    def send(self, peer: Peer, kind: Kind, payload: bytes) -> None:
+        if len(payload) > self.limits[kind]:
+            raise InputError(f"a message of {len(payload):,} bytes is more than a site takes, {self.limits[kind]:,}")
+        self.lines.send(peer.name, peer.connection, kind, payload)
+
+    def drop(self, peer: Peer, cause: str) -> None:
+        if not peer.cause:
+            self.lines.leave(peer.name, peer.connection, cause)
+            self._forget(peer, cause)
+
+    def missing(self) -> str:
+        """The neighbours that are not connected, each with the reason."""
+        names = [name for name in self.lines.neighbours if name not in self.connected]
+        return "; ".join(f"{name}: {self.faults.get(name, 'it has not called')}" for name in names)
+
+    def _handle(self, event: Event) -> None:
+        name, peer = event.neighbour, self.connected.get(event.neighbour)
+        match event:
+            case Opened():
+                peer = self.connected[name] = Peer(name, event.connection, self.now())
+                self.faults.pop(name, None)
+                for greet in self.on_connect:
+                    greet(peer)
+            case Received() if peer:
+                peer.heard_at = self.now()
+                try:
+                    if event.kind:
+                        self.handlers.get(event.kind, _out_of_turn)(peer, event.payload)
+                except BadFrameError as error:
+                    self.drop(peer, str(error))
+            case Closed() if peer:
+                self._forget(peer, event.cause)
+            case Tried() if event.cause != self.faults.get(name):
+                self.faults[name] = event.cause
+                self.on_fault(name, None)
+
+    def _forget(self, peer: Peer, cause: str) -> None:
+        del self.connected[peer.name]
+        peer.cause = self.faults[peer.name] = cause
+        self.on_fault(peer.name, peer)
+
+
+def _out_of_turn(peer: Peer, payload: bytes) -> None:
+    raise BadFrameError("it sent a frame out of turn")

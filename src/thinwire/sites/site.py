@@ -1,0 +1,124 @@
+"""`thinwire.Site`."""
+
+import atexit
+import os
+import secrets
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field
+
+from thinwire.errors import InputError, unknown
+from thinwire.graphs.conditions import Conditions, Steps
+from thinwire.settings import Settings
+from thinwire.sites.facts import Values
+from thinwire.sites.frames import frame_limits
+from thinwire.sites.keys import read_key
+from thinwire.sites.messages import Hello
+from thinwire.sites.peers import Peers
+from thinwire.sites.roster import Roster, require_address
+from thinwire.sites.team import SiteTeam
+
+PATIENCE = 30.0
+Patience = Annotated[float, Field(ge=0.5, le=1e6)]
+
+
+class _Options(Settings):
+    patience: Patience
+    lag: Steps
+
+
+class Site:
+    """One of the sites in a sites file. It takes a graph's place in `run`, `Optimizer` and `Gossip`.
+
+    It connects when one of those uses it, and serves one at a time.
+
+    Args:
+        path: the sites file.
+        name: this site's name in it.
+        key: its private key. By default the `.key` file beside its certificate.
+        listen: a host and a port to listen on, in place of its address.
+        patience: the seconds of silence after which a link closes.
+        lag: the steps that training may run on while a round travels.
+
+    >>> thinwire.Gossip(model, optimizer, thinwire.Site("sites.toml", "north"))  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        name: str,
+        *,
+        key: str | os.PathLike[str] | None = None,
+        listen: str | None = None,
+        patience: float = PATIENCE,
+        lag: int = 0,
+    ) -> None:
+        self._options, self._roster = _Options(patience=patience, lag=lag), Roster(Path(path).absolute())
+        if name not in self._roster.names:
+            raise unknown("site", str(name), self._roster.names)
+        self._roster.require_connected()
+        self._roster.neighbours(name)  # a certificate that cannot be read is refused now
+        certificate, certificate_path = self._roster.certificate(name), self._roster.certificate_path(name)
+        if certificate.lapse:
+            raise InputError(f"this site's certificate, {certificate_path}, {certificate.lapse}")
+        self._key = read_key(certificate_path.with_suffix(".key") if key is None else Path(key), certificate)
+        self._listen = self._roster.address(name) if listen is None else require_address(listen)
+        self._team: SiteTeam | None = None
+        self._is_connected = False
+        self.name, self.agent, self.agents = name, self._roster.names.index(name), len(self._roster.names)
+
+    @property
+    def step(self) -> int:
+        """The steps that training has done. It jumps ahead when this site catches up with the others."""
+        return self._team.member.step if self._team else 0
+
+    @property
+    def links(self) -> list[str]:
+        """The neighbours to which a link is open."""
+        return [peer.name for peer in self._team.member.links] if self._team else []
+
+    def close(self) -> None:
+        """Hang up, once the neighbours have all that was sent. The end of the script does this too."""
+        self._hang_up(not hasattr(sys, "last_value"))  # which an uncaught error leaves
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._hang_up(kind is None)
+
+    def __repr__(self) -> str:
+        return f"Site({str(self._roster.path)!r}, {self.name!r})"
+
+    def _hang_up(self, has_finished: bool) -> None:
+        atexit.unregister(self.close)
+        if self._team and self._is_connected:
+            self._is_connected = False
+            self._team.close(has_finished)
+
+
+def lag_of(site: Site) -> int:
+    return site._options.lag
+
+
+def connect(
+    site: Site, settings: dict[str, Any], timeout: float, conditions: Conditions, facts: Sequence[Values] = ()
+) -> SiteTeam:
+    """Start to listen and to dial. A neighbour is taken only if it has the same `settings`."""
+    site.close()
+    roster, patience = site._roster, site._options.patience
+    peers = start_peers(site, Hello(settings=settings, patience=patience, attempt=secrets.token_hex(8)))
+    site._team = SiteTeam(peers, roster.names, site.name, roster.graph, conditions, timeout, patience, facts)
+    site._is_connected = True
+    atexit.register(site.close)
+    return site._team
+
+
+def start_peers(site: Site, hello: Hello, listens: bool = True) -> Peers:
+    from thinwire.sites.engine import Engine  # only sites need gRPC, which is slow to import
+
+    limits = frame_limits()
+    return Peers(Engine(site._roster, site.name, site._key, site._listen if listens else None, hello, limits), limits)

@@ -1,0 +1,1 @@
+"""Training at one site among others. Its metrics, checkpoints and folder are its own."""
