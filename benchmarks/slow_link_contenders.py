@@ -12,7 +12,7 @@ import thinwire as tw
 
 class Contender(NamedTuple):
     make: Callable
-    """From a model to the module to call and its optimizer."""
+    """From a model and a graph or a site, to the module to call and its optimizer."""
     batch_size: int
     eval_every: int
     most_steps: int
@@ -22,11 +22,11 @@ class Contender(NamedTuple):
 
 
 def gossip(method):
-    return lambda model: (model, tw.Optimizer(model, method, "ring"))
+    return lambda model, graph: (model, tw.Optimizer(model, method, graph))
 
 
 def all_reduce(kind, rank=None, **settings):
-    def make(model):
+    def make(model, graph=None):
         module = DistributedDataParallel(model)
         if rank:  # the hook allows no fewer than two uncompressed steps
             state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=rank, start_powerSGD_iter=2)
@@ -44,7 +44,11 @@ LEAN = {"consensus_step": 0.3, "tracker_consensus_step": 0.48, "beta": 0.035, "c
 LEAN_BEER = {"consensus_step": 0.3, "tracker_consensus_step": 0.4, "compressor": "sign-top-k:2%,dct"}
 PAPER = {"lr": 0.01, "consensus_step": 0.2, "beta": 0.01, "compressor": "top-k:5%"}
 
+LOCAL = {"local": "momentum", "momentum": 0.39, "local_steps": 1, "outer_momentum": 0.15, "consensus_step": 0.33}
+LOCAL |= {"lr": tw.Schedule(value=0.124, warmup=35, decay_at=[71], decay=0.5), "compressor": "sign-top-k:1.4%,dct"}
+
 CONTENDERS = {
+    "local-gossip": Contender(gossip(tw.LocalGossip(**LOCAL)), 64, 10, 800, rounds=1),
     "docom": Contender(gossip(tw.DoCoM(lr=schedule(0.16, 220, 300), **LEAN)), 64, 20, 800, first_batch=7000, rounds=2),
     "beer": Contender(gossip(tw.BEER(lr=schedule(0.11, 300), **LEAN_BEER)), 128, 20, 1000, rounds=1),
     "ddp": Contender(all_reduce(torch.optim.SGD, lr=1.0, momentum=0.8), 112, 5, 100),

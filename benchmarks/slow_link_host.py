@@ -1,7 +1,9 @@
 """One host of `slow_link.py`. Every contender runs in the same loop, and evaluation is off the clock and the count."""
 
+import statistics
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
@@ -10,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from slow_link_contenders import CONTENDERS
 
+import thinwire as tw
 from thinwire.data import DataSettings, load_data
 from thinwire.objectives.models import mlp
 from thinwire.objectives.shards import Pool
@@ -18,10 +21,10 @@ from thinwire.report import Link
 TARGET = 0.9
 
 
-def race(contender, train, test):
+def race(contender, graph, train, test):
     torch.manual_seed(0)
     model = mlp((1, 28, 28), 10)
-    module, optimizer = contender.make(model)
+    module, optimizer = contender.make(model, graph)
     torch.manual_seed(dist.get_rank())
 
     def closure_on(rows):
@@ -58,19 +61,25 @@ def interface_bytes():
 
 
 def main():
-    rate, delay, *names = sys.argv[1:]
+    sites, rate, delay, runs, *names = sys.argv[1:]
     dist.init_process_group("gloo")
     rank, settings = dist.get_rank(), DataSettings(source="mnist", agents=dist.get_world_size(), partition="by-class")
     data = load_data(settings, Path(), 0, lambda _: range(rank, rank + 1))
     pools = (Pool(rows, torch.float32, data.schema.pixel_scale) for rows in (data.train, data.test))
     train, test = (pool.take(0, slice(0, pool.sizes[0])) for pool in pools)
     for name in names:
-        contender = CONTENDERS[name]
-        steps, worst, seconds, compute, sent, payload = race(contender, train, test)
-        line = f"{name:12} {worst:.1%} at step {steps}: {seconds:.1f} s, {sent / 1e6:.2f} MB a host at the interface"
+        contender, results = CONTENDERS[name], []
+        for _ in range(int(runs)):
+            with tw.Site(sites, f"s{rank}") if sites else nullcontext("ring") as graph:
+                results.append(race(contender, graph, train, test))
+            dist.barrier()
+        steps, worst, seconds, compute, sent, payload = map(statistics.median, zip(*results, strict=True))
+        each = ", ".join(f"{result[2]:.1f}" for result in results)
+        line = f"{name:12} {worst:.1%} at step {steps}: {seconds:.1f} s ({each}), {sent / 1e6:.2f} MB at the interface"
         if payload:
             row = {"seconds": compute, "bytes_per_agent": payload, "rounds": steps * contender.rounds}
-            line += f", {payload / 1e6:.2f} MB counted, {Link.parse(rate, f'{delay}ms').seconds(row):.1f} s estimated"
+            estimate = Link.parse(rate, f"{delay}ms").seconds(row, neighbours=2)
+            line += f", {payload / 1e6:.2f} MB counted, {compute:.1f} s of compute, {estimate:.1f} s estimated"
         if rank == 0:
             print(line, flush=True)
     dist.destroy_process_group()

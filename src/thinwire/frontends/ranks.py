@@ -11,7 +11,7 @@ from thinwire.graphs.graph import Graph
 from thinwire.sites import site as sites
 from thinwire.sites.team import SiteTeam
 from thinwire.transport.collectives import Collectives
-from thinwire.transport.gloo import connect
+from thinwire.transport.gloo import connect, is_grouped
 
 
 def meet(graph: Any, timeout: float, settings: dict[str, Any], conditions: Conditions) -> Collectives:
@@ -19,11 +19,8 @@ def meet(graph: Any, timeout: float, settings: dict[str, Any], conditions: Condi
 
     A graph of one agent asks for no rank, unless the script has a group of its own.
     """
-    is_grouped = dist.is_available() and dist.is_initialized()
     if not isinstance(graph, sites.Site):
-        return Collectives(None if getattr(graph, "agents", None) == 1 and not is_grouped else connect(timeout))
-    if is_grouped and dist.get_world_size() > 1:
-        raise InputError("a Site is one process, and this script has several. Start it without torchrun")
+        return Collectives(None if getattr(graph, "agents", None) == 1 and not is_grouped() else connect(timeout))
     team = sites.connect(graph, settings | {"lag": conditions.delay}, timeout, conditions)
     team.require_one_roster()
     return team
@@ -48,7 +45,8 @@ class Crew:
     """The ranks of one site, which keep their models equal among themselves. The first holds the site's links."""
 
     def __init__(self, group: Any, everyone: Collectives, timeout: float) -> None:
-        self._group, self.ranks, self.site, self.sites = group, [0], everyone.rank, everyone.size
+        self._group, self.site, self.sites = group, everyone.rank, everyone.size
+        self.ranks = [dist.get_rank() if is_grouped() else 0]
         self.team: Collectives | None = everyone
         """The first ranks of all sites. None at the other ranks."""
         if isinstance(everyone, SiteTeam):

@@ -34,21 +34,22 @@ def notices(results: Sequence[Results]) -> list[Notice]:
 
 def setup_facts(results: Results) -> dict[str, str]:
     data, network = results.summary.get("data") or {}, results.summary.get("network") or {}
-    facts = {name.title(): f"{data[name]:,}" for name in ("agents", "parameters") if data.get(name)}
+    settings = results.summary.get("settings") or {}
+    facts = {"Site": f"{settings['site']}, whose own metrics these are"} if settings.get("site") else {}
+    facts |= {name.title(): f"{data[name]:,}" for name in ("agents", "parameters") if data.get(name)}
     if sizes := data.get("sizes"):
         facts["Rows per agent"] = f"{min(sizes):,}" + (f" to {max(sizes):,}" if max(sizes) > min(sizes) else "")
     if network.get("topology"):
         facts["Graph"] = str(network["topology"])
     if network.get("spectral_gap") is not None:
         facts["Spectral gap"] = f"{network['spectral_gap']:.3g}"
-    settings = results.summary.get("settings") or {}
     return facts | _condition_facts(settings.get("conditions") or settings.get("network") or {})
 
 
 def _condition_facts(conditions: Mapping[str, Any]) -> dict[str, str]:
     """Only what differs from a fixed network."""
     turns, link_up = conditions.get("turns"), conditions.get("link_up", 1)
-    awake, delay = conditions.get("awake", 1), conditions.get("delay", 0)
+    awake, delay = conditions.get("awake", 1), conditions.get("lag") or conditions.get("delay", 0)
     facts = {
         "Turns": turns if isinstance(turns, str) else _counted(len(turns), "set") + " of links" if turns else "",
         "Links up": _percent(link_up) if link_up < 1 else "",

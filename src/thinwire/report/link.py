@@ -11,6 +11,11 @@ from thinwire.report.target import NUMBER
 
 PREFIXES = {"": 1.0, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}
+# Between sites, as counted at the interface:
+PACKET_SHARE = 0.08
+"""The headers of full packets, and the acknowledgements of those that come the other way."""
+MESSAGE_BYTES = 170
+"""Thinwire's, gRPC's and TLS's headers, and those of a message's last packet."""
 
 
 @dataclass(frozen=True)
@@ -24,12 +29,16 @@ class Link:
     def parse(cls, bandwidth: str, latency: str | None = None) -> Self:
         return cls(_bits_per_second(bandwidth), 0.0 if latency is None else _seconds(latency))
 
-    def seconds(self, row: Row) -> float:
-        """Measured compute, then the bytes in both directions, then one latency a round; nothing overlaps."""
+    def seconds(self, row: Row, neighbours: float = 1) -> float:
+        """Measured compute, then the bytes in both directions with their framing, then one latency a round.
+
+        Nothing overlaps. In a round, an agent sends a message to each of its `neighbours`.
+        """
         compute, up, down, rounds = (
             row.get(column) or 0.0 for column in ("seconds", "bytes_per_agent", "bytes_down_per_agent", "rounds")
         )
-        return compute + 8 * (up + down) / self.bandwidth + rounds * self.latency
+        framed = (up + down) * (1 + PACKET_SHARE) + rounds * neighbours * MESSAGE_BYTES
+        return compute + 8 * framed / self.bandwidth + rounds * self.latency
 
     def __str__(self) -> str:
         prefix = next((prefix for prefix in reversed(PREFIXES) if self.bandwidth >= PREFIXES[prefix]), "")

@@ -12,7 +12,7 @@ from thinwire.report.facts import network_remark, notices, settings_groups, setu
 from thinwire.report.link import Link
 from thinwire.report.reading import read_results
 from thinwire.report.results import Results, folder_names
-from thinwire.report.tabulate import Table, other_final_values, tables
+from thinwire.report.tabulate import Table, link_events_table, other_final_values, tables
 from thinwire.report.target import Target
 
 
@@ -50,6 +50,7 @@ def _content(results: Sequence[Results], shown: list[Table]) -> dict[str, Any]:
             "folder": name,
             "facts": setup_facts(result),
             "events": result.events,
+            "links": link_events_table(result),
             "remark": network_remark(result),
             "pictures": agent_pictures(result, suffix=f"-{number}" if len(results) > 1 else ""),
             "settings": settings_groups(result),

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, StrictFloat, StrictInt, ValidationError
 
 from thinwire.errors import InputError
+from thinwire.link_events import EVENTS, LinkEvent
 from thinwire.report.results import Results, Row
 
 FORMAT = 1
@@ -61,6 +62,7 @@ class _Conditions(BaseModel):
     turns: str | list[Any] | None = None
     link_up: StrictFloat = 1
     awake: StrictFloat | list[StrictFloat] = 1
+    lag: StrictInt | None = None
     delay: StrictInt | list[tuple[int, int, StrictInt]] = 0
 
 
@@ -85,7 +87,9 @@ class _Summary(BaseModel):
 def read_results(folder: Path) -> Results:
     """Read a folder that `thinwire run` wrote, or is still writing."""
     folder = Path(folder)
-    return Results(folder, _read_summary(folder / "summary.json"), _read_rows(folder / "metrics.csv"))
+    summary, rows = _read_summary(folder / "summary.json"), _read_rows(folder / "metrics.csv")
+    is_site = (summary.get("settings") or {}).get("site") and (folder / EVENTS).exists()
+    return Results(folder, summary, rows, _read_link_events(folder / EVENTS) if is_site else ())
 
 
 def _read(path: Path) -> bytes:
@@ -117,7 +121,8 @@ def _read_summary(path: Path) -> dict[str, Any]:
     return summary
 
 
-def _read_rows(path: Path) -> list[Row]:
+def _read_table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The header, and each record with its line."""
     content = _read(path)
     # A line with no end may stop in the middle of a number or of a character.
     whole_lines = content[: content.rfind(b"\n") + 1]
@@ -127,6 +132,21 @@ def _read_rows(path: Path) -> list[Row]:
         records = [(reader.line_num, cells) for cells in reader if cells]
     except (UnicodeDecodeError, csv.Error) as error:
         raise _damaged(path, error) from None
+    return header, records
+
+
+def _read_link_events(path: Path) -> list[LinkEvent]:
+    events = []
+    for line, cells in _read_table(path)[1]:
+        if len(cells) != len(LinkEvent._fields) or not cells[1].isdecimal():
+            raise _damaged(path, f"line {line} is no event")
+        time, step, neighbour, event, cause = cells
+        events.append(LinkEvent(time, int(step), neighbour, event, cause.removeprefix("'")))
+    return events
+
+
+def _read_rows(path: Path) -> list[Row]:
+    header, records = _read_table(path)
     if missing := [column for column in KEY_COLUMNS if column not in header]:
         raise _damaged(path, f"its first line names no column {missing[0]!r}")
     if records and len(records[-1][1]) < len(header):

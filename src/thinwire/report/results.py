@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from thinwire.errors import unknown
+from thinwire.link_events import FINISHED, LinkEvent
 
 Row = dict[str, Any]
 
@@ -60,6 +61,8 @@ class Series:
     runs: list[dict[str, Any]]
     seeds: list[list[Row]]
     events: Sequence[Event] = ()
+    neighbours: float = 1
+    """How many an agent has, on average."""
 
     @property
     def diverged(self) -> bool:
@@ -103,6 +106,8 @@ class Results:
     folder: Path
     summary: dict[str, Any]
     rows: list[Row]
+    link_events: Sequence[LinkEvent] = ()
+    """The rows of a site's `events.csv`."""
 
     @cached_property
     def series(self) -> dict[str, Series]:
@@ -116,7 +121,8 @@ class Results:
             seeds = [[by_step[step] for step in sorted(by_step)] for by_step in by_seed.values()]
             name = about.get("name") or label
             settings, runs = about.get("settings") or {}, about.get("runs") or []
-            series[label] = Series(label, name, settings, runs, seeds, self.events)
+            neighbours = 1 if about.get("family") == "server" else self._mean_degree
+            series[label] = Series(label, name, settings, runs, seeds, self.events, neighbours)
         return series
 
     @cached_property
@@ -124,7 +130,15 @@ class Results:
         by_step: dict[int, list[str]] = {}
         for event in (self.summary.get("network") or {}).get("events") or []:
             by_step.setdefault(event["step"], []).append(event["what"])
+        for change in self.link_events:
+            if change.step and change.event != "failed" and FINISHED not in change.cause:
+                by_step.setdefault(change.step, []).append(f"link to {change.neighbour} {change.event}")
         return [Event(step, ", ".join(by_step[step])) for step in sorted(by_step)]
+
+    @property
+    def _mean_degree(self) -> float:
+        links = (self.summary.get("network") or {}).get("links")
+        return 2 * len(links) / len(np.unique(links)) if links else 1
 
     @property
     def columns(self) -> list[str]:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from thinwire.errors import unknown
 from thinwire.report.columns import describe, filled_metrics, format_seconds
@@ -19,6 +20,7 @@ HEADLINE_METRICS = (
     ("average_gradient", "grad_norm"),
     ("consensus_gap",),
 )
+MOST_EVENTS = 200
 
 
 @dataclass
@@ -74,6 +76,16 @@ def other_final_values(results: Sequence[Results]) -> Table:
     return _final_table("Other final values", methods, costs + metrics)
 
 
+def link_events_table(results: Results) -> Table | None:
+    events = results.link_events
+    title = "Links" + f", the last {MOST_EVENTS} of {len(events):,} events" * (len(events) > MOST_EVENTS)
+    rows = [
+        [event.time.partition(".")[0].replace("T", " "), f"{event.step:,}", *event[2:]]
+        for event in events[-MOST_EVENTS:]
+    ]
+    return Table(title, ["Time (UTC)", "Step", "Neighbour", "Event", "Cause"], rows) if rows else None
+
+
 def _headline_columns(results: Sequence[Results]) -> list[str]:
     filled = filled_metrics(results)
     groups = ([column for column in group if column in filled] for group in HEADLINE_METRICS)
@@ -117,10 +129,14 @@ def _target_table(methods: dict[str, Series], target: Target, link: Link | None)
         else:
             cells = [count, *(_median_cell(firsts, cost) for cost in costs)]
             if link:
-                cells.append(format_seconds(_median_cost(firsts, link.seconds)))
+                cells.append(format_seconds(_median_cost(firsts, _timing(link, series))))
         rows.append([label, *cells, *[""] * (len(header) - 1 - len(cells))])
     on_link = f"; link of {link}" if link else ""
     return Table(f"Cost per agent to reach {target}{_over_seeds(methods)}{on_link}", header, rows)
+
+
+def _timing(link: Link, series: Series) -> Callable[[Row], float]:
+    return partial(link.seconds, neighbours=series.neighbours)
 
 
 def _median_cost(firsts: Sequence[Row | None], cost: Callable[[Row], float]) -> float:
@@ -140,7 +156,7 @@ def _link_table(methods: dict[str, Series], link: Link) -> Table:
     table.header.append("On the link")
     for cells, series in zip(table.rows, methods.values(), strict=True):
         lasts = [rows[-1] for rows in series.seeds]
-        cells.append(format_seconds(_median_cost(lasts, link.seconds)) if lasts else "")
+        cells.append(format_seconds(_median_cost(lasts, _timing(link, series))) if lasts else "")
     return table
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from thinwire.errors import RunError
+from thinwire.link_events import FINISHED, LinkEvent
 from thinwire.sites.frames import BadFrameError, Kind
 from thinwire.sites.messages import ROUND, TAG, Offer, Passed, Position, Ready, RoundHeader, Want, split, tensors_like
 from thinwire.sites.peers import Peer, Peers
@@ -22,7 +23,6 @@ from thinwire.transport.tensors import Tensors, pack
 
 log = logging.getLogger("thinwire.sites")
 
-FINISHED = "it has finished"
 MOST_STREAMS = 2**14
 SLACK = 5
 """The steps by which a site may trail a neighbour, beyond what `lag` explains, before it skips ahead."""
@@ -31,14 +31,6 @@ SLACK = 5
 class Point(NamedTuple):
     step: int
     x: Tensor | None
-
-
-class LinkEvent(NamedTuple):
-    time: str
-    step: int
-    neighbour: str
-    event: str
-    cause: str
 
 
 class LostError(RunError):

@@ -35,6 +35,8 @@ class End:
     ledger: Tensor | None
     needs_opening: bool
     made_at: float
+    history: object
+    """The same object at ends whose own copies are equal, so that one message serves them all."""
     rounds: int = 0
     sent: RoundHeader | None = None
     """Set while a round is under way."""
@@ -81,6 +83,7 @@ class SiteRounds(PerLink):
         self._close_ends()
         self._ends = {link: self._ends.get(link) or self._make_end(link, None) for link in member.links.values()}
         self._count_round = Exchange(wire, lambda: None)
+        made: dict[object, tuple[Entries, bytes, object]] = {}
         for link, end in self._ends.items():
             if end.sent or member.is_paused(link):
                 continue
@@ -90,9 +93,13 @@ class SiteRounds(PerLink):
                 continue
             if self._is_whole:
                 end.copies.zero_()
-            message = end.channel.compress(x, end.copies[:1], purpose=purpose)
-            self._post(link, header, end.channel.pack(message, 0))
-            message.rows.scaled(rate).add_to(end.copies[:1])
+                end.history = None
+            if end.history not in made or end.channel.state:
+                message = end.channel.compress(x, end.copies[:1], purpose=purpose)
+                made[end.history] = message.rows.scaled(rate), end.channel.pack(message, 0), object()
+            change, body, end.history = made[end.history]
+            self._post(link, header, body)
+            change.add_to(end.copies[:1])
             end.sent, end.sent_at, end.factor = header, member.peers.now(), None
             # A site that is ahead gets less lag, or a quick one would leave a slow one ever further behind.
             end.due = wire.step + max(0, self._lag + min(0, end.lead))
@@ -132,7 +139,8 @@ class SiteRounds(PerLink):
         ledger = torch.zeros_like(copies[:1]) if self._is_tracker else None
         needs_opening = start is None and not (self._is_tracker or self._is_whole)
         channel = Channel(self._wire, self._name, self._compressor, self._context)
-        return End(channel, copies, ledger, needs_opening, self._member.peers.now())
+        history = object() if start is None else self
+        return End(channel, copies, ledger, needs_opening, self._member.peers.now(), history)
 
     def _open(self, link: Link, end: End, x: Tensor, header: RoundHeader) -> bool:
         """Both copies start at the lower-numbered end's row. Returns whether we have that."""

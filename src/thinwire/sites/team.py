@@ -15,12 +15,13 @@ from thinwire.errors import InputError
 from thinwire.exchange.network import Network
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
+from thinwire.link_events import FINISHED
 from thinwire.memory import memory_limit
 from thinwire.sites.averaging import COUNT, Averaging
 from thinwire.sites.facts import Facts, Values
 from thinwire.sites.frames import Kind, frame_limits
 from thinwire.sites.lockstep import Lockstep
-from thinwire.sites.member import FINISHED, LostError, Member, Point
+from thinwire.sites.member import LostError, Member, Point
 from thinwire.sites.network import SiteNetwork
 from thinwire.sites.peers import Peer, Peers
 from thinwire.transport.collectives import Collectives

@@ -169,12 +169,17 @@ class Gloo(Transport):
         return f"{_ranks(silent)} died, or did not answer within {self.timeout:g} s"
 
 
+def is_grouped() -> bool:
+    """Whether the script has made a process group of its own."""
+    return dist.is_available() and dist.is_initialized()
+
+
 def connect(timeout: float, among: Sequence[int] | None = None) -> Transport:
     """To the processes that this one was started with, by `--processes`, `torchrun` or a script's own group.
 
     In a script's group, some ranks may connect `among` themselves, and are then numbered from 0.
     """
-    grouped = dist.is_available() and dist.is_initialized()
+    grouped = is_grouped()
     size = dist.get_world_size() if grouped else int(os.environ.get("WORLD_SIZE", 1))
     ranks = among or range(size)
     if len(ranks) == 1:

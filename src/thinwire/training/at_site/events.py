@@ -2,10 +2,8 @@
 
 from thinwire.folders import Folder
 from thinwire.folders.writing import append
-from thinwire.sites.member import LinkEvent
+from thinwire.link_events import EVENTS, LinkEvent
 from thinwire.training.outputs import as_text, csv_lines
-
-NAME = "events.csv"
 
 
 class EventsFile:
@@ -16,14 +14,14 @@ class EventsFile:
         self._waiting: list[LinkEvent] = []
 
     def open(self, folder: Folder) -> None:
-        path, header = folder.path / NAME, csv_lines([LinkEvent._fields])
+        path, header = folder.path / EVENTS, csv_lines([LinkEvent._fields])
         earlier = path.read_bytes() if path.is_file() else b""
-        folder.write(NAME, earlier[: earlier.rfind(b"\n") + 1] or header)  # a crash may have cut the last line short
+        folder.write(EVENTS, earlier[: earlier.rfind(b"\n") + 1] or header)  # a crash may have cut the last line short
         self._folder = folder
         self.add()
 
     def add(self, *events: LinkEvent) -> None:
         self._waiting += events
         if self._folder:
-            append(self._folder.path / NAME, csv_lines(map(as_text, map(str, event)) for event in self._waiting))
+            append(self._folder.path / EVENTS, csv_lines(map(as_text, map(str, event)) for event in self._waiting))
             self._waiting.clear()

@@ -10,10 +10,11 @@ from thinwire.errors import InputError
 from thinwire.folders import Folder
 from thinwire.folders.layout import model_name
 from thinwire.graphs.conditions import Conditions
+from thinwire.link_events import EVENTS
 from thinwire.methods.base import Method
 from thinwire.sites.member import LostError
 from thinwire.sites.site import Site, connect
-from thinwire.training.at_site.events import NAME, EventsFile
+from thinwire.training.at_site.events import EventsFile
 from thinwire.training.at_site.resuming import load_in_lockstep
 from thinwire.training.at_site.run import SiteRun
 from thinwire.training.at_site.stage import SiteStage
@@ -51,7 +52,7 @@ class SiteJob(Job):
     def check_start(self) -> None:
         super().check_start()
         if self.out:
-            Folder(self.out).require_free([NAME])
+            Folder(self.out).require_free([EVENTS])
 
     def train(self) -> Iterator[tuple[str, int, nn.Module | None]]:
         facts = self.out and self.resume and newest_value(self.out / "checkpoints" / self._runs[0], "facts")

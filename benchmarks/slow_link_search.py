@@ -1,0 +1,75 @@
+"""The search behind the `local-gossip` contender of `slow_link.py`, in the simulator and on 10,000 training images.
+
+    python benchmarks/slow_link_search.py [MINUTES]
+
+It looks for the least time until every agent has 90%, by a model of ten hosts that share two cores.
+"""
+
+import math
+import sys
+
+import optuna
+import torch
+from measure import stage_of
+
+import thinwire as tw
+from thinwire.training.run import Run
+
+START = {"local_steps": 1, "batch_size": 64, "share": 1.4, "momentum": 0.39, "reach": 0.2, "warmup": 35}
+START |= {"decay_at": 71, "decay": 0.5, "consensus_step": 0.33, "outer_momentum": 0.15}
+
+
+def seconds(steps, method, sent):
+    """The cores' time and the link's overlap in part. The costs of a step and a round are from a profile."""
+    own = steps * (1.5e-3 + 1.5e-5 * method.batch_size + 6.5e-3 / method.local_steps)
+    return ((5 * own) ** 3 + (own + 1.15 * sent * 8 / 2e6) ** 3) ** (1 / 3)
+
+
+def suggest(trial):
+    """`reach` is how far a round's steps go in all, and the schedule is counted in rounds."""
+    H, momentum = trial.suggest_int("local_steps", 1, 4), trial.suggest_float("momentum", 0, 0.8)
+    lr = tw.Schedule(
+        value=trial.suggest_float("reach", 0.08, 1.2, log=True) / H * (1 - momentum),
+        warmup=H * trial.suggest_int("warmup", 3, 50),
+        decay_at=[H * trial.suggest_int("decay_at", 30, 200)],
+        decay=trial.suggest_float("decay", 0.25, 1),
+    )
+    return tw.LocalGossip(
+        lr=lr,
+        local="momentum",
+        momentum=momentum,
+        local_steps=H,
+        batch_size=trial.suggest_int("batch_size", 32, 256, log=True),
+        compressor=f"sign-top-k:{trial.suggest_float('share', 1, 8, log=True):.2g}%,dct",
+        consensus_step=trial.suggest_float("consensus_step", 0.2, 1),
+        outer_momentum=trial.suggest_float("outer_momentum", 0, 0.7),
+    )
+
+
+def cost(trial, stage, inputs, labels, most=20):
+    def accuracy(x, rows):
+        model = stage.objective.replica.model_at(x, torch.zeros(0))
+        return (model(inputs[:rows]).argmax(1) == labels[:rows]).float().mean().item()
+
+    run, best = Run(stage.prepare(method := suggest(trial)), stage), 0.0
+    while not run.divergence:
+        run.advance(pause_every=10 * math.ceil(method.local_steps / 2))
+        spent = seconds(run.step, method, run.counts()["bytes"] / 10)
+        best = max(best, first := accuracy(run.x[0], 2000))
+        if first > 0.89 and all(accuracy(x, 10_000) >= 0.9 for x in run.x):
+            return spent
+        if spent > most or (spent > most / 2 and best < 0.7):
+            break
+    return most + 100 * max(0.9 - best, 0)
+
+
+if __name__ == "__main__":
+    stage, _ = stage_of("mnist", 10, "by-class", {"name": "mlp"}, {"name": "local-gossip", "lr": 0.1})
+    shards = [stage.task.train.take(agent, slice(0, 1000)) for agent in range(10)]
+    inputs, labels = (torch.stack(parts, 1).flatten(0, 1) for parts in zip(*shards, strict=True))
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, multivariate=True))
+    for changes in ({}, {"share": 2.5, "consensus_step": 0.45, "reach": 0.3}, {"local_steps": 2, "share": 3.0}):
+        study.enqueue_trial(START | changes)
+    with torch.no_grad():
+        study.optimize(lambda trial: cost(trial, stage, inputs, labels), timeout=60 * float([*sys.argv, 25][1]))
+    print(f"{study.best_value:.1f} s with {suggest(optuna.trial.FixedTrial(study.best_params))!r}")
