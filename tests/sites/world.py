@@ -1,0 +1,249 @@
+"""Sites on a made-up network with a made-up clock. All but `Engine` is the real code.
+
+Each process is a thread, and only one runs at a time, so a seed fixes the whole schedule.
+"""
+
+import heapq
+import itertools
+import random
+import threading
+from collections import deque
+
+from thinwire.sites.frames import chunks, frame_limits
+from thinwire.sites.life import Dial, HangUp, LinkLife, Send
+from thinwire.sites.peers import Peers
+from thinwire.sites.roster import Roster
+
+TICK = 0.25
+
+
+class Killed(BaseException):
+    pass
+
+
+class World:
+    def __init__(self, seed=0, latency=0.02):
+        self.random, self.latency, self.now = random.Random(seed), latency, 0.0
+        self.processes, self.hosts, self.running = [], {}, None
+        self.tamper = lambda sender, receiver, kind, payload: payload
+        self._agenda, self._order, self._mended_at = [], itertools.count(), {}
+        self._done = threading.Event()
+
+    def at(self, time, action, *arguments):
+        heapq.heappush(self._agenda, (max(time, self.now), next(self._order), action, arguments))
+
+    def start(self, name, program, at=0.0, pace=0.01):
+        """`pace` is the time that passes whenever the program looks for frames."""
+        self.processes.append(process := Process(self, name, program, pace))
+        self.at(at, process.wake, 0)
+        return process
+
+    def cut(self, one, other, seconds):
+        """Silently. What is under way arrives afterwards, unless its connection has ended by then."""
+        self._mended_at[frozenset((one, other))] = self.now + seconds
+
+    def run(self, limit=600):
+        self._limit = limit
+        self.pass_on(None)
+        self._done.wait()
+        stuck = [process.name for process in self.processes if not process.has_ended]
+        for process in self.processes:
+            process.end()
+        assert not stuck, f"{stuck} still ran after {limit} seconds"
+
+    def pass_on(self, process):
+        """Carry out the agenda until some process is to run. Returns whether that is the caller."""
+        self.running = None
+        while not self.running:
+            if self.now > self._limit or all(each.has_ended for each in self.processes):
+                self._done.set()
+                return False
+            self.now, _, action, arguments = heapq.heappop(self._agenda)
+            action(*arguments)
+        if self.running is process:
+            return True
+        self.running.turn.release()
+        return False
+
+    def peers(self, neighbours, hello):
+        """For the process that is running. `neighbours()` says of each whether it has an address."""
+        limits = frame_limits()
+        return Peers(Host(self.running, neighbours, hello, limits), limits)
+
+    def serve_sites(self, monkeypatch):
+        """Let `thinwire.Site` connect here."""
+
+        def start_peers(site, hello):
+            def neighbours():
+                roster = Roster(site._roster.path)
+                return {name: bool(roster.address(name)) for name in roster.neighbour_names(site.name)}
+
+            return self.peers(neighbours, hello)
+
+        monkeypatch.setattr("thinwire.sites.site.start_peers", start_peers)
+        monkeypatch.setattr("atexit.register", lambda close: None)
+
+    def carry(self, end, action, *arguments):
+        """In order, to the other end of a connection."""
+        end.under_way.append((action, arguments))
+        end.last_arrival = max(end.last_arrival, self.now + self.random.expovariate(1 / self.latency))
+        self.at(end.last_arrival, self._arrive, end)
+
+    def _arrive(self, end):
+        far = self.hosts.get(end.neighbour)
+        held_until = max(self._mended_at.get(frozenset((end.host.name, end.neighbour)), 0), far.process.thaws if far else 0)
+        if held_until > self.now:
+            self.at(held_until, self._arrive, end)
+        else:
+            action, arguments = end.under_way.popleft()
+            action(*arguments)
+
+
+class Process:
+    def __init__(self, world, name, program, pace):
+        self.world, self.name, self.pace, self.host, self.thaws = world, name, pace, None, 0.0
+        self.result = self.error = None
+        self.has_ended = self.is_killed = False
+        self.turn, self.naps = threading.Semaphore(0), 0
+        self._thread = threading.Thread(target=self._live, args=(program,), daemon=True)
+        self._thread.start()
+
+    def kill(self):
+        """The operating system closes its connections, and tells nobody why."""
+        self.is_killed = True
+        if self.host:
+            self.host.vanish()
+        self.wake(self.naps)
+
+    def freeze(self, seconds):
+        self.thaws = self.world.now + seconds
+
+    def sleep(self, seconds):
+        self.naps += 1
+        self.world.at(self.world.now + seconds, self.wake, self.naps)
+        if not (self.is_killed or self.world.pass_on(self)):
+            self.turn.acquire()
+        if self.is_killed:
+            raise Killed
+
+    def wake(self, nap):
+        if self.thaws > self.world.now:
+            self.world.at(self.thaws, self.wake, nap)
+        elif nap == self.naps and not self.has_ended:
+            self.naps += 1
+            self.world.running = self
+
+    def end(self):
+        self.is_killed = True
+        self.turn.release()
+        self._thread.join()
+
+    def _live(self, program):
+        self.turn.acquire()
+        try:
+            self.result = None if self.is_killed else program()
+        except (Killed, Exception) as error:
+            self.error = error
+        if self.host:
+            self.host.vanish()
+        self.has_ended = True
+        if self.world.running is self:
+            self.world.pass_on(None)
+
+
+class End:
+    def __init__(self, host, neighbour):
+        self.host, self.neighbour, self.far, self.last_arrival, self.under_way = host, neighbour, None, 0.0, deque()
+
+
+class Host:
+    """What `Engine` is to `Peers`."""
+
+    def __init__(self, process, read_neighbours, hello, limits):
+        self.process, self.world, self.name = process, process.world, process.name
+        self._read_neighbours, self._hello, self._limits = read_neighbours, hello, limits
+        self.lives, self._actions, self._events = {}, [], deque()
+        self._is_up, self._is_leaving, self._is_waiting, self._ticks = True, False, False, 0
+        process.host = self.world.hosts[self.name] = self
+        self._tick()
+
+    def now(self):
+        return self.world.now
+
+    def poll(self, seconds):
+        if not self._events:
+            self._is_waiting = seconds > 0
+            self.process.sleep(seconds or self.process.pace)
+            self._is_waiting = False
+        return self._events.popleft() if self._events else None
+
+    def send(self, neighbour, connection, kind, payload):
+        self.apply(neighbour, LinkLife.send, connection, kind, payload)
+
+    def leave(self, neighbour, connection, cause):
+        self.apply(neighbour, LinkLife.leave, connection, cause)
+
+    def close(self, cause):
+        self._is_leaving = True
+        for name, life in self.lives.items():
+            for end, call in list(life.calls.items()):
+                self.apply(name, LinkLife.leave if call.hello else LinkLife.ended, end, cause if call.hello else "")
+        while self._is_up and any(life.calls for life in self.lives.values()):
+            self.process.sleep(TICK)
+        self.vanish()
+
+    def vanish(self):
+        for life in self.lives.values() if self._is_up else ():
+            for end in life.calls:
+                self.world.carry(end, _hang_up, end)
+        self._is_up = False
+
+    def apply(self, name, input, *arguments):
+        if not self._is_up:
+            return
+        input(self.lives[name], *arguments, self.world.now)
+        while self._actions:
+            match action := self._actions.pop(0):
+                case Send(end, kind, payload):
+                    for chunk in chunks(kind, self.world.tamper(self.name, name, kind, payload)):
+                        self.world.carry(end, _hear, end, chunk)
+                case HangUp(end):
+                    self.world.carry(end, _hang_up, end)
+                case Dial():
+                    self.world.carry(end := End(self, name), self._ring, end)
+                    self.lives[name].connected(end, True, self.world.now)
+                case _:
+                    self._events.append(action)
+                    if self._is_waiting:
+                        self.world.at(self.world.now, self.process.wake, self.process.naps)
+
+    def _ring(self, end):
+        far = self.world.hosts.get(end.neighbour)
+        if far and far._is_up and not far._is_leaving and self.name in far.neighbours:
+            end.far = End(far, self.name)
+            end.far.far = end
+            far.apply(self.name, LinkLife.connected, end.far, False)
+        else:
+            self.apply(end.neighbour, LinkLife.ended, end, "nobody is listening")
+
+    def _tick(self):
+        if not self._is_up:
+            return
+        if self._ticks % 4 == 0:
+            self.neighbours = self._read_neighbours()
+        self._ticks += 1
+        for name, has_address in self.neighbours.items() if self.world.now >= self.process.thaws else ():
+            life = self.lives.setdefault(name, LinkLife(self.name, name, self._hello, self._limits, self._actions))
+            life.can_dial = has_address and not self._is_leaving
+            self.apply(name, LinkLife.tick)
+        self.world.at(self.world.now + TICK, self._tick)
+
+
+def _hear(end, chunk):
+    if end.far:
+        end.far.host.apply(end.host.name, LinkLife.received, end.far, chunk)
+
+
+def _hang_up(end):
+    if end.far:
+        end.far.host.apply(end.host.name, LinkLife.ended, end.far, "the connection broke")
