@@ -20,7 +20,7 @@ from thinwire.frontends.at_site import AtSite
 from thinwire.frontends.buckets import BUCKET
 from thinwire.frontends.loop_faults import refuse_ddp_beyond
 from thinwire.frontends.model_rounds import ModelRounds
-from thinwire.frontends.ranks import Crew, graph_over, meet, require_one_step
+from thinwire.frontends.ranks import Crew, graph_over, meet, require_alike, require_one_step
 from thinwire.frontends.step_hooks import StepHooks, innermost
 from thinwire.graphs.conditions import Conditions, Steps
 from thinwire.graphs.timetable import Timetable
@@ -32,7 +32,7 @@ from thinwire.sites.site import Site, lag_of
 from thinwire.sites.team import SiteTeam
 from thinwire.training.automatic import automatic_values, pinned
 from thinwire.training.replicas import average_buffers, start_alike
-from thinwire.training.settings import Seed, Timeout, require_agreement
+from thinwire.training.settings import Seed, Timeout
 from thinwire.transport.collectives import Collectives
 
 log = logging.getLogger("thinwire")
@@ -109,7 +109,7 @@ class Gossip:
                 self._described |= {"sites": self._crew.sites, "checksum of the graph": self._graph.checksum}
             self._method = self._prepared(self._given)
         self._described["shape of"] = {name: list(parameter.shape) for name, parameter in self._trained.items()}
-        require_agreement(self._described, self._everyone)
+        require_alike(self._everyone, self._described)
         start_alike(model, self._everyone, sparing=self._others)
         self._site: AtSite | None = None
         if isinstance(self._everyone, SiteTeam):
@@ -242,10 +242,10 @@ class Gossip:
         """Not before the first step, as frameworks move a model to its device late."""
         if self._site:
             self._site.begin()
-        weights = list(self._trained.values())
+        weights, dtype = list(self._trained.values()), self._context().dtype
         self._tensors = {"x": weights}
         for name in "ca" if self._method.tracking else ():
-            self._tensors[name] = [torch.zeros_like(x, dtype=self._context().dtype) for x in weights]
+            self._tensors[name] = [torch.zeros_like(x, dtype=dtype) for x in weights]
         if team := self._crew.team:
             device = torch.device("cpu") if self._options.offload else weights[0].device
             network = self._network(team, device)

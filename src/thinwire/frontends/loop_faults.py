@@ -13,6 +13,7 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.errors import InputError
+from thinwire.transport.gloo import is_grouped
 
 INSTEAD = "Or keep your loop and your optimizer, and add thinwire.Gossip"
 SCALED = (
@@ -35,7 +36,7 @@ def refuse_ddp(module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
 def refuse_ddp_beyond(ranks: list[int], optimizer: torch.optim.Optimizer) -> None:
     """A module does not know what wraps it, so this looks through all objects."""
     ours = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    if not (dist.is_available() and dist.is_initialized()):
+    if not is_grouped():
         return
     gc.collect()
     for wrapper in (found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)):

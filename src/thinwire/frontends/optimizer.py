@@ -15,7 +15,7 @@ from thinwire.exchange.network import Network
 from thinwire.frontends.at_site import AtSite
 from thinwire.frontends.groups import Groups, group_defaults
 from thinwire.frontends.loop_faults import INSTEAD, SCALED, refuse_ddp, watched
-from thinwire.frontends.ranks import graph_over, meet, require_one_step
+from thinwire.frontends.ranks import graph_over, meet, require_alike, require_one_step
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
@@ -23,6 +23,7 @@ from thinwire.methods.roles import name_for, value_for
 from thinwire.objectives.closure import Closure, ClosureObjective
 from thinwire.objectives.copying import copy_module, ready_for_use
 from thinwire.objectives.flat import Layout, require_usable, saved_buffers, trained_parameters
+from thinwire.sites.network import DEBT
 from thinwire.sites.site import Site, lag_of
 from thinwire.sites.team import SiteTeam
 from thinwire.training import state
@@ -31,7 +32,6 @@ from thinwire.training.automatic import automatic_values, pinned
 from thinwire.training.migrations import as_first_released
 from thinwire.training.replicas import average_buffers, start_alike
 from thinwire.training.run import remedy
-from thinwire.training.settings import require_agreement
 from thinwire.training.stepper import CHECK_EVERY, Stepper
 from thinwire.training.summary import describe_method
 
@@ -82,7 +82,7 @@ class Optimizer(torch.optim.Optimizer):
         ranks = {"ranks": self._team.size, "checksum of the graph": self._graph and self._graph.checksum}
         self._described["parameters"] = list(self._layout.tensors)
         self._described["network"] = "sites" if isinstance(graph, Site) else ranks
-        require_agreement(self._described, self._team)
+        require_alike(self._team, self._described)
         start_alike(model, self._team)
         objective = self._objective = ClosureObjective(model, self._layout, smoothness)
         self._groups().settings(method)
@@ -159,6 +159,7 @@ class Optimizer(torch.optim.Optimizer):
             "settings": json.dumps(self._described),
             "automatic": automatic_values(self._given, self._method),
             "state": state.under("state.", saved) or None,
+            "debts": {name: rows for name, rows in saved.items() if name.endswith(DEBT)},
         }
         return super().state_dict() | {"thinwire": copy.deepcopy(ours)}
 
@@ -178,8 +179,9 @@ class Optimizer(torch.optim.Optimizer):
             self._site.go_back_to(ours["step"])
         if ours["state"]:
             counts = {"step": ours["step"], "bytes": ours["bytes_sent"], "bytes_down": 0, "rounds": 0}
+            rows = {f"state.{name}": value for name, value in ours["state"].items()}
             stepper = self._start(None)
-            stepper.load_state_dict(counts | {f"state.{name}": value for name, value in ours["state"].items()})
+            stepper.load_state_dict(counts | rows | ours.get("debts", {}))
             self._layout.load(stepper.x.view(-1))
             torch.clear_autocast_cache()
 

@@ -10,6 +10,7 @@ from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.sites import site as sites
 from thinwire.sites.team import SiteTeam
+from thinwire.training.settings import require_agreement
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect, is_grouped
 
@@ -24,6 +25,13 @@ def meet(graph: Any, timeout: float, settings: dict[str, Any], conditions: Condi
     team = sites.connect(graph, settings | {"lag": conditions.delay}, timeout, conditions)
     team.require_one_roster()
     return team
+
+
+def require_alike(team: Collectives, settings: dict[str, Any]) -> None:
+    if isinstance(team, SiteTeam):
+        team.require_alike(settings)
+    else:
+        require_agreement(settings, team)
 
 
 def require_one_step(team: Collectives, step: int, whose: str) -> None:

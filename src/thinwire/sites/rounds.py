@@ -85,7 +85,7 @@ class SiteRounds(PerLink):
         self._count_round = Exchange(wire, lambda: None)
         made: dict[object, tuple[Entries, bytes, object]] = {}
         for link, end in self._ends.items():
-            if end.sent or member.is_paused(link):
+            if end.sent:
                 continue
             degree = len(member.peers.lines.neighbours)
             header = RoundHeader(self._stream, end.rounds + 1, wire.step, purpose, degree, rate, self._last_factor)

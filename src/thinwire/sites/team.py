@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from thinwire.compressors import Context
+from thinwire.differences import differences, short
 from thinwire.errors import InputError
 from thinwire.exchange.network import Network
 from thinwire.graphs.conditions import Conditions
@@ -74,6 +75,12 @@ class SiteTeam(Collectives):
                     f"the sites files of {self.facts.founders[0]} and {name} differ in the sites, their order or their "
                     "links. Give all sites the same file"
                 )
+
+    def require_alike(self, settings: dict[str, Any]) -> None:
+        """For what is known only after the links are up. `settings` must be the same after a trip through JSON."""
+        for key, there, here in differences(self.gather(settings)[0], settings):
+            first = self.facts.founders[0]
+            raise InputError(f"the sites differ in {key}: {short(there)} at {first}, {short(here)} here")
 
     def start_alike(self, tensors: Tensors, trained: Collection[str]) -> None:
         """Take the first site's `tensors` from a neighbour. A latecomer gets the `trained` ones with its point."""

@@ -61,7 +61,7 @@ class Stage:
             self.objective = kind(task, local, sizes, seed, device, settings.sampling == "cyclic")
             ours = self.objective.buffers.tensors.keys()
             for name in (name for theirs in team.gather(list(ours)) for name in ours ^ theirs):
-                raise InputError(f"the buffer {name!r} changes at some ranks only. Register it with persistent=True")
+                raise InputError(f"only some agents change the buffer {name!r}. Register it with persistent=True")
 
     def check_data(self) -> None:
         """Refuse rows that the model cannot take. It costs a pass over the data."""
