@@ -49,6 +49,12 @@ def hosts(count, rate, delay_ms=0):
         yield names
 
 
+def plug(namespace, is_in):
+    """A host that is unplugged is told nothing: its packets vanish."""
+    prefix, _, host = namespace.rpartition("-")
+    run(f"{prefix}-switch", f"ip link set port{host} {'master hub' if is_in else 'nomaster'}")
+
+
 def _mac(host):
     return f"02:00:00:00:00:{host + 1:02x}"
 

@@ -87,8 +87,11 @@ def isolated(*command):
 
 
 @contextmanager
-def two_hosts():
-    """What to put before a command to run it on each of two namespaces, which are 10.9.0.1 and .2 on their `wire`."""
+def linked_hosts(others=1):
+    """What to put before a command to run it in each of some namespaces. The first has a wire to each of the others.
+
+    On `wireK` it is 10.9.K.1, and the other end 10.9.K.2. It forwards nothing.
+    """
     with ExitStack() as keepers:
 
         def keep(*namespace):
@@ -97,12 +100,14 @@ def two_hosts():
             keeper.stdout.readline()
             return keeper.pid, ["nsenter", "--target", str(keeper.pid), "--user", "--net", "--preserve-credentials"]
 
-        _, first = keep(*isolated())
-        other, second = keep(*first, "unshare", "--net")
-        finish([*first, *f"ip link add name wire type veth peer name wire netns {other}".split()])
-        for number, host in enumerate((first, second), 1):
-            finish([*host, "sh", "-c", f"ip address add 10.9.0.{number}/24 dev wire && ip link set wire up"])
-        yield first, second
+        hosts = [keep(*isolated())[1]]
+        for k in range(others):
+            pid, other = keep(*hosts[0], "unshare", "--net")
+            finish([*hosts[0], *f"ip link add name wire{k} type veth peer name wire{k} netns {pid}".split()])
+            for end, host in enumerate((hosts[0], other), 1):
+                finish([*host, "sh", "-c", f"ip address add 10.9.{k}.{end}/24 dev wire{k} && ip link set wire{k} up"])
+            hosts.append(other)
+        yield hosts
 
 
 def torchrun(processes, *arguments):

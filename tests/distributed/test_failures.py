@@ -9,7 +9,17 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import THINWIRE, finish, start_rank, timeless, torchrun, train_file, two_hosts, wait_for, write_experiment
+from support import (
+    THINWIRE,
+    finish,
+    linked_hosts,
+    start_rank,
+    timeless,
+    torchrun,
+    train_file,
+    wait_for,
+    write_experiment,
+)
 
 import thinwire as tw
 from thinwire.exchange.channel import Channel
@@ -66,13 +76,13 @@ def test_a_rank_that_never_starts_is_named(experiment, tmp_path):
 
 
 def test_both_ends_of_a_cut_link_stop(experiment, tmp_path):
-    store = {"MASTER_ADDR": "10.9.0.1", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "wire"}
+    store = {"MASTER_ADDR": "10.9.0.1", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "wire0"}
     options = ["--set", "timeout=20", "--set", "steps=100000000"]
-    with two_hosts() as hosts:
+    with linked_hosts() as hosts:
         commands = [[*host, *THINWIRE, "run", experiment, "--out", tmp_path / host[2], *options] for host in hosts]
         ranks = [start_rank(command, rank, 2, None, **store) for rank, command in enumerate(commands)]
         began = any("step 0/" in line for line in ranks[0].stderr)
-        finish([*hosts[0], "ip", "link", "set", "wire", "down"])
+        finish([*hosts[0], "ip", "link", "set", "wire0", "down"])
         first, second = wait_for(ranks)
     assert (began, first[0], second[0]) == (True, 1, 1)
     assert "rank 1 died, or did not answer within 20 s" in first[1]

@@ -36,11 +36,12 @@ def test_malformed_links(bandwidth, latency):
         Link.parse(bandwidth, latency)
 
 
-def test_link_time_adds_compute_transfer_and_latency():
+def test_link_time_adds_compute_transfer_framing_and_latency():
     row = {"seconds": 3, "bytes_per_agent": 1e6, "bytes_down_per_agent": 5e5, "rounds": 40}
     link = Link.parse("2Mbit", "25ms")
-    assert link.seconds(row) == pytest.approx(3 + 6 + 1)
-    assert link.seconds({**row, "bytes_down_per_agent": None}) == pytest.approx(3 + 4 + 1)
+    framing = 8 * 40 * 170 / 2e6
+    assert link.seconds(row) == pytest.approx(3 + 6 * 1.08 + framing + 1)
+    assert link.seconds({**row, "bytes_down_per_agent": None}, 2) == pytest.approx(3 + 4 * 1.08 + 2 * framing + 1)
 
 
 def test_final_results_are_medians_and_name_unfinished_runs(write_folder):

@@ -18,7 +18,14 @@ from thinwire.training.stepper import Stepper
 
 PATIENCE, CALM, LAST_STEPS = 1.0, 5.0, 8
 CONTEXT = tw.Context(((3,),), torch.float64)
-GRAPHS = [nx.path_graph(2), nx.path_graph(3), nx.cycle_graph(3), nx.cycle_graph(4), nx.star_graph(3), nx.diamond_graph()]
+GRAPHS = [
+    nx.path_graph(2),
+    nx.path_graph(3),
+    nx.cycle_graph(3),
+    nx.cycle_graph(4),
+    nx.star_graph(3),
+    nx.diamond_graph(),
+]
 STEPS = {"consensus_step": 0.3, "compressor": "top-k:2"}
 METHODS = [
     tw.DoCoM(lr=0.05, tracker_consensus_step=0.3, **STEPS),

@@ -91,7 +91,9 @@ class World:
 
     def _arrive(self, end):
         far = self.hosts.get(end.neighbour)
-        held_until = max(self._mended_at.get(frozenset((end.host.name, end.neighbour)), 0), far.process.thaws if far else 0)
+        held_until = max(
+            self._mended_at.get(frozenset((end.host.name, end.neighbour)), 0), far.process.thaws if far else 0
+        )
         if held_until > self.now:
             self.at(held_until, self._arrive, end)
         else:
