@@ -36,6 +36,6 @@ def test_from_nothing_to_three_sites(tmp_path):
     runs = tmp_path / "runs"
     trial, north, *others = (saved_model(runs / name) for name in ("trial", "north", "middle", "south"))
     torch.testing.assert_close(others, [north, north], rtol=0, atol=0)
-    torch.testing.assert_close(north, trial, rtol=0, atol=0.05)  # top-k amplifies float32's round-off
+    torch.testing.assert_close(north, trial, rtol=0, atol=0.01)  # top-k amplifies float32's round-off
     assert read_results(runs / "trial").rows[-1]["accuracy"] > 0.9
     assert events(runs / "north")[-1]["time"][:10] in (runs / "north" / "report.html").read_text()

@@ -139,3 +139,15 @@ def test_damage_is_named(write_folder, damage):
     folder = write_folder({"a": []}, **damage)
     with pytest.raises(InputError, match=f"damaged: {next(iter(damage))}"):
         read_results(folder)
+
+
+def test_a_sites_page_has_its_links_as_text_and_says_whose_metrics_they_are(write_folder, tmp_path):
+    folder = write_folder({"a": falling()}, settings={"site": "north"})
+    lines = ["time,step,neighbour,event,cause", "T,0,east,opened,", "T,150,east,closed,<b>", "T,150,east,failed,'=1"]
+    (folder / "events.csv").write_text("\n".join([*lines, "T,400,west,closed,it has finished", ""]))
+    assert read_results(folder).events == [(150, "link to east closed")]
+    html = write_report([folder], tmp_path).read_text("utf-8")
+    assert ">&lt;b&gt;<" in html
+    assert ">=1<" in html
+    assert "on its own data" in html
+    assert "on all training data" not in html

@@ -54,6 +54,7 @@ COSTS = {
 _MEAN = "At the agents' mean point, on all training data."
 _WORST = "The worst over the agents' own points."
 _LOCAL = "Each agent's own point on its own data, averaged."
+_SITE = "A site measures on its own data: its own model, and at the last step the sites' mean model."
 
 METRICS = {
     "loss": Column("Loss", "Loss", meaning=_MEAN),
@@ -79,6 +80,11 @@ METRICS = {
 def describe(column: str) -> Column:
     """A user's own column goes by its own name."""
     return COSTS.get(column) or METRICS.get(column) or Column(column, column)
+
+
+def meaning(column: str, results: Sequence[Results]) -> str:
+    at_sites = [bool(result.site) for result in results]
+    return _SITE if all(at_sites) else describe(column).meaning + f" {_SITE}" * any(at_sites)
 
 
 def filled_metrics(results: Sequence[Results]) -> list[str]:

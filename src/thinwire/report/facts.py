@@ -35,7 +35,7 @@ def notices(results: Sequence[Results]) -> list[Notice]:
 def setup_facts(results: Results) -> dict[str, str]:
     data, network = results.summary.get("data") or {}, results.summary.get("network") or {}
     settings = results.summary.get("settings") or {}
-    facts = {"Site": f"{settings['site']}, whose own metrics these are"} if settings.get("site") else {}
+    facts = {"Site": results.site} if results.site else {}
     facts |= {name.title(): f"{data[name]:,}" for name in ("agents", "parameters") if data.get(name)}
     if sizes := data.get("sizes"):
         facts["Rows per agent"] = f"{min(sizes):,}" + (f" to {max(sizes):,}" if max(sizes) > min(sizes) else "")

@@ -109,6 +109,11 @@ class Results:
     link_events: Sequence[LinkEvent] = ()
     """The rows of a site's `events.csv`."""
 
+    @property
+    def site(self) -> str | None:
+        """Its name, if these are one site's own results."""
+        return (self.summary.get("settings") or {}).get("site")
+
     @cached_property
     def series(self) -> dict[str, Series]:
         described = self.summary.get("methods") or {}

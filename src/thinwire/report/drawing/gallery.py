@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
-from thinwire.report.columns import describe, filled_metrics
+from thinwire.report.columns import describe, filled_metrics, meaning
 from thinwire.report.drawing.agents import classes_figure, graph_figure
 from thinwire.report.drawing.canvas import paper_style, render
 from thinwire.report.drawing.curves import figure_of
@@ -33,8 +33,7 @@ def metric_pictures(results: Sequence[Results]) -> list[Picture]:
     with paper_style():
         for column, stem in figure_stems(_worth_drawing(results)).items():
             figure = figure_of([Panel(results, column, cost) for cost in costs])
-            about = describe(column)
-            pictures.append(Picture(about.title, about.meaning, stem, _rendered(figure)))
+            pictures.append(Picture(describe(column).title, meaning(column, results), stem, _rendered(figure)))
     return pictures
 
 
