@@ -17,6 +17,7 @@ from thinwire.training.run import Run
 
 START = {"local_steps": 1, "batch_size": 64, "share": 1.4, "momentum": 0.39, "reach": 0.2, "warmup": 35}
 START |= {"decay_at": 71, "decay": 0.5, "consensus_step": 0.33, "outer_momentum": 0.15}
+FEWER = {"local_steps": 4, "share": 5.6, "consensus_step": 0.8, "reach": 0.5, "warmup": 10, "decay_at": 40}
 
 
 def seconds(steps, method, sent):
@@ -68,7 +69,7 @@ if __name__ == "__main__":
     shards = [stage.task.train.take(agent, slice(0, 1000)) for agent in range(10)]
     inputs, labels = (torch.stack(parts, 1).flatten(0, 1) for parts in zip(*shards, strict=True))
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, multivariate=True))
-    for changes in ({}, {"share": 2.5, "consensus_step": 0.45, "reach": 0.3}, {"local_steps": 2, "share": 3.0}):
+    for changes in ({}, {"share": 2.5, "consensus_step": 0.45, "reach": 0.3}, {"local_steps": 2, "share": 3.0}, FEWER):
         study.enqueue_trial(START | changes)
     with torch.no_grad():
         study.optimize(lambda trial: cost(trial, stage, inputs, labels), timeout=60 * float([*sys.argv, 25][1]))
