@@ -1,5 +1,6 @@
 """One host of `slow_link.py`. Every contender runs in the same loop, and evaluation is off the clock and the count."""
 
+import logging
 import statistics
 import sys
 import time
@@ -62,6 +63,7 @@ def interface_bytes():
 
 def main():
     sites, rate, delay, runs, *names = sys.argv[1:]
+    logging.getLogger("thinwire").addFilter(lambda record: "its own model" not in record.msg)  # no race takes the mean
     dist.init_process_group("gloo")
     rank, settings = dist.get_rank(), DataSettings(source="mnist", agents=dist.get_world_size(), partition="by-class")
     data = load_data(settings, Path(), 0, lambda _: range(rank, rank + 1))

@@ -64,7 +64,7 @@ def test_seeds_that_miss_the_target_count_against_the_method(write_folder):
     )
     results = [read_results(folder)]
     assert tables(results)[1].rows == [
-        ["most", "2 of 3", "200", "2 MB", "3,200", "2 s", "20 s"],
+        ["most", "2 of 3", "200", "2 MB", "3,200", "2 s", "20.9 s"],  # 2 + 8 (2.16e6 + 400 * 170) / 2e6 + 400 * 0.025
         ["half", "1 of 2", "not reached", "", "", "", ""],
         ["blank", "not measured", "", "", "", "", ""],
     ]
@@ -75,7 +75,7 @@ def test_seeds_that_miss_the_target_count_against_the_method(write_folder):
 
 def test_a_link_alone_times_the_whole_run(write_folder):
     table = tables([read_results(write_folder({"a": [losses(2, 1)]}))], link=Link.parse("1Mbit"))[1]
-    assert table.rows == [["a", "100", "1 MB", "200", "1 s", "9 s"]]
+    assert table.rows == [["a", "100", "1 MB", "200", "1 s", "9.91 s"]]  # 1 + 8 (1.08e6 + 200 * 170) / 1e6
 
 
 def test_folders_of_one_name_are_told_apart(write_folder):

@@ -2,11 +2,13 @@
 
 import socket
 import time
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import grpc
 import pytest
+import tomli_w
 from sites.setting import free_address, site_job, write_sites
 from support import write_experiment
 
@@ -156,6 +158,14 @@ def test_a_half_written_sites_file_changes_no_link(pair, caplog):
     a, b = linked(pair)
     (pair.folder / "b" / "sites.toml").write_text("[[site]\n")
     until(lambda: "The links stay as they were" in caplog.text, a, b)
+    assert_carries(a, b)
+
+
+def test_a_new_order_in_the_sites_file_is_warned_of(pair, caplog):
+    a, b = linked(pair)
+    path = pair.folder / "b" / "sites.toml"
+    path.write_text(tomli_w.dumps({"site": tomllib.loads(path.read_text())["site"][::-1]}))
+    until(lambda: "makes a agent 1, though it began as agent 0" in caplog.text, a, b)
     assert_carries(a, b)
 
 

@@ -59,7 +59,7 @@ def assert_at(processes, expected, tolerance):
     assert (found[0] - expected).abs().max() < tolerance
 
 
-def test_gossip_gets_the_simulators_weights(world, tmp_path):
+def test_gossip_gets_the_simulators_weights(world, tmp_path, caplog):
     processes = start(world, with_gossip, write_sites(tmp_path, LINE), LINE, 31)
     world.run()
     simulated = tw.run(
@@ -67,6 +67,7 @@ def test_gossip_gets_the_simulators_weights(world, tmp_path):
     )
     assert_at(processes, simulated.model.weight, 1e-12)
     assert sum(each.result[1] for each in processes.values()) == 3 * simulated.metrics[-1]["bytes_per_agent"]
+    assert "its own model" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -136,3 +137,20 @@ def test_another_model_is_refused_by_its_tensor(world, tmp_path):
     world.run()
     assert str(b.error) == "the sites differ in shape of.weight: [1, 3] at a, [1, 4] here"
     assert "b stopped" in str(a.error)
+
+
+def test_a_loop_that_takes_no_mean_is_warned_and_cannot_take_it_later(world, tmp_path, caplog):
+    def train(name):
+        with tw.Site(path, name) as site:
+            gossip = tw.Gossip(model := linear(), optimizer := torch.optim.SGD(model.parameters()), site)
+            optimizer.step()
+        for late in (gossip.finish, optimizer.step):
+            with pytest.raises(tw.InputError, match="has hung up"):
+                late()
+        return world.now
+
+    path = write_sites(tmp_path, LINE)
+    processes = [world.start(name, lambda name=name: train(name)) for name in LINE]
+    world.run()
+    assert max(results(*processes)) < 5
+    assert caplog.text.count("ends with its own model") == 3

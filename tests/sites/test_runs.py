@@ -135,6 +135,35 @@ def test_a_site_is_added_in_mid_run(world, tmp_path):
     assert automatic == automatic[:1] * 4
 
 
+def test_the_mean_is_counted_against_the_sites_that_were_added(world, tmp_path, caplog):
+    sites = Sites(world, tmp_path, LINE, steps=400)
+    processes = sites.start_all()
+    world.at(3, write_sites, tmp_path, LINE | {"d": ["c"]})
+    world.run()
+    results(*processes.values())
+    assert "the mean of 3 of the 4 sites" in caplog.text
+
+
+def test_a_founders_number_is_not_given_to_another(world, tmp_path):
+    sites = Sites(world, tmp_path, RING, steps=600, checkpoint_every=20)
+    processes = sites.start_all()
+    world.at(3, write_sites, tmp_path, {"a": ["d"], "b": ["a"], "new": ["b"], "c": ["b"], "d": ["c"]})
+    world.at(4, processes.pop("d").kill)
+    new, moved = sites.start("new", at=5), sites.start("d", at=5, resume=True)
+    world.run()
+    assert "makes c agent 3, though it began as agent 2" in str(new.error)
+    assert "makes d agent 4, though it began as agent 3" in str(moved.error)
+    assert results(*processes.values())
+
+
+def test_a_site_that_missed_the_end_is_told_where_the_model_is(world, tmp_path):
+    sites = Sites(world, tmp_path, LINE, steps=300, checkpoint_every=20)
+    world.at(6, sites.start_all()["c"].kill)
+    late = sites.start("c", at=60, resume=True)
+    world.run()
+    assert "if the others have finished, copy the model" in str(late.error)
+
+
 def test_sites_left_alone_stop_with_their_models_and_all_resume(world, tmp_path):
     sites = Sites(world, tmp_path, LINE, steps=1400, checkpoint_every=50)
     first = sites.start_all()

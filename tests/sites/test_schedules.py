@@ -92,7 +92,7 @@ class Schedule:
 
     def train(self, agent):
         hello = Hello(settings={}, patience=PATIENCE, attempt=str(self.world.random.random()))
-        peers = self.world.peers(lambda: self.neighbours[agent], hello)
+        peers = self.world.peers(lambda: (self.names, self.neighbours[agent]), hello)
         team = SiteTeam(peers, self.names, f"s{agent}", self.graph, self.conditions, 30, PATIENCE)
         x = torch.full((3,), float(agent), dtype=torch.float64)
         team.start_alike({"x": x}, ["x"])

@@ -65,20 +65,20 @@ class World:
         self.running.turn.release()
         return False
 
-    def peers(self, neighbours, hello):
-        """For the process that is running. `neighbours()` says of each whether it has an address."""
+    def peers(self, read_file, hello):
+        """For the process that is running. `read_file()` gives the sites, and whether each neighbour has an address."""
         limits = frame_limits()
-        return Peers(Host(self.running, neighbours, hello, limits), limits)
+        return Peers(Host(self.running, read_file, hello, limits), limits)
 
     def serve_sites(self, monkeypatch):
         """Let `thinwire.Site` connect here."""
 
         def start_peers(site, hello):
-            def neighbours():
+            def read_file():
                 roster = Roster(site._roster.path)
-                return {name: bool(roster.address(name)) for name in roster.neighbour_names(site.name)}
+                return roster.names, {name: bool(roster.address(name)) for name in roster.neighbour_names(site.name)}
 
-            return self.peers(neighbours, hello)
+            return self.peers(read_file, hello)
 
         monkeypatch.setattr("thinwire.sites.site.start_peers", start_peers)
         monkeypatch.setattr("atexit.register", lambda close: None)
@@ -161,9 +161,9 @@ class End:
 class Host:
     """What `Engine` is to `Peers`."""
 
-    def __init__(self, process, read_neighbours, hello, limits):
+    def __init__(self, process, read_file, hello, limits):
         self.process, self.world, self.name = process, process.world, process.name
-        self._read_neighbours, self._hello, self._limits = read_neighbours, hello, limits
+        self._read_file, self._hello, self._limits = read_file, hello, limits
         self.lives, self._actions, self._events = {}, [], deque()
         self._is_up, self._is_leaving, self._is_waiting, self._ticks = True, False, False, 0
         process.host = self.world.hosts[self.name] = self
@@ -232,7 +232,7 @@ class Host:
         if not self._is_up:
             return
         if self._ticks % 4 == 0:
-            self.neighbours = self._read_neighbours()
+            self.sites, self.neighbours = self._read_file()
         self._ticks += 1
         for name, has_address in self.neighbours.items() if self.world.now >= self.process.thaws else ():
             life = self.lives.setdefault(name, LinkLife(self.name, name, self._hello, self._limits, self._actions))

@@ -112,6 +112,8 @@ def inspect(
         printing.print_table("Sites", ["", ""], inspect_roster(roster).items())
     if site:
         raise typer.Exit(0 if place.try_links(experiments) else 1)
+    if roster:
+        print("Reading every site's data. With --site, this tries that site's links instead.")
     for experiment in experiments.values():
         with naming(file):
             for title, facts in inspect_experiment(experiment):

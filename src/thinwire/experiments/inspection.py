@@ -38,7 +38,7 @@ def inspect_roster(roster: Roster) -> Facts:
         parts = [roster.address(name) or "dials out only", f"neighbours: {', '.join(roster.neighbour_names(name))}"]
         if roster.certificate_path(name).is_file():
             certificate = roster.certificate(name)
-            parts.append(f"its certificate {certificate.lapse or f'has the SHA-256 {certificate.fingerprint[:16]}...'}")
+            parts.append(f"its certificate {certificate.lapse or f'has the SHA-256 {certificate.fingerprint}'}")
         facts[name] = "; ".join(parts)
     return facts | {"Splits the graph if lost": ", ".join(roster.critical) or "no one site"}
 

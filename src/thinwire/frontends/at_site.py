@@ -46,6 +46,7 @@ class AtSite:
     def keep_up(self, step: int) -> bool:
         """After a step. Returns whether the model has taken a neighbour's weights, where the method must start anew."""
         self._team.averaging.pass_over_missed()
+        self._team.lacks_mean = step > 0
         _, x = self._team.keep_up(step, self._point)
         if x is not None:
             self._weights.load(x)
@@ -58,7 +59,7 @@ class AtSite:
         x = self._point() if x is None else x
         if not x.isfinite().all():
             raise RunError("this site's weights are not finite, so it took no part in the mean")
-        buffers = saved_buffers(model)
+        buffers, self._team.lacks_mean = saved_buffers(model), False
         return mean_over_sites(self._team, x, buffers, buffers.flatten(torch.float64))
 
     def _point(self) -> Tensor:

@@ -23,7 +23,7 @@ def meet(graph: Any, timeout: float, settings: dict[str, Any], conditions: Condi
     if not isinstance(graph, sites.Site):
         return Collectives(None if getattr(graph, "agents", None) == 1 and not is_grouped() else connect(timeout))
     team = sites.connect(graph, settings | {"lag": conditions.delay}, timeout, conditions)
-    team.require_one_roster()
+    sites.require_one_roster(graph)
     return team
 
 

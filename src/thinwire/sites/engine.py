@@ -80,7 +80,7 @@ class Engine:
         self._path, self._name, self._hello, self._limits = roster.path, name, hello, limits
         self._certificate = roster.certificate(name)
         self._identity = key, self._certificate.pem
-        self.neighbours: dict[str, Neighbour] = {}
+        self.sites, self.neighbours = roster.names, dict[str, Neighbour]()
         self._lives, self._actions = dict[str, LinkLife](), list[Action]()
         self._events, self._tasks = queue.SimpleQueue[Event](), set[asyncio.Task]()
         self._server: grpc.aio.Server | None = None
@@ -148,6 +148,9 @@ class Engine:
             is_listed = self._name in roster.names and roster.certificate(self._name) == self._certificate
             self._meet(roster.neighbours(self._name) if is_listed else {})
             fault = "" if is_listed else f"{self._path} no longer has this site with the certificate that it runs with"
+            for name in (name for name in self.sites if name in roster.names):
+                fault = fault or roster.renumbering(name, self.sites.index(name))
+            self.sites = roster.names
         except (InputError, OSError) as error:
             fault = f"{error}. The links stay as they were"
         if fault and fault != self._file_fault:

@@ -143,7 +143,7 @@ class LinkLife:
     def _take(self, connection: Connection, call: Call, kind: Kind, payload: bytes, now: float) -> None:
         if kind is Kind.BYE:
             said = printable(payload.decode(errors="replace"))
-            self.ended(connection, said and f'{self.neighbour} hung up, saying "{said}"', now)
+            self.ended(connection, said and f'it hung up, saying "{said}"', now)
         elif call.phase is Phase.OPEN and kind > Kind.BYE:
             self._actions.append(Received(self.neighbour, kind, payload))
         elif call.phase is Phase.LEAVING or (call.phase is Phase.OPEN and kind is Kind.BEAT):

@@ -70,6 +70,15 @@ class Roster:
         for name in (name for name in self.names if name not in reached):
             raise InputError(f"{self.path}: no path of links leads from {self.names[0]} to {name}. Add to `neighbours`")
 
+    def renumbering(self, name: str, number: int) -> str:
+        """Why a site that has trained with this `number` cannot start again, if so."""
+        if (now := self.names.index(name)) == number:
+            return ""
+        return (
+            f"{self.path} makes {name} agent {now}, though it began as agent {number}, which decides its rows and "
+            "draws. Add a site at the end of the file, and take one out by removing its links"
+        )
+
     def neighbour_names(self, name: str) -> list[str]:
         return sorted(self._links[name], key=self.names.index)
 

@@ -67,7 +67,6 @@ class Site:
         self._key = read_key(certificate_path.with_suffix(".key") if key is None else Path(key), certificate)
         self._listen = self._roster.address(name) if listen is None else require_address(listen)
         self._team: SiteTeam | None = None
-        self._is_connected = False
         self.name, self.agent, self.agents = name, self._roster.names.index(name), len(self._roster.names)
 
     @property
@@ -95,8 +94,7 @@ class Site:
 
     def _hang_up(self, has_finished: bool) -> None:
         atexit.unregister(self.close)
-        if self._team and self._is_connected:
-            self._is_connected = False
+        if self._team:
             self._team.close(has_finished)
 
 
@@ -112,9 +110,26 @@ def connect(
     roster, patience = site._roster, site._options.patience
     peers = start_peers(site, Hello(settings=settings, patience=patience, attempt=secrets.token_hex(8)))
     site._team = SiteTeam(peers, roster.names, site.name, roster.graph, conditions, timeout, patience, facts)
-    site._is_connected = True
     atexit.register(site.close)
     return site._team
+
+
+def require_one_roster(site: Site) -> None:
+    """The founders' files must be alike. A later one may differ, but must not give a founder's number to another."""
+    assert site._team
+    roster = site._roster
+    first, *others = site._team.gather([roster.names, roster.graph.checksum])
+    founders = site._team.facts.founders
+    for name, theirs in zip(founders[1:], others, strict=True):
+        if theirs != first:
+            raise InputError(
+                f"the sites files of {founders[0]} and {name} differ in the sites, their order or their links. Give "
+                "all sites the same file"
+            )
+    for number, name in enumerate(founders):
+        concerns_us = name == site.name or (number == site.agent and name in roster.names)
+        if concerns_us and (fault := roster.renumbering(name, number)):
+            raise InputError(fault)
 
 
 def start_peers(site: Site, hello: Hello, listens: bool = True) -> Peers:

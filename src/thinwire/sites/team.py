@@ -56,7 +56,9 @@ class SiteTeam(Collectives):
         self.member = Member(peers, f"{name}-{secrets.token_hex(4)}", names.index(name), timeout)
         super().__init__(Lockstep(self.member, graph, names.index(name)))
         self.facts, self.averaging = Facts(peers, name, names, timeout, facts), Averaging(self.member)
-        self.is_founder = self.is_in_lockstep = self._is_sealed = False
+        self.is_founder = self.is_in_lockstep = self._is_sealed = self._is_closed = False
+        self.lacks_mean = False
+        """Whether a user's loop has stepped since the last mean."""
         self._peers, self._patience, self._is_resumed, self._values = peers, patience, bool(facts), 0
 
     def gather(self, value: Any, error: Exception | None = None) -> list[Any]:
@@ -66,15 +68,6 @@ class SiteTeam(Collectives):
             self.facts.fail()
             return []
         return self.facts.gather(value, self._meanwhile)
-
-    def require_one_roster(self) -> None:
-        first, *others = self.gather([self.names, self.graph.checksum])
-        for name, theirs in zip(self.facts.founders[1:], others, strict=True):
-            if theirs != first:
-                raise InputError(
-                    f"the sites files of {self.facts.founders[0]} and {name} differ in the sites, their order or their "
-                    "links. Give all sites the same file"
-                )
 
     def require_alike(self, settings: dict[str, Any]) -> None:
         """For what is known only after the links are up. `settings` must be the same after a trip through JSON."""
@@ -135,6 +128,7 @@ class SiteTeam(Collectives):
         """`point` gives ours to a neighbour. `is_start` says that it is the one that all begin with."""
         if self.is_in_lockstep:
             return
+        self._require_open()
         member = self.member
         self.seal()
         member.point, member.position = point, (0, 0)
@@ -151,6 +145,7 @@ class SiteTeam(Collectives):
 
         A site with no link waits here.
         """
+        self._require_open()
         member = self.member
         member.step = step
         if self.is_in_lockstep:
@@ -164,18 +159,30 @@ class SiteTeam(Collectives):
 
     def mean(self, ours: Tensors, is_stopped: Callable[[], bool] = bool) -> Tensors:
         """Over the sites that are connected, as `Averaging` says. A site with no link waits for one."""
+        self._require_open()
         if not (self.is_in_lockstep or self.averaging.has_missed_mean):
             self.member.join(None, is_stopped)
         if (mean := self.averaging.mean(ours, is_stopped)) is None:
             raise LostError("it was stopped while it waited for the other sites' mean")
-        if (sites := int(mean.pop(COUNT))) < self.size:
-            log.warning("the model is the mean of %d of the %d sites, as the rest were not connected", sites, self.size)
+        if (sites := int(mean.pop(COUNT))) < (listed := len(self._peers.lines.sites)):
+            log.warning("the model is the mean of %d of the %d sites, as the rest were not connected", sites, listed)
         return mean
 
     def close(self, has_finished: bool) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         if not has_finished:
             self.facts.fail()
+        elif self.lacks_mean:
+            log.warning("this site ends with its own model. For the sites' mean, call finish() or mean_model() at all")
         self._peers.lines.close(FINISHED if has_finished else "it has stopped")
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise InputError(
+                "the Site has hung up. Train and take the mean inside its `with` block, before another use"
+            )
 
     def _meanwhile(self) -> None:
         self.member.serve()

@@ -32,7 +32,8 @@ class Lines(Display):
     def update(self, run: Run) -> None:
         if run.is_over or time.monotonic() - self._last > SECONDS_BETWEEN_LINES:
             self._last = time.monotonic()
-            line = f"{_title(run)}: step {run.step}/{run.steps}, {_status(run)}"
+            measured = f"at step {run.rows[-1]['step']} " if run.rows and run.rows[-1]["step"] != run.step else ""
+            line = f"{_title(run)}: step {run.step}/{run.steps}, {measured}{_status(run)}"
             self._console.print(line, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 

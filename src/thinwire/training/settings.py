@@ -108,7 +108,8 @@ def require_unchanged(
         is_free = key.partition(".")[0] in free or key.endswith(".steps")
         if not is_free and not (key in kept and kept[key] == before):
             raise InputError(
-                f"cannot resume: {key} was {short(before)} and is now {short(now)}. Undo that, or use a new folder"
+                f"cannot resume: {key} was {short(before)} and is now {short(now)}. Undo that, or start anew in "
+                "another folder or with --overwrite"
             )
 
 

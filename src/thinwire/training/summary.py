@@ -36,6 +36,7 @@ def fingerprint(stage: Stage) -> dict[str, Any]:
         "parameter shapes": [list(shape) for shape in objective.shapes],
         "dtype": str(objective.dtype),
         "checksum of the graph": graph and graph.checksum,
+        **({} if stage.reports_all else {"place in the sites file": stage.team.rank}),
         "checksum of the data": _data_checksum(stage),
     }
 

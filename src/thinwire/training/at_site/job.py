@@ -13,7 +13,7 @@ from thinwire.graphs.conditions import Conditions
 from thinwire.link_events import EVENTS
 from thinwire.methods.base import Method
 from thinwire.sites.member import LostError
-from thinwire.sites.site import Site, connect
+from thinwire.sites.site import Site, connect, require_one_roster
 from thinwire.training.at_site.events import EventsFile
 from thinwire.training.at_site.resuming import load_in_lockstep
 from thinwire.training.at_site.run import SiteRun
@@ -27,6 +27,7 @@ from thinwire.transport.collectives import Collectives
 
 OWN_KEYS = ("site", "device", "timeout", "title", "report", "problem")
 """Sites may differ in these."""
+WHAT_NEXT = "Continue with --resume, or if the others have finished, copy the model of one of them"
 
 
 @dataclass
@@ -59,7 +60,7 @@ class SiteJob(Job):
         with self.site:
             self._sites = connect(self.site, self.shared_settings, self.settings.timeout, self.conditions, facts or ())
             self._sites.member.on_event = self._events.add
-            self._sites.require_one_roster()
+            require_one_roster(self.site)
             yield from super().train()
 
     def _setting_up(self) -> Collectives:
@@ -88,7 +89,7 @@ class SiteJob(Job):
             if checkpoints and self._outputs and (snapshot := run.last_whole_snapshot()):
                 checkpoints.save(snapshot, keep_all=True)  # a site that was lost may have only an older one
                 self._write_model(name := model_name(self._runs[0]), run.model(), run.stage)
-                error.args = (f"{error}. Step {snapshot['step']} is saved, and our own model. Continue with --resume",)
+                error.args = (f"{error}. Step {snapshot['step']} is saved, and our own model. {WHAT_NEXT}",)
                 self._record(run, "stopped", message=str(error), model=name)
             else:
                 self._record(run, "stopped", message=str(error))
