@@ -37,6 +37,7 @@ def test_one_two_and_three_processes_agree():
         tw.EF21(lr=0.05, compressor=Ragged()),
         tw.DetMARINA(compressor="rand-k:2", order=0.5),
         tw.CFGD1(compressor="rand-k:2", delta=0.1),
+        tw.CFGD2(compressor="rand-k:2", adaptive=True, loss_every=3),
     )
 
 

@@ -123,7 +123,7 @@ class Optimizer(torch.optim.Optimizer):
         if stepper.step % CHECK_EVERY == 0:
             self._check(stepper)
         self._keep_up(stepper)
-        return self._objective.loss
+        return self._objective.returned
 
     @torch.no_grad()
     def mean_model(self) -> nn.Module:

@@ -31,7 +31,10 @@ class ClosureObjective(Objective):
 
     def begin(self, closure: Closure | None, sign: Tensor | float = 1.0, weight_decay: Tensor | float = 0.0) -> None:
         """Take a step's closure. Without one, gradients are zero."""
-        self._closure, self._sign, self._weight_decay, self.loss = closure, sign, weight_decay, None
+        self._closure, self._sign, self._weight_decay = closure, sign, weight_decay
+        self.returned: Any = None
+        """What the closure returned for the last gradient that the method asked for."""
+        self._returned_at: tuple[Tensor | None, int] = None, 0
         self._generators = [(generator, generator.get_state()) for generator in random.global_generators(self.device)]
         self._buffers, self._called = self._copy_buffers(), False
         self._accumulated = {p: p.grad for p in self._tensors if p.grad is not None and not self._is_left_over(p)}
@@ -50,12 +53,24 @@ class ClosureObjective(Objective):
         self._called = True
         self.load(x.view(-1))
         self._call(self._closure)
+        self._returned_at = x, x._version
         self.edits = self.parameters.change_from(x.view(-1))
         if all(parameter.grad is None for parameter in self._tensors):
             raise InputError("the closure left no gradient. It must compute the loss and call loss.backward()")
         self._left = {p: (weakref.ref(p.grad), p.grad._version) for p in self._tensors if p.grad is not None}
         slopes = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self._tensors]
         return self._sign * self.parameters.flatten(self.dtype, slopes)[None] + self._weight_decay * x
+
+    def loss(self, x: Tensor, t: int) -> Tensor:
+        if self._closure is None:
+            return x.new_zeros(1)
+        if self._returned_at[0] is not x or self._returned_at[1] != x._version:
+            self.gradient(x, t)
+        if self.returned is None:
+            raise InputError("this method needs the loss, so the closure must return it")
+        if isinstance(self._sign, Tensor) or self._sign < 0:
+            raise InputError("this method needs a loss that is minimised. Remove maximize, and change the loss's sign")
+        return (self._weight_decay / 2 * x.square()).sum().view(1) + self.returned
 
     def load(self, x: Tensor) -> None:
         """Give the model these weights, except where it has been frozen since."""
@@ -74,10 +89,11 @@ class ClosureObjective(Objective):
         gradient = self.gradient(x, t)
         if rule.order == 1 or self._closure is None:
             return gradient
-        kept, buffers, result = (self.loss, self.edits), self._copy_buffers(), torch.zeros_like(gradient)
+        kept = self.returned, self._returned_at, self.edits
+        buffers, result = self._copy_buffers(), torch.zeros_like(gradient)
         wanted = list(range(self.size)) if only is None else only[0].tolist()
         result[0, wanted] = rule.of_gradient(lambda point: self.gradient(point, t)[0], x.view(-1), gradient[0], wanted)
-        self.loss, self.edits = kept
+        self.returned, self._returned_at, self.edits = kept
         self._load_buffers(buffers)
         return result
 
@@ -107,7 +123,7 @@ class ClosureObjective(Objective):
         with ExitStack() as hooks, torch.enable_grad():
             for parameter in watched:  # called just before `backward` adds to what is there
                 hooks.enter_context(parameter.register_hook(lambda _, parameter=parameter: look(parameter)))
-            self.loss = closure()
+            self.returned = closure()
         for parameter in watched:
             look(parameter)
         if any(survived.values()):

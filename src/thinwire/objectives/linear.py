@@ -34,6 +34,13 @@ class LinearObjective(ModuleObjective):
         terms = self._batch(self.draw(t, batch_size))
         return self._from_kernel(linear.gradients(self._train[0], terms, self._to_kernel(x)))
 
+    def loss(self, x: Tensor, t: int) -> Tensor:
+        if not kernels.is_compiled(x):
+            return super().loss(x, t)
+        terms = self._batch(self.rows_at(t, self.batch_size))
+        means = linear.losses(self._train[0], terms, self._to_kernel(x))[:, 0] / np.diff(terms.bounds)
+        return torch.from_numpy(terms.weights * means).to(x.dtype) + self.penalty(x)
+
     def fractional_gradient(self, x: Tensor, t: int, rule: Caputo, only: np.ndarray | None = None) -> Tensor:
         if not kernels.is_compiled(x):
             return super().fractional_gradient(x, t, rule, only)

@@ -48,6 +48,17 @@ class ModuleObjective(SampledObjective):
             self.statistics = statistics
         return self._add_nonconvex(result, x)
 
+    @torch.no_grad()
+    def loss(self, x: Tensor, t: int) -> Tensor:
+        rows, x, statistics = self.rows_at(t, self.batch_size), x.expand(len(self.local), -1), self._statistics_at(t)
+        losses = self.penalty(x)
+        for i, key in enumerate(self.keys(t, random.DROPOUT).tolist()):
+            self.replica.install(x[i], statistics[i])
+            with random.seeded(key, self.device):
+                for output, targets, share in self._outputs(i, rows):
+                    losses[i] += self.weights[i] * share * self.replica.loss(output, targets)
+        return losses
+
     def fractional_gradient(self, x: Tensor, t: int, rule: Caputo, only: np.ndarray | None = None) -> Tensor:
         if rule.order == 1:
             return self.gradient(x, t)
@@ -99,20 +110,23 @@ class ModuleObjective(SampledObjective):
         self, i: int, key: int, rows: np.ndarray | None, x: Tensor, statistics: Tensor, result: Tensor
     ) -> Tensor:
         """Fills `result`, and returns the buffers after one update, however many parts the shard takes."""
-        replica, passes, moved = self.replica, self._passes, []
+        replica, moved = self.replica, []
         torch.mul(x, self.task.l2, out=result)
         replica.install(x, statistics)
         with random.seeded(key, self.device):
-            for output, targets, share in passes.outputs(self.task.train, i) if rows is None else self._drawn(i, rows):
+            for output, targets, share in self._outputs(i, rows):
                 replica.add_gradient(replica.loss(output, targets), self.weights[i] * share, result)
                 moved.append(replica.statistics())
                 if share < 1:
                     replica.install(x, statistics)
         return moved[0] if len(moved) == 1 else self.buffers.mean(torch.stack(moved))
 
-    def _drawn(self, i: int, rows: np.ndarray) -> Iterator[tuple[Any, Any, float]]:
-        inputs, targets = self.replica.convert(self.task.train.take(i, rows[i]))
-        yield self.replica(inputs), targets, 1.0
+    def _outputs(self, i: int, rows: np.ndarray | None) -> Iterator[tuple[Any, Any, float]]:
+        if rows is None:
+            yield from self._passes.outputs(self.task.train, i)
+        else:
+            inputs, targets = self.replica.convert(self.task.train.take(i, rows[i]))
+            yield self.replica(inputs), targets, 1.0
 
     def _add_scores(self, scores: Scores, i: int, output: Any, targets: Any, rows: float) -> Tensor:
         """Returns the loss."""

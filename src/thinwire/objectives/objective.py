@@ -65,6 +65,10 @@ class Objective(ABC):
     def gradient(self, x: Tensor, t: int, batch_size: BatchSize | None = None) -> Tensor:
         """A new `[agents, d]` tensor. `batch_size` defaults to the method's."""
 
+    def loss(self, x: Tensor, t: int) -> Tensor:
+        """Each local agent's `f_i`, of which `gradient(x, t)` is the gradient. It counts no samples."""
+        raise NotImplementedError(f"{type(self).__name__} gives no loss")
+
     @abstractmethod
     def fractional_gradient(self, x: Tensor, t: int, rule: Caputo, only: np.ndarray | None = None) -> Tensor:
         """Like `gradient`. Given `only`, agent i's row is computed at `only[i]` and may be zero elsewhere."""

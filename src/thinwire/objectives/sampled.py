@@ -93,12 +93,14 @@ class SampledObjective(Objective):
                 )
 
     def draw(self, t: int, batch_size: BatchSize | None) -> np.ndarray | None:
-        """Each agent's rows at step `t`, or None for all of them. They count as samples."""
+        """Each agent's rows at step `t`, or None for all of them, counted as samples."""
         size = batch_size or self.batch_size
+        self.samples += self._rows if size == "full" else size * self._drawing
+        return self.rows_at(t, size)
+
+    def rows_at(self, t: int, size: BatchSize) -> np.ndarray | None:
         if size == "full":
-            self.samples += self._rows
             return None
-        self.samples += size * self._drawing
         if self._cyclic:
             return (t * size + np.arange(size)) % self.sizes[:, None]
         return random.integers(self.keys(t, random.BATCH), self.sizes, size)

@@ -3,7 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -44,6 +44,15 @@ class StepSize:
         return torch.cat(
             [part * D if D.dim() == 1 else part @ D for part, D in zip(parts, self.blocks, strict=True)], -1
         )
+
+    def inverse_square(self, move: Tensor) -> Tensor:
+        """`moveᵀ D⁻¹ move`, which is `gᵀ D g` where `move = D g`."""
+        parts = zip(move.split([len(block) for block in self.blocks]), self._inverses, strict=True)
+        return torch.stack([part @ (M * part if M.dim() == 1 else M @ part) for part, M in parts]).sum()
+
+    @cached_property
+    def _inverses(self) -> list[Tensor]:
+        return [1 / D if D.dim() == 1 else torch.linalg.inv(D.double()).to(D) for D in self.blocks]
 
     def state_dict(self) -> dict[str, Any]:
         """Saved so that a run keeps its `D` when it is resumed with more steps."""

@@ -1,10 +1,14 @@
 """CFGD, and det-CGD, which is CFGD with the ordinary gradient."""
 
+import math
+
+from pydantic import StrictBool
 from torch import Tensor
 
+from thinwire.errors import InputError
 from thinwire.exchange.network import Network
 from thinwire.exchange.uplink import Uplink
-from thinwire.methods.base import State
+from thinwire.methods.base import Count, State
 from thinwire.methods.server.matrix import MatrixMethod
 from thinwire.objectives.objective import Objective
 
@@ -16,6 +20,11 @@ class CFGD1(MatrixMethod):
 
     β is `order` and S_i is `compressor`. Only the coordinates that are sent get computed.
 
+    With `adaptive`, which is the paper's future work, agents also send their losses at every `loss_every`-th step. For
+    their mean f and the mean sketch g,
+
+        w = min(w, f / gᵀ D g);   D becomes max(1, w / √t) D
+
     >>> method = CFGD1(order=0.2, compressor="rand-k:1", preconditioner="diagonal")
 
     Mazumder, Vyas and Rathore, "(Distributed) Fractional Gradient Descent with Matrix Stepsizes for Non-Convex
@@ -25,13 +34,27 @@ class CFGD1(MatrixMethod):
     name = "cfgd-1"
 
     order: float = 0.2
+    adaptive: StrictBool = False
+    loss_every: Count = 1
 
     def init(self, x: Tensor, objective: Objective, network: Network) -> State:
-        return State(x=x[0].clone(), uplink=Uplink(network, self.compressor), D=self.step_size)
+        adaptive = {"w": x.new_full((1,), math.inf)} if self.adaptive else {}
+        return State(x=x[0].clone(), uplink=Uplink(network, self.compressor), D=self.step_size, **adaptive)
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
+        move = self.move(s, t, objective)
+        if self.adaptive and (t - 1) % self.loss_every == 0:
+            f = network.average(objective.loss(s.x, t)[:, None])
+            if t == 1 and f < 0:
+                raise InputError(f"adaptive needs a loss that is never negative, and it is {float(f):.3g}. Raise it")
+            s.w = s.w.fmin(f / s.D.inverse_square(move))  # fmin passes over 0 / 0
+        if self.adaptive:
+            move = move * (self.step_scale.value * s.w / math.sqrt(t)).nan_to_num(posinf=1).clamp(min=1)
+        s.x -= self.rate(t) * move
+
+    def move(self, s: State, t: int, objective: Objective) -> Tensor:
         g = objective.fractional_gradient(s.x, t, self.caputo, only=s.uplink.positions())
-        s.x -= self.rate(t) * (s.D @ s.uplink.average(g))
+        return s.D @ s.uplink.average(g)
 
 
 class CFGD2(CFGD1):
@@ -43,9 +66,9 @@ class CFGD2(CFGD1):
     name = "cfgd-2"
     variant = 2
 
-    def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
+    def move(self, s: State, t: int, objective: Objective) -> Tensor:
         g = objective.fractional_gradient(s.x, t, self.caputo, only=s.uplink.positions() if s.D.is_diagonal else None)
-        s.x -= self.rate(t) * s.uplink.average(s.D @ g)
+        return s.uplink.average(s.D @ g)
 
 
 class DetCGD1(CFGD1):
