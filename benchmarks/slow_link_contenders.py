@@ -17,7 +17,7 @@ class Contender(NamedTuple):
     eval_every: int
     most_steps: int
     first_batch: int = 0
-    rounds: int = 0
+    rounds: float = 0
     """Per step, for the estimate of the time."""
 
 
@@ -44,11 +44,11 @@ LEAN = {"consensus_step": 0.3, "tracker_consensus_step": 0.48, "beta": 0.035, "c
 LEAN_BEER = {"consensus_step": 0.3, "tracker_consensus_step": 0.4, "compressor": "sign-top-k:2%,dct"}
 PAPER = {"lr": 0.01, "consensus_step": 0.2, "beta": 0.01, "compressor": "top-k:5%"}
 
-LOCAL = {"local": "momentum", "momentum": 0.39, "local_steps": 1, "outer_momentum": 0.15, "consensus_step": 0.33}
-LOCAL |= {"lr": tw.Schedule(value=0.124, warmup=35, decay_at=[71], decay=0.5), "compressor": "sign-top-k:1.4%,dct"}
+LOCAL = {"local": "momentum", "momentum": 0.68, "local_steps": 2, "outer_momentum": 0.7, "consensus_step": 0.91}
+LOCAL |= {"lr": tw.Schedule(value=0.039, warmup=96, decay_at=[148], decay=0.74), "compressor": "sign-top-k:7.6%,dct"}
 
 CONTENDERS = {
-    "local-gossip": Contender(gossip(tw.LocalGossip(**LOCAL)), 64, 10, 800, rounds=1),
+    "local-gossip": Contender(gossip(tw.LocalGossip(**LOCAL)), 61, 10, 800, rounds=0.5),
     "docom": Contender(gossip(tw.DoCoM(lr=schedule(0.16, 220, 300), **LEAN)), 64, 20, 800, first_batch=7000, rounds=2),
     "beer": Contender(gossip(tw.BEER(lr=schedule(0.11, 300), **LEAN_BEER)), 128, 20, 1000, rounds=1),
     "ddp": Contender(all_reduce(torch.optim.SGD, lr=1.0, momentum=0.8), 112, 5, 100),

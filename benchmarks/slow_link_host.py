@@ -37,24 +37,29 @@ def race(contender, graph, train, test):
 
         return closure
 
-    steps, seconds, compute, sent, worst = 0, 0.0, 0.0, 0, torch.zeros(())
+    steps, seconds, compute, queued, sent, worst = 0, 0.0, 0.0, 0.0, 0, torch.zeros(())
     while worst < TARGET and steps < contender.most_steps:
         dist.barrier()
-        start, cpu, before = time.perf_counter(), time.thread_time(), interface_bytes()
+        start, cpu, queue, before = time.perf_counter(), time.thread_time(), seconds_in_queue(), interface_bytes()
         if not steps and contender.first_batch:
             optimizer.start(closure_on(torch.arange(len(train[1]))[: contender.first_batch]))
         for _ in range(contender.eval_every):
             optimizer.step(closure_on(torch.randint(len(train[1]), (contender.batch_size,))))
         steps, seconds = steps + contender.eval_every, seconds + time.perf_counter() - start
-        compute += time.thread_time() - cpu
+        compute, queued = compute + time.thread_time() - cpu, queued + seconds_in_queue() - queue
         dist.barrier()  # the last messages may still be in the link's queue
         sent += interface_bytes() - before
         with torch.no_grad():
             worst = (model(test[0]).argmax(1) == test[1]).float().mean()
         dist.all_reduce(worst, dist.ReduceOp.MIN)
-    totals = torch.tensor([seconds, compute, sent, getattr(optimizer, "bytes_sent", 0)], dtype=torch.float64)
+    totals = torch.tensor([seconds, compute, queued, sent, getattr(optimizer, "bytes_sent", 0)], dtype=torch.float64)
     dist.all_reduce(totals)
     return steps, worst.item(), *(totals / dist.get_world_size()).tolist()
+
+
+def seconds_in_queue():
+    """How long this thread has been ready to run while other hosts had the cores."""
+    return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
 
 
 def interface_bytes():
@@ -75,13 +80,14 @@ def main():
             with tw.Site(sites, f"s{rank}") if sites else nullcontext("ring") as graph:
                 results.append(race(contender, graph, train, test))
             dist.barrier()
-        steps, worst, seconds, compute, sent, payload = map(statistics.median, zip(*results, strict=True))
+        steps, worst, seconds, compute, queued, sent, payload = map(statistics.median, zip(*results, strict=True))
         each = ", ".join(f"{result[2]:.1f}" for result in results)
         line = f"{name:12} {worst:.1%} at step {steps}: {seconds:.1f} s ({each}), {sent / 1e6:.2f} MB at the interface"
         if payload:
             row = {"seconds": compute, "bytes_per_agent": payload, "rounds": steps * contender.rounds}
             estimate = Link.parse(rate, f"{delay}ms").seconds(row, neighbours=2)
             line += f", {payload / 1e6:.2f} MB counted, {compute:.1f} s of compute, {estimate:.1f} s estimated"
+            line += f", and {queued:.1f} s of waiting for a core"
         if rank == 0:
             print(line, flush=True)
     dist.destroy_process_group()

@@ -1,6 +1,6 @@
 """The search behind the `local-gossip` contender of `slow_link.py`, in the simulator and on 10,000 training images.
 
-    python benchmarks/slow_link_search.py [MINUTES]
+    python benchmarks/slow_link_search.py MINUTES SEED
 
 It looks for the least time until every agent has 90%, by a model of ten hosts that share two cores.
 """
@@ -15,39 +15,38 @@ from measure import stage_of
 import thinwire as tw
 from thinwire.training.run import Run
 
-START = {"local_steps": 1, "batch_size": 64, "share": 1.4, "momentum": 0.39, "reach": 0.2, "warmup": 35}
-START |= {"decay_at": 71, "decay": 0.5, "consensus_step": 0.33, "outer_momentum": 0.15}
-FEWER = {"local_steps": 4, "share": 5.6, "consensus_step": 0.8, "reach": 0.5, "warmup": 10, "decay_at": 40}
+START = {"local_steps": 4, "batch_size": 33, "share": 5.6, "momentum": 0.42, "reach": 0.37, "warmup": 47}
+START |= {"decay_at": 42, "decay": 0.32, "consensus_step": 0.82, "outer_momentum": 0.61}
 
 
 def seconds(steps, method, sent):
     """The cores' time and the link's overlap in part. The costs of a step and a round are from a profile."""
-    own = steps * (1.5e-3 + 1.5e-5 * method.batch_size + 6.5e-3 / method.local_steps)
+    own = steps * (2.5e-3 + 2.5e-5 * method.batch_size + 13e-3 / method.local_steps)
     return ((5 * own) ** 3 + (own + 1.15 * sent * 8 / 2e6) ** 3) ** (1 / 3)
 
 
 def suggest(trial):
     """`reach` is how far a round's steps go in all, and the schedule is counted in rounds."""
-    H, momentum = trial.suggest_int("local_steps", 1, 4), trial.suggest_float("momentum", 0, 0.8)
+    H, momentum = trial.suggest_int("local_steps", 2, 6), trial.suggest_float("momentum", 0, 0.8)
     lr = tw.Schedule(
-        value=trial.suggest_float("reach", 0.08, 1.2, log=True) / H * (1 - momentum),
-        warmup=H * trial.suggest_int("warmup", 3, 50),
-        decay_at=[H * trial.suggest_int("decay_at", 30, 200)],
-        decay=trial.suggest_float("decay", 0.25, 1),
+        value=trial.suggest_float("reach", 0.2, 1, log=True) / H * (1 - momentum),
+        warmup=H * trial.suggest_int("warmup", 5, 55),
+        decay_at=[H * trial.suggest_int("decay_at", 20, 80)],
+        decay=trial.suggest_float("decay", 0.2, 0.8),
     )
     return tw.LocalGossip(
         lr=lr,
         local="momentum",
         momentum=momentum,
         local_steps=H,
-        batch_size=trial.suggest_int("batch_size", 32, 256, log=True),
-        compressor=f"sign-top-k:{trial.suggest_float('share', 1, 8, log=True):.2g}%,dct",
-        consensus_step=trial.suggest_float("consensus_step", 0.2, 1),
+        batch_size=trial.suggest_int("batch_size", 24, 128, log=True),
+        compressor=f"sign-top-k:{trial.suggest_float('share', 3, 12, log=True):.2g}%,dct",
+        consensus_step=trial.suggest_float("consensus_step", 0.5, 1),
         outer_momentum=trial.suggest_float("outer_momentum", 0, 0.7),
     )
 
 
-def cost(trial, stage, inputs, labels, most=20):
+def cost(trial, stage, inputs, labels, most=22):
     def accuracy(x, rows):
         model = stage.objective.replica.model_at(x, torch.zeros(0))
         return (model(inputs[:rows]).argmax(1) == labels[:rows]).float().mean().item()
@@ -68,9 +67,10 @@ if __name__ == "__main__":
     stage, _ = stage_of("mnist", 10, "by-class", {"name": "mlp"}, {"name": "local-gossip", "lr": 0.1})
     shards = [stage.task.train.take(agent, slice(0, 1000)) for agent in range(10)]
     inputs, labels = (torch.stack(parts, 1).flatten(0, 1) for parts in zip(*shards, strict=True))
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, multivariate=True))
-    for changes in ({}, {"share": 2.5, "consensus_step": 0.45, "reach": 0.3}, {"local_steps": 2, "share": 3.0}, FEWER):
+    minutes, seed = map(int, sys.argv[1:])
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, multivariate=True, n_startup_trials=4))
+    for changes in ({}, {"local_steps": 3}, {"share": 8, "consensus_step": 0.95, "warmup": 30, "decay_at": 32}):
         study.enqueue_trial(START | changes)
     with torch.no_grad():
-        study.optimize(lambda trial: cost(trial, stage, inputs, labels), timeout=60 * float([*sys.argv, 25][1]))
+        study.optimize(lambda trial: cost(trial, stage, inputs, labels), timeout=60 * minutes)
     print(f"{study.best_value:.1f} s with {suggest(optuna.trial.FixedTrial(study.best_params))!r}")

@@ -8,7 +8,7 @@ import scipy.fft
 import torch
 from torch import Tensor
 
-from thinwire.compressors.base import Codec, Context, Packet, Wrapper, codec_of, minus
+from thinwire.compressors.base import Codec, Context, Packet, Wrapper, codec_of
 from thinwire.kernels.rows import Entries
 
 
@@ -20,7 +20,7 @@ class Cosine(Wrapper):
     """
 
     def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
-        frequencies = _transformed(scipy.fft.dct, minus(rows, base).cpu(), context)
+        frequencies = _transform(scipy.fft.dct, (rows.clone() if base is None else rows - base).cpu(), context)
         packet = self._codec(context).packet(frequencies, None, context)
         return Packet(self._transformed_back(packet.rows, context).to(rows.device), packet)
 
@@ -37,14 +37,15 @@ class Cosine(Wrapper):
         return codec_of(self.inner.as_contraction(context))
 
     def _transformed_back(self, rows: Entries, context: Context) -> Entries:
-        return Entries(_transformed(scipy.fft.idct, rows.dense(context.size), context))
+        return Entries(_transform(scipy.fft.idct, rows.dense_copy(context.size), context))
 
     def __str__(self) -> str:
         return f"{self.inner},dct"
 
 
-def _transformed(transform: Callable[..., np.ndarray], x: Tensor, context: Context) -> Tensor:
-    result, shape = x.clone(), context.shapes[0]
-    matrix = result[..., : math.prod(shape)].unflatten(-1, (shape[0] if len(shape) > 1 else 1, -1))
-    matrix.copy_(torch.from_numpy(transform(matrix.numpy(), norm="ortho", overwrite_x=True)))
-    return result
+def _transform(transform: Callable[..., np.ndarray], x: Tensor, context: Context) -> Tensor:
+    """In place."""
+    shape = context.shapes[0]
+    matrix = x[..., : math.prod(shape)].unflatten(-1, (shape[0] if len(shape) > 1 else 1, -1)).numpy()
+    matrix[...] = transform(matrix, norm="ortho", overwrite_x=True)  # NumPy skips a copy onto itself
+    return x

@@ -31,7 +31,7 @@ import grpc
 log = logging.getLogger("thinwire.sites")
 
 TICK = 0.1
-TICKS_BETWEEN_READINGS = 10
+TICKS_BETWEEN_READINGS = 20
 SERVICE, CALL = "thinwire", "link"
 OPTIONS = [
     ("grpc.max_receive_message_length", CHUNK + HEADER.size),
