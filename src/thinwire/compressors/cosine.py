@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import numpy as np
 import scipy.fft
-import torch
 from torch import Tensor
 
 from thinwire.compressors.base import Codec, Context, Packet, Wrapper, codec_of
