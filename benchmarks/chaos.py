@@ -33,6 +33,7 @@ LONGEST_PAUSE = {"killed": 2, "frozen": PATIENCE + 2, "cut off": PATIENCE + 2}
 
 def thinwire_run(sites, out, steps):
     options = ["--sites", sites, "--out", out, "--set", f"steps={steps}", "--resume"]
+    options += ["--set", "eval_every=10"]  # a pause is measured between rows of metrics, so they must come often
     return [sys.executable, "-m", "thinwire", "run", EXPERIMENT, *map(str, options)]
 
 
