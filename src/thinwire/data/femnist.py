@@ -20,11 +20,11 @@ PARQUET_COLUMNS = ("image", "writer_id", "character")
 def read_leaf(path: Path) -> Split:
     """A LEAF file, a folder of them, or a folder with `train/` and `test/`."""
     if not (path / "train").is_dir():
-        return _read_leaf_files(path), None
-    return _read_leaf_files(path / "train"), _read_leaf_files(path / "test") if (path / "test").is_dir() else None
+        return read_leaf_files(path), None
+    return read_leaf_files(path / "train"), read_leaf_files(path / "test") if (path / "test").is_dir() else None
 
 
-def _read_leaf_files(path: Path) -> Samples:
+def read_leaf_files(path: Path) -> Samples:
     files = sorted(path.glob("[!.]*.json*"), key=_natural_order) if path.is_dir() else [path]
     names, inputs, labels, size = [], [], [], 0
     for file in files:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from thinwire.data.decoded import decoded
 from thinwire.data.download import fetch, find
-from thinwire.data.femnist import read_image_parquet, read_leaf
+from thinwire.data.femnist import read_image_parquet, read_leaf_files
 from thinwire.data.idx import read_idx_pair
 from thinwire.data.libsvm import parse_libsvm
 from thinwire.data.partitions import hold_out, partition_users
@@ -150,8 +151,9 @@ def _libsvm(name: str) -> Samples:
 
 def _femnist(own_test: bool) -> Split:
     if train := find("femnist/train"):
-        return read_leaf(train.parent)
-    samples = read_image_parquet(*fetch("femnist", FEMNIST_URL, {FEMNIST_FILE: None}, _check_femnist))
+        test = train.with_name("test")
+        return decoded(train, read_leaf_files), decoded(test, read_leaf_files) if test.is_dir() else None
+    samples = decoded(fetch("femnist", FEMNIST_URL, {FEMNIST_FILE: None}, _check_femnist)[0], read_image_parquet)
     if not own_test:
         return samples, None
     # The download has no test set. Like LEAF, keep a tenth of each writer's images for one.
