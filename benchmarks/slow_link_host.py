@@ -85,7 +85,7 @@ def main():
         line = f"{name:12} {worst:.1%} at step {steps}: {seconds:.1f} s ({each}), {sent / 1e6:.2f} MB at the interface"
         if payload:
             row = {"seconds": compute, "bytes_per_agent": payload, "rounds": steps * contender.rounds}
-            estimate = Link.parse(rate, f"{delay}ms").seconds(row, neighbours=2)
+            estimate = Link.parse(rate, f"{delay}ms").seconds(row, neighbours=min(2, dist.get_world_size() - 1))
             line += f", {payload / 1e6:.2f} MB counted, {compute:.1f} s of compute, {estimate:.1f} s estimated"
             line += f", and {queued:.1f} s of waiting for a core"
         if rank == 0:
