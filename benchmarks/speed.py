@@ -1,11 +1,14 @@
-"""The time of a step, of evaluation, of selection and of starting. Run it on an idle machine."""
+"""The time of a step beside a plain loop's, of evaluation, of selection and of starting. Run it on an idle machine."""
 
-import statistics
 import subprocess
 import sys
+import time
+from itertools import islice
 
+import numpy as np
 import torch
 from measure import median_seconds, milliseconds_per_step, start
+from plain import LOOPS
 
 import thinwire as tw
 from thinwire.compressors import make_compressor
@@ -30,15 +33,34 @@ WORKLOADS = {
 }
 
 
+def plain_loop(name, run):
+    """The same steps in a plain loop, once the first three have given the run's point."""
+    loop, first = LOOPS[run.method.name](run), run.x.clone()
+    *_, theirs = islice(loop, 3)
+    milliseconds_per_step(run, 3)
+    if not (error := (theirs - run.x).norm() / (run.x - first).norm()) < 0.01:
+        sys.exit(f"{name}: the plain loop is off by {error:.1%} of the way that the run has come")
+    return loop
+
+
+def plain_milliseconds(loop, steps):
+    begin = time.perf_counter()
+    for _ in range(steps):
+        next(loop)
+    return 1000 * (time.perf_counter() - begin) / steps
+
+
 def steps_and_evaluation():
     runs = {name: (steps, start(*workload)) for name, (steps, *workload) in WORKLOADS.items()}
-    # The workloads take turns, so that a busy moment on the machine does not fall on one of them.
-    rounds = [{name: milliseconds_per_step(run, steps) for name, (steps, run) in runs.items()} for _ in range(6)]
-    times = {name: statistics.median(each[name] for each in rounds[1:]) for name in runs}
-    for name, milliseconds in times.items():
-        print(f"{name}: {milliseconds:.3g} ms a step")
+    loops, times = {name: plain_loop(name, run) for name, (_, run) in runs.items()}, {name: [] for name in runs}
+    for _ in range(6):  # all take turns, so that a busy moment on the machine does not fall on one of them
+        for name, (steps, run) in runs.items():
+            times[name].append((milliseconds_per_step(run, steps), plain_milliseconds(loops[name], 3 + steps // 10)))
+    medians = {name: np.median(pairs[1:], axis=0) for name, pairs in times.items()}
+    for name, (ours, plain) in medians.items():
+        print(f"{name}: {ours:.3g} ms a step, against {plain:.3g} in a plain loop: {plain / ours:.1f} times")
     evaluation = median_seconds(runs["mnist-docom"][1].evaluate)
-    share = evaluation / (evaluation + 0.25 * times["mnist-docom"])
+    share = evaluation / (evaluation + 0.25 * medians["mnist-docom"][0])
     print(f"MNIST evaluation: {evaluation:.2f} s, or {share:.0%} of training and evaluation at one every 250 steps")
 
 
