@@ -81,6 +81,13 @@ def test_autograd_agrees_with_the_closed_forms(model, sparse):
         assert closed.sums[name] == pytest.approx(plain.sums[name])
 
 
+@pytest.mark.parametrize("call", ["gradient", "loss"])
+def test_the_first_call_through_the_module_is_at_the_given_point(call):
+    objective = make_stage(tw.Problem("logistic", None, shards(2))).objective
+    objective.batch_size, x = "full", torch.ones(2, objective.size, dtype=torch.float64)
+    torch.testing.assert_close(getattr(ModuleObjective, call)(objective, x, 1), getattr(objective, call)(x, 1))
+
+
 def test_a_function_with_a_branch_and_a_matrix_argument():
     def function(x):
         return x.square().sum() if x.sum() > 0 else x.sum()

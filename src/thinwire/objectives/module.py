@@ -53,9 +53,8 @@ class ModuleObjective(SampledObjective):
         rows, x, statistics = self.rows_at(t, self.batch_size), x.expand(len(self.local), -1), self._statistics_at(t)
         losses = self.penalty(x)
         for i, key in enumerate(self.keys(t, random.DROPOUT).tolist()):
-            self.replica.install(x[i], statistics[i])
             with random.seeded(key, self.device):
-                for output, targets, share in self._outputs(i, rows):
+                for output, targets, share in self._outputs(i, rows, x[i], statistics[i]):
                     losses[i] += self.weights[i] * share * self.replica.loss(output, targets)
         return losses
 
@@ -112,18 +111,21 @@ class ModuleObjective(SampledObjective):
         """Fills `result`, and returns the buffers after one update, however many parts the shard takes."""
         replica, moved = self.replica, []
         torch.mul(x, self.task.l2, out=result)
-        replica.install(x, statistics)
         with random.seeded(key, self.device):
-            for output, targets, share in self._outputs(i, rows):
+            for output, targets, share in self._outputs(i, rows, x, statistics):
                 replica.add_gradient(replica.loss(output, targets), self.weights[i] * share, result)
                 moved.append(replica.statistics())
                 if share < 1:
                     replica.install(x, statistics)
         return moved[0] if len(moved) == 1 else self.buffers.mean(torch.stack(moved))
 
-    def _outputs(self, i: int, rows: np.ndarray | None) -> Iterator[tuple[Any, Any, float]]:
+    def _outputs(
+        self, i: int, rows: np.ndarray | None, x: Tensor, statistics: Tensor
+    ) -> Iterator[tuple[Any, Any, float]]:
+        passes = self._passes  # first, as the trial that it may set off leaves other weights installed
+        self.replica.install(x, statistics)
         if rows is None:
-            yield from self._passes.outputs(self.task.train, i)
+            yield from passes.outputs(self.task.train, i)
         else:
             inputs, targets = self.replica.convert(self.task.train.take(i, rows[i]))
             yield self.replica(inputs), targets, 1.0
