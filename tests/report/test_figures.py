@@ -76,6 +76,13 @@ def test_looks_follow_the_name():
     assert len({look_of(name).colour for name in COLOURS}) == len(COLOURS)
 
 
+def test_many_settings_of_one_method_differ_in_colour_from_each_other_and_the_rest():
+    looks = assign_looks([("other", "beer"), *((shape, "cfgd-1") for shape in "abcdef")])
+    assert looks["a", "cfgd-1"] == look_of("cfgd-1")
+    assert len({look.colour for look in looks.values()}) == 7
+    assert looks["b", "cfgd-1"].colour != look_of("cfgd-1", 1).colour
+
+
 def test_panels_share_a_legend_and_keep_looks_when_filtered(write_folder, tmp_path):
     results = read_results(write_folder({label: [[{"loss": 2}, {"loss": 1}]] for label in "ab"}))
     panels = [Panel(results, "loss", "step", "both"), Panel(results, "loss", "seconds", "one", labels=["b"])]

@@ -7,6 +7,8 @@ from typing import Literal
 from thinwire.report.results import Results, Series, labelled_series
 
 Scale = Literal["auto", "linear", "log"]
+REFERENCE = "reference"
+"""The name of a series that is no method, but a line to compare with."""
 
 
 @dataclass(frozen=True)

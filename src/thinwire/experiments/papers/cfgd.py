@@ -1,9 +1,14 @@
 """The CFGD paper's claims, judged from a run. Its measure of progress is `G_{T,D}`, the column `average_gradient`."""
 
+import math
+from pathlib import Path
+
+import numpy as np
+
 from thinwire.experiments.papers.findings import MARGIN, Findings, Verdict, alike, beats, cost_to_reach, final, span
 from thinwire.report import Panel, Results
 
-G = "average_gradient"
+G, ADAPTIVE = "average_gradient", "Adaptive (not the paper's)"
 
 
 def distributed(cases: dict[str, Results]) -> Findings:
@@ -12,17 +17,45 @@ def distributed(cases: dict[str, Results]) -> Findings:
         met = sum(gain >= factor for gain in gains)
         return Verdict(claim, f"{span(gains)} times; met in {met} of {len(gains)} cases", met == len(gains))
 
-    behind = [final(results, "DCFGD 1", G) / final(results, "det-MARINA", G) for results in cases.values()]
+    def competitive(against: str, words: str) -> Verdict:
+        behind = [_ratio(results, "DCFGD 1", "det-MARINA", against) for results in cases.values()]
+        measured = f"after the same {words}, its G is {span(behind)} times det-MARINA's"
+        return Verdict(f"It is competitive with det-MARINA, by {words}", measured, max(behind) <= 2)
+
+    adaptive = [_ratio(results, ADAPTIVE, "DCFGD 1", "step") for results in cases.values()]
     verdicts = [
         fewer_steps("DCGD", 100, "DCFGD needs over 100 times fewer steps than DCGD"),
         fewer_steps("DCGD-mat", 100, "It needs over 100 times fewer than DCGD-mat"),
         fewer_steps("det-CGD 1", 10, "It needs 10 times fewer than det-CGD"),
+        competitive("step", "steps"),
+        competitive("bytes_per_agent", "bytes"),
         Verdict(
-            "It is competitive with det-MARINA", f"its final G is {span(behind)} times det-MARINA's", max(behind) <= 2
+            "Not the paper's: the adaptive step size is never much worse than theory's",
+            f"its final G is {span(adaptive)} times DCFGD's",
+            max(adaptive) <= 1.2,
         ),
     ]
-    panels = [Panel(results, G, title=f"{name.replace('-', ', ')} agents") for name, results in cases.items()]
+    panels = [
+        Panel(results, G, title=f"{name.replace('-', ', ')} agents", labels=_distinct(results))
+        for name, results in cases.items()
+    ]
     return Findings(verdicts, panels, min(3, len(panels)))
+
+
+def _distinct(results: Results) -> list[str]:
+    """A fractional method's curve hides its ordinary twin's, and variant 2's hides variant 1's. Of a grid, the best."""
+    grids = ([label for label in results.series if label.startswith(name)] for name in ("DAG-GT", "DMFW"))
+    best = [min(grid, key=lambda label: final(results, label, G)) for grid in grids if grid]
+    return ["DCGD", "DCGD-mat", "DCFGD 1", "det-MARINA", ADAPTIVE, *best]
+
+
+def _ratio(results: Results, ours: str, rival: str, against: str) -> float:
+    """Of two methods' G, at the highest cost that both have reached."""
+    curves = [results.curve(label, G, against) for label in (ours, rival)]
+    if diverged := [label for label in (ours, rival) if results.series[label].diverged]:
+        return math.inf if ours in diverged else 0.0
+    budget = min(costs[-1] for costs, _ in curves)
+    return float(np.interp(budget, *curves[0]) / np.interp(budget, *curves[1]))
 
 
 def _gain(results: Results, ours: str, rival: str) -> float:
@@ -78,5 +111,10 @@ def order(cases: dict[str, Results]) -> Findings:
         ),
         Verdict("The order matters little", f"final G varies by {span(spreads, '.1%')}", max(spreads) <= 2 * MARGIN),
     ]
-    panels = [Panel(results, G, title=name.replace("-", " "), y_scale="log") for name, results in cases.items()]
-    return Findings(verdicts, panels, len(panels))
+    ratio = "Final G / that of order 1"
+    rows = [
+        {"method": name.replace("-", " "), "seed": 0, "step": place, "Order β": order, ratio: value / values[1.0]}
+        for name, values in zip(cases, by_order, strict=True)
+        for place, (order, value) in enumerate(sorted(values.items()), 1)
+    ]
+    return Findings(verdicts, [Panel(Results(Path(), {}, rows), ratio, "Order β")], 1)

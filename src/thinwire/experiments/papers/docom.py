@@ -1,5 +1,6 @@
 """The DoCoM paper's claims, judged from a run."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from thinwire.experiments.papers.findings import Findings, Verdict, alike, beats, cost_to_reach, final, span
 from thinwire.memory import format_bytes
 from thinwire.report import Panel, Results
+from thinwire.report.panel import REFERENCE
 
 BYTES, SAMPLES = "bytes_per_agent", "samples_per_agent"
 SLOPE_TOLERANCE = 0.05
@@ -48,8 +50,14 @@ def synthetic(cases: dict[str, Results]) -> Findings:
         ),
         Verdict("DoCoM ends at GT-HSGD's gradient norm", f"{span(norms)} times GT-HSGD's", alike([1, *norms])),
     ]
-    columns = ("worst_loss", "consensus_gap", "grad_norm")
-    return Findings(verdicts, [Panel(results, column, x) for x in (BYTES, SAMPLES) for column in columns], 3)
+    groups = {
+        "Top-k": [label for label in results.series if "top" in label],
+        "Quantised": [label for label in results.series if "bit" in label],
+        "Uncompressed, and DoCoM": [*named("gt-hsgd", "gnsd", "detag", "dsgd"), named("docom")[0]],
+    }
+    rows = [("worst_loss", BYTES), ("consensus_gap", BYTES), ("grad_norm", BYTES), ("worst_loss", SAMPLES)]
+    panels = [Panel(results, *row, title, labels, "log") for row in rows for title, labels in groups.items()]
+    return Findings(verdicts, panels, len(groups))
 
 
 def mnist(cases: dict[str, Results]) -> Findings:
@@ -125,12 +133,26 @@ def rates(cases: dict[str, Results]) -> Findings:
             bool(late >= 0.75 * early > 0),
         ),
     ]
+    nonconvex = _with_reference(nonconvex, "DoCoM", "average_gradient", "T^(-2/3)", lambda T: T ** (-2 / 3), 1 / 2)
+    nonconvex = _with_reference(nonconvex, "DoCoM beta=1", "average_gradient", "T^(-1/2)", lambda T: T ** (-1 / 2), 2)
+    convex = _with_reference(convex, "DoCoM", gap, "log T / T", lambda T: np.log(T) / T, 2)
     panels = [
         Panel(nonconvex, "average_gradient", title="Non-convex, by length of run", x_scale="log", y_scale="log"),
         Panel(convex, gap, title="Convex, by length of run", x_scale="log", y_scale="log"),
         Panel(linear, gap, title="Convex, exact gradients", x_scale="linear", y_scale="log"),
     ]
     return Findings(verdicts, panels, 3)
+
+
+def _with_reference(
+    results: Results, beside: str, column: str, label: str, rate: Callable[[np.ndarray], np.ndarray], apart: float
+) -> Results:
+    """With a curve that falls at the claimed `rate`, and starts at `apart` times a method's."""
+    T, values = results.curve(beside, column)
+    line = zip(T, apart * values[0] * rate(T) / rate(T[0]), strict=True)
+    rows = [{"method": label, "seed": 0, "step": step, column: value} for step, value in line]
+    methods = results.summary["methods"] | {label: {"name": REFERENCE}}
+    return Results(results.folder, results.summary | {"methods": methods}, results.rows + rows)
 
 
 def _length(results: Results) -> int:

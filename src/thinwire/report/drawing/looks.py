@@ -3,9 +3,11 @@
 import zlib
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from matplotlib.colors import to_hex, to_rgb
+
+from thinwire.report.panel import REFERENCE
 
 # From the colour-blind-safe palettes of Okabe and Ito, and of Paul Tol.
 COLOURS = {
@@ -28,6 +30,7 @@ COLOURS = {
     "ef21": "#AA4499",
 }
 OTHER_COLOURS = ("#EE3377", "#44AA99", "#663333", "#6699CC", "#997700", "#225555", "#666633")
+SPARE_COLOURS = ("#56B4E9", "#AA4499", "#332288", "#009E73", "#888888", "#0072B2", "#999933", "#882255")
 
 DASHES = ((), (4, 1.5), (5, 1.2, 1, 1.2), (1, 1.2), (8, 2), (4, 1.2, 1, 1.2, 1, 1.2), (2.2, 2.2))
 MARKERS = "os^DvPX<>*h"
@@ -43,6 +46,8 @@ class Look:
 
 def look_of(name: str, variant: int = 0) -> Look:
     """The lists' lengths share no factor, so the first 385 variants of a name all differ."""
+    if name == REFERENCE:
+        return Look("#888888", DASHES[1 + variant % (len(DASHES) - 1)], "")
     index = list(COLOURS).index(name) if name in COLOURS else zlib.crc32(name.encode(errors="replace"))
     colour = COLOURS.get(name, OTHER_COLOURS[index % len(OTHER_COLOURS)])
     shade = SHADES[variant % len(SHADES)]
@@ -54,10 +59,18 @@ def look_of(name: str, variant: int = 0) -> Look:
 
 
 def assign_looks(methods: Iterable[tuple[str, str]]) -> dict[tuple[str, str], Look]:
-    """A look for each (label, name). Labels that share a name become its variants, in order."""
-    seen: Counter[str] = Counter()
-    looks = {}
-    for label, name in dict.fromkeys(methods):
-        looks[label, name] = look_of(name, seen[name])
+    """A look for each (label, name). Labels that share a name become its variants, in order.
+
+    Many shades are hard to tell apart, so unless they are a sweep, three or more variants take spare colours.
+    """
+    methods, seen, looks = list(dict.fromkeys(methods)), Counter[str](), {}
+    unswept = Counter(name for label, name in methods if "=" not in label and name != REFERENCE)
+    taken = {look_of(name).colour for _, name in methods}
+    spare = (colour for colour in map(to_hex, SPARE_COLOURS) if colour not in taken)
+    for label, name in methods:
+        look = look_of(name, seen[name])
+        if seen[name] and unswept[name] > 2:
+            look = replace(look, colour=next(spare, look.colour))
+        looks[label, name] = look
         seen[name] += 1
     return looks
