@@ -24,7 +24,7 @@ def problem(name, **options):
 
 def path_of(objective, batch_size):
     path = objective._together.path(batch_size)
-    return {"dense": "dense", "vmapped": "vmap"}[path.__name__] if path else "loop"
+    return {"chained": "chain", "dense": "dense", "vmapped": "vmap"}[path.__name__] if path else "loop"
 
 
 def plain_loop(case, x, rows, keys):

@@ -17,7 +17,7 @@ class Case(NamedTuple):
     loss: object
     shards: list
     path: str
-    """How the simulator runs it: "dense", "vmap" or "loop"."""
+    """How the simulator runs it: "chain", "dense", "vmap" or "loop"."""
 
 
 class Custom(nn.Module):
@@ -82,7 +82,7 @@ def make_zoo():
     lstm = Custom(lambda m, x: m.head(m.lstm(x)[0][:, -1]), lstm=nn.LSTM(6, 6, batch_first=True), head=nn.Linear(6, 3))
     images = nn.Sequential(nn.Conv2d(2, 4, 3, 2, 1, groups=2), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2))
     cases = {
-        "plain": Case(net(nn.ReLU(inplace=True)), nn.CrossEntropyLoss(), flat, "dense"),
+        "plain": Case(net(nn.ReLU(inplace=True)), nn.CrossEntropyLoss(), flat, "chain"),
         "weighted classes": Case(net(), nn.CrossEntropyLoss(torch.tensor([1.0, 2, 5]).double()), flat, "dense"),
         "residual": Case(Custom(lambda m, x: m.b(x + F.gelu(m.a(x))), a=nn.Linear(6, 6), b=net()), ce, flat, "dense"),
         "mixes rows": Case(Custom(lambda m, x: m.net(x - x.mean(0)), net=net()), ce, flat, "vmap"),
@@ -91,8 +91,8 @@ def make_zoo():
         "cumulative batch norm": Case(net(nn.BatchNorm1d(6, momentum=None)), ce, flat, "loop"),
         "dropout": Case(net(nn.Dropout(0.3)), ce, flat, "loop"),
         "frozen": Case(frozen, ce, flat, "vmap"),
-        "unused": Case(Custom(lambda m, x: m.net(x), net=net(), spare=nn.Linear(2, 2)), ce, flat, "dense"),
-        "tied": Case(tied, ce, flat, "dense"),
+        "unused": Case(Custom(lambda m, x: m.net(x), net=net(), spare=nn.Linear(2, 2)), ce, flat, "chain"),
+        "tied": Case(tied, ce, flat, "chain"),
         "lstm": Case(lstm, ce, data(4, 6), "loop"),
         "transformer": Case(nn.Sequential(layer, nn.Flatten(), nn.Linear(24, 3)), ce, data(4, 6), "loop"),
         "branch": Case(Custom(lambda m, x: m.a(x) if x.sum() > 0 else m.b(x), a=net(), b=net()), ce, flat, "loop"),
@@ -102,6 +102,6 @@ def make_zoo():
         "whole dict": Case(Custom(lambda m, x: m.net(x["values"]), net=net()), ce, data(inputs=named), "vmap"),
         "dataset": Case(TwoInputs(), ce, [Lazy(*shard) for shard in data(inputs=named)], "vmap"),
         "images": Case(nn.Sequential(*images, nn.Flatten(), nn.Linear(16, 3)), ce, data(2, 8, 8), "vmap"),
-        "lenet5": Case(lenet5((1, 28, 28), 3), ce, data(1, 28, 28), "vmap"),
+        "lenet5": Case(lenet5((1, 28, 28), 3), ce, data(1, 28, 28), "chain"),
     }
     return {name: case._replace(model=case.model.double()) for name, case in cases.items()}

@@ -14,7 +14,8 @@ from thinwire.exchange.channel import Channel, Message
 from thinwire.exchange.routes import Routes
 from thinwire.exchange.wire import Exchange, Wire
 from thinwire.graphs.graph import Graph
-from thinwire.kernels.mixing import Mixer, add_scaled
+from thinwire.kernels.combine import combine
+from thinwire.kernels.mixing import Mixer
 from thinwire.kernels.rows import Entries, stacked
 
 FEW_NEIGHBOURS = 4
@@ -97,7 +98,7 @@ class FixedStream:
         if self._sum is None:
             self._links.mixer.add_mixed(x, self.public, step)
         else:
-            add_scaled(x, self._sum, step)
+            combine(x, step, self._sum, out=x)
 
     def mixed(self) -> Tensor:
         self._wait()

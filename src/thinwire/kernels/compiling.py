@@ -6,8 +6,12 @@ from typing import Any
 from numba import njit
 
 
-def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Numba's `njit`, with a cache on the disk if there is anywhere to write one."""
+def compiled(allocates: bool = True, **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Numba's `njit`, with a cache on the disk if there is anywhere to write one.
+
+    A loop that `allocates` no array need not count references, for which threads would contend at every slice.
+    """
+    options["_nrt"] = allocates
 
     def decorate(loop: Callable[..., Any]) -> Any:
         try:

@@ -67,14 +67,6 @@ class Mixer:
         return slots
 
 
-def add_scaled(x: Tensor, total: Tensor, factor: float) -> None:
-    """`x += factor * total` for a float64 `total`, without a float64 copy of `x`."""
-    if kernels.is_compiled(x) and x.is_contiguous():
-        _add_scaled(x.numpy().reshape(-1), total.numpy().reshape(-1), factor)
-    else:
-        x.add_(total, alpha=factor)
-
-
 @compiled(parallel=True)
 def _add_mixed(
     starts: np.ndarray, sources: np.ndarray, weights: np.ndarray, rows: np.ndarray, total: np.ndarray
@@ -111,9 +103,3 @@ def _add_sparse(
 def _scatter(row: np.ndarray, weight: float, values: np.ndarray, positions: np.ndarray) -> None:
     for c in range(len(values)):
         row[np.uint64(positions[c])] += weight * values[c]
-
-
-@compiled(parallel=True)
-def _add_scaled(x: np.ndarray, total: np.ndarray, factor: float) -> None:
-    for j in prange(len(x)):
-        x[j] += factor * total[j]

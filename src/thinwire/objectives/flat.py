@@ -27,6 +27,9 @@ class Layout:
         """The coarsest of the tensors' types."""
         return max((tensor.dtype for tensor in self.tensors.values()), key=lambda dtype: torch.finfo(dtype).eps)
 
+    def start_of(self, tensor: Tensor) -> int:
+        return self._places[id(tensor)][0]
+
     def view(self, rows: Tensor, tensor: Tensor) -> Tensor:
         """The part of each row that stands for one of the module's tensors."""
         start, strides = self._places[id(tensor)]

@@ -38,7 +38,7 @@ class ModuleObjective(SampledObjective):
         result, before = torch.empty(x.shape, dtype=x.dtype, device=x.device), self._statistics_at(t)
         statistics = before.clone()
         with torch.enable_grad():
-            if rows is None or not self._together.run(rows, x, result, statistics):
+            if rows is None or not self._together.run(t, rows, x, result, statistics):
                 for i, key in enumerate(self.keys(t, random.DROPOUT).tolist()):
                     statistics[i] = self._one_agent(i, key, rows, x[i], before[i], result[i])
                     if t > 0 and (edit := self.parameters.change_from(x[i])) is not None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from thinwire.kernels import random
 from thinwire.objectives import agreement
 from thinwire.objectives.batching import BatchedLayers, NotBatchableError
+from thinwire.objectives.chain import Chain
 from thinwire.objectives.copying import has_hooks
 from thinwire.objectives.dense import DenseLayers, agent_losses
 from thinwire.objectives.passes import even_parts
@@ -36,20 +37,21 @@ class Together:
         self._weights = torch.tensor(weights, dtype=replica.dtype).to(replica.device)
         self._paths: dict[int, Path | None] = {}
         self._said: set[str] = set()
-        self._drawn: tuple[bytes, Batch, int] | None = None
+        self._drawn: tuple[tuple[int, bytes], Batch, int] | None = None
+        self._chain: Chain | None = None
 
     def path(self, batch_size: int) -> Path | None:
         if batch_size not in self._paths:
             self._paths[batch_size] = self._choose(batch_size)
         return self._paths[batch_size]
 
-    def run(self, rows: np.ndarray, x: Tensor, result: Tensor, statistics: Tensor) -> bool:
+    def run(self, t: int, rows: np.ndarray, x: Tensor, result: Tensor, statistics: Tensor) -> bool:
         """Fill `result` and move `statistics`, or return False and leave them to the loop."""
         if (path := self.path(rows.shape[1])) is None:
             return False
         try:
-            if path == self.dense:
-                path(self._kept_batch(rows), x, self._weights, result, statistics)
+            if path != self.vmapped:
+                path(self._kept_batch(t, rows), x, self._weights, result, statistics)
                 return True
             for part in even_parts(len(x), self.group_size(rows.shape[1])):
                 path(self._batch(part, rows[part]), x[part], self._weights[part], result[part], statistics[part])
@@ -62,6 +64,11 @@ class Together:
     def group_size(self, batch_size: int) -> int:
         budget = GROUP_BYTES if self._replica.device.type == "cpu" else 2**30
         return int(budget // (self._traits.whole.of(batch_size) + 2 * self._replica.start.nbytes))
+
+    def chained(self, batch: Batch, x: Tensor, weights: Tensor, result: Tensor, statistics: Tensor) -> Tensor:
+        if self._chain is None or self._chain.batch is not batch:
+            self._chain = Chain(self._replica, batch)
+        return self._chain.write_gradient(x, weights, self._l2, result)
 
     def dense(self, batch: Batch, x: Tensor, weights: Tensor, result: Tensor, statistics: Tensor) -> Tensor:
         merged = batch[0].flatten(0, 1)
@@ -103,8 +110,9 @@ class Together:
 
     def _choose(self, batch_size: int) -> Path | None:
         size = self.group_size(batch_size)
-        if size and self.fault_of(self.dense, batch_size) is None:
-            return self.dense
+        for path in (self.chained, self.dense) if size else ():
+            if self.fault_of(path, batch_size) is None:
+                return path
         if len(self._weights) == 1:
             return None
         fault = self.fault_of(self.vmapped, batch_size) if size > 1 else f"a batch of {batch_size} fills the cache"
@@ -149,12 +157,12 @@ class Together:
     def _batch(self, agents: slice, rows: np.ndarray) -> Batch:
         return self._replica.convert(self._shards.take_stacked(range(agents.start, agents.stop), rows))
 
-    def _kept_batch(self, rows: np.ndarray) -> Batch:
+    def _kept_batch(self, t: int, rows: np.ndarray) -> Batch:
         """A step's second gradient reuses its batch, unless the model has changed that in place."""
-        drawn = self._drawn
-        if drawn is None or drawn[0] != rows.tobytes() or drawn[1][0]._version != drawn[2]:
+        drawn, draw = self._drawn, (t, rows.tobytes())
+        if drawn is None or drawn[0] != draw or drawn[1][0]._version != drawn[2]:
             batch = self._batch(slice(0, len(rows)), rows)
-            drawn = self._drawn = rows.tobytes(), batch, batch[0]._version
+            drawn = self._drawn = draw, batch, batch[0]._version
         return drawn[1]
 
     def _say(self, reason: str) -> None:

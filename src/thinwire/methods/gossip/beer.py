@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from thinwire.exchange.network import Network
+from thinwire.kernels.combine import combine
 from thinwire.methods.base import State
 from thinwire.methods.gossip.compressed import TrackingMethod
 from thinwire.objectives.objective import Objective
@@ -25,11 +26,10 @@ class BEER(TrackingMethod):
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
         s.x_hat.pull(s.x, self.consensus_step(t))
-        s.x -= self.lr(t) * s.y
+        combine(s.x, -self.lr(t), s.y, out=s.x)
         s.x_hat.send(s.x)
         v = self.estimate(s.v, objective.gradient(s.x, t), t)
-        s.y += v - s.v
-        s.v = v
+        s.y, s.v = combine(s.y, 1, v, minus=s.v, out=s.y), v
         s.y_hat.pull(s.y, self.tracker_consensus_step(t))
         s.y_hat.send(s.y)
 

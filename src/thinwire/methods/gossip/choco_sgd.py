@@ -4,6 +4,7 @@ from torch import Tensor
 
 from thinwire.exchange.gossip import CompressedGossip
 from thinwire.exchange.network import Network
+from thinwire.kernels.combine import combine
 from thinwire.methods.base import State
 from thinwire.methods.gossip.compressed import CompressedMethod
 from thinwire.methods.local import LocalMethod
@@ -27,6 +28,6 @@ class ChocoSGD(LocalMethod, CompressedMethod):
         return State(x=x, x_hat=CompressedGossip(network, self.compressor, x, tracker=False), **self.moments(x))
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        s.x -= self.lr(t) * self.local_update(s, objective.gradient(s.x, t), t)
+        combine(s.x, -self.lr(t), self.local_update(s, objective.gradient(s.x, t), t), out=s.x)
         s.x_hat.send(s.x)
         s.x_hat.pull(s.x, self.consensus_step(t))

@@ -5,6 +5,7 @@ from typing import Self
 from torch import Tensor
 
 from thinwire.exchange.network import Network
+from thinwire.kernels.combine import combine
 from thinwire.methods.base import Count, Decay, Facts, State
 from thinwire.methods.gossip.gnsd import GNSD
 from thinwire.objectives.objective import Objective
@@ -39,9 +40,9 @@ class DeTAG(GNSD):
         return self.model_copy(update={"rounds": rounds, "kappa": kappa})
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        s.x = self._gossip(s.x - self.lr(t) * s.y, network, tracker=False)
+        s.x = self._gossip(combine(s.x, -self.lr(t), s.y), network, tracker=False)
         v = objective.gradient(s.x, t)
-        s.y, s.v = self._gossip(s.y + (v - s.v), network, tracker=True), v
+        s.y, s.v = self._gossip(combine(s.y, 1, v, minus=s.v), network, tracker=True), v
 
     def _gossip(self, z: Tensor, network: Network, tracker: bool) -> Tensor:
         assert self.rounds is not None

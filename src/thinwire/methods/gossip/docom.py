@@ -5,6 +5,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from thinwire.exchange.network import Network
+from thinwire.kernels.combine import combine
 from thinwire.methods.base import BatchSize, Facts, State
 from thinwire.methods.gossip.compressed import TrackingMethod
 from thinwire.methods.schedule import Schedule, Share
@@ -39,13 +40,13 @@ class DoCoM(TrackingMethod):
         return self.start(x, objective.gradient(x, 0, self.initial_batch_size), network)
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        x = (-self.lr(t) * s.y).add_(s.x)
-        s.x_hat.send(x)
-        error, s.x = objective.gradient(s.x, t).sub_(s.v), x  # g(X_old) - V, while the message travels
+        old, s.x = s.x, combine(s.x, -self.lr(t), s.y)
+        s.x_hat.send(s.x)
+        g_old = objective.gradient(old, t)  # while the message travels
         s.x_hat.pull(s.x, self.consensus_step(t))
-        v = objective.gradient(s.x, t).sub_(error, alpha=1 - self.beta(t))
-        s.y -= s.v.sub_(v)
-        s.v = v
+        g = objective.gradient(s.x, t)
+        v = combine(g, 1 - self.beta(t), s.v, minus=g_old, out=g)
+        s.y, s.v = combine(s.y, 1, v, minus=s.v, out=s.y), v
         s.y_hat.send(s.y)
         s.y_hat.pull(s.y, self.tracker_consensus_step(t))
 

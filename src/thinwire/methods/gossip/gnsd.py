@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from thinwire.exchange.network import Network
+from thinwire.kernels.combine import combine
 from thinwire.methods.base import Method, State
 from thinwire.methods.schedule import Schedule
 from thinwire.objectives.objective import Objective
@@ -26,9 +27,9 @@ class GNSD(Method):
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
         mixed_y = network.mix_later(s.y, tracker=True)
-        s.x = network.mix(s.x, tracker=False) - self.lr(t) * self.direction(s)
+        s.x = combine(network.mix(s.x, tracker=False), -self.lr(t), self.direction(s))
         v = objective.gradient(s.x, t)
-        s.y, s.v = mixed_y() + (v - s.v), v
+        s.y, s.v = combine(mixed_y(), 1, v, minus=s.v), v
 
     def direction(self, s: State) -> Tensor:
         return s.y

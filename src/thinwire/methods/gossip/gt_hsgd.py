@@ -5,6 +5,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from thinwire.exchange.network import Network
+from thinwire.kernels.combine import combine
 from thinwire.methods.base import BatchSize, Method, State
 from thinwire.methods.schedule import Schedule, Share
 from thinwire.objectives.objective import Objective
@@ -32,8 +33,8 @@ class GTHSGD(Method):
         return State(x=x, v=g, y=network.mix(g, tracker=True))
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        mixed = network.mix_later(s.x - self.lr(t) * s.y, tracker=False)
-        memory = s.v - objective.gradient(s.x, t)
+        mixed = network.mix_later(combine(s.x, -self.lr(t), s.y), tracker=False)
+        g_old = objective.gradient(s.x, t)
         s.x = mixed()
-        v = objective.gradient(s.x, t) + (1 - self.beta(t)) * memory
-        s.y, s.v = network.mix(s.y + (v - s.v), tracker=True), v
+        v = combine(objective.gradient(s.x, t), 1 - self.beta(t), s.v, minus=g_old)
+        s.y, s.v = network.mix(combine(s.y, 1, v, minus=s.v), tracker=True), v
