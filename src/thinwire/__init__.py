@@ -14,8 +14,8 @@ __all__ = [  # noqa: F405
     "BEER", "CEDAS", "CFGD1", "CFGD2", "DAGGT", "DMFW", "DSGD", "EF21", "GNSD", "GTHSGD", "ChocoSGD",
     "CompressedGossip", "Compressor", "Conditions", "Context", "DeTAG", "DetCGD1", "DetCGD2", "DetMARINA", "DoCoM",
     "FedAvg", "Gossip", "Graph", "InputError", "LocalGossip", "Method", "MoTEF", "Network", "Objective",
-    "Optimizer", "Problem", "Result", "RunError", "Schedule", "Site", "State", "Uplink", "fractional_gradient",
-    "ring", "run",
+    "Optimizer", "Problem", "Result", "RunError", "Schedule", "Site", "State", "Uplink", "combine",
+    "fractional_gradient", "ring", "run",
 ]  # fmt: skip
 
 

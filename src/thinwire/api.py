@@ -11,6 +11,7 @@ from thinwire.frontends.optimizer import Optimizer
 from thinwire.frontends.run import Result, run
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph, ring
+from thinwire.kernels.combine import combine
 from thinwire.methods import (
     BEER,
     CEDAS,

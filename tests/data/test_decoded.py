@@ -6,6 +6,7 @@ import pytest
 
 from thinwire.data.decoded import decoded
 from thinwire.data.femnist import read_leaf_files
+from thinwire.errors import InputError
 
 
 @pytest.fixture
@@ -56,3 +57,10 @@ def test_only_the_named_set_is_cached(images, load, tmp_path, monkeypatch):
     monkeypatch.setenv("THINWIRE_DATA", str(tmp_path / "shared"))
     assert load("femnist").train.inputs.max() == 51
     assert len(list((tmp_path / "cache/decoded").iterdir())) == 1
+
+
+def test_an_entry_too_large_for_memory_is_refused(images, monkeypatch):
+    decoded(folder := images(0.2), read_leaf_files)
+    monkeypatch.setattr("thinwire.memory.memory_limit", lambda: 1000)
+    with pytest.raises(InputError, match="of memory"):
+        decoded(folder, never)

@@ -84,3 +84,24 @@ def test_a_step_never_reads_from_its_device(method, model, monkeypatch):
     for _ in range(2):
         run.stepper.advance()
     assert run.x.is_meta
+
+
+@pytest.mark.parametrize("factor", [0.3, 1, torch.linspace(0, 1, 37)])
+@pytest.mark.parametrize("target", [None, "x", "y", "minus"])
+@pytest.mark.parametrize("layout", ["plain", "strided", "shared"])
+@pytest.mark.parametrize("has_minus", [True, False])
+def test_combine_is_its_formula(factor, target, layout, has_minus):
+    terms = {name: torch.randn(37, 3).T if layout == "strided" else torch.randn(3, 37) for name in ("x", "y", "minus")}
+    if layout == "shared" and target != "y":
+        terms["y"] = torch.randn(37)
+    x, y, minus = before = [term.clone() for term in terms.values()]
+    out = terms.get(target)
+    found = tw.combine(terms["x"], factor, terms["y"], minus=terms["minus"] if has_minus else None, out=out)
+    torch.testing.assert_close(found, x + factor * (y - minus * has_minus))
+    assert out is None or (found is out and out._version > 0)
+    assert all(torch.equal(now, was) for now, was in zip(terms.values(), before, strict=True) if now is not out)
+
+
+def test_combine_rounds_a_finer_term_only_at_the_end():
+    x, y = torch.ones(2, 9), torch.full((2, 9), -1 + 1e-10, dtype=torch.float64)
+    torch.testing.assert_close(tw.combine(x, 1, y), torch.full((2, 9), 1e-10), rtol=1e-5, atol=0)

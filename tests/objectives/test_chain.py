@@ -2,6 +2,7 @@
 
 import copy
 import random
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -36,7 +37,7 @@ def random_chain(draw):
         images = layer(images)
     layers.append(nn.Flatten())
     widths = [images.numel(), *(draw.randint(1, 40) for _ in range(draw.randint(0, 2)))]
-    for before, after in zip(widths, widths[1:], strict=False):
+    for before, after in pairwise(widths):
         layers += [nn.Linear(before, after, bias=draw.random() < 0.7), activation()]
     return nn.Sequential(*layers, nn.Linear(widths[-1], CLASSES)), shape
 

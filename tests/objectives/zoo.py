@@ -72,13 +72,20 @@ def make_zoo():
     def net(*middle):
         return nn.Sequential(nn.Linear(6, 6), *middle, nn.Linear(6, 3))
 
+    def attending(dropout):
+        layer = nn.TransformerEncoderLayer(6, 2, 8, dropout, batch_first=True)
+        return Custom(lambda m, x: m.head(m.layer(x).mean(1)), layer=layer, head=nn.Linear(6, 3))
+
+    def causal(m, x):
+        heads = m.mix(x).unflatten(2, (3, 2, 3)).permute(2, 0, 3, 1, 4)
+        return m.head(F.scaled_dot_product_attention(*heads, is_causal=True).mean((1, 2)))
+
     def named(size):
         return {"kinds": torch.randint(9, (size,)), "values": torch.randn(size, 6, dtype=torch.float64)}
 
     frozen, tied, flat, ce = net(nn.Tanh()), net(nn.Tanh(), nn.Linear(6, 6), nn.Tanh()), data(6), F.cross_entropy
     frozen[0].requires_grad_(False)
     tied[2].weight = tied[0].weight
-    layer = nn.TransformerEncoderLayer(6, 2, 8, dropout=0.2, batch_first=True)
     lstm = Custom(lambda m, x: m.head(m.lstm(x)[0][:, -1]), lstm=nn.LSTM(6, 6, batch_first=True), head=nn.Linear(6, 3))
     images = nn.Sequential(nn.Conv2d(2, 4, 3, 2, 1, groups=2), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2))
     cases = {
@@ -94,7 +101,10 @@ def make_zoo():
         "unused": Case(Custom(lambda m, x: m.net(x), net=net(), spare=nn.Linear(2, 2)), ce, flat, "chain"),
         "tied": Case(tied, ce, flat, "chain"),
         "lstm": Case(lstm, ce, data(4, 6), "loop"),
-        "transformer": Case(nn.Sequential(layer, nn.Flatten(), nn.Linear(24, 3)), ce, data(4, 6), "loop"),
+        "transformer": Case(attending(0.2), ce, data(4, 6), "loop"),
+        "attention": Case(attending(0.0), ce, data(4, 6), "vmap"),
+        "long attention": Case(attending(0.0), ce, data(65, 6), "loop"),
+        "causal attention": Case(Custom(causal, mix=nn.Linear(6, 18), head=nn.Linear(3, 3)), ce, data(4, 6), "vmap"),
         "branch": Case(Custom(lambda m, x: m.a(x) if x.sum() > 0 else m.b(x), a=net(), b=net()), ce, flat, "loop"),
         "regression": Case(net(nn.Tanh()), F.mse_loss, data(6, targets=lambda n: torch.randn(n, 3).double()), "dense"),
         "tuple": Case(TwoInputs(), ce, data(inputs=lambda n: tuple(named(n).values())[::-1]), "vmap"),

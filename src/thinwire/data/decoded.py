@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 
 from thinwire.data import download
 from thinwire.data.samples import Samples
+from thinwire.memory import require_memory
 
 FORMAT = 1
 
@@ -19,8 +21,10 @@ FORMAT = 1
 def decoded(path: Path, read: Callable[[Path], Samples]) -> Samples:
     """`read(path)`, for a file or a folder of images by writer. Any change to its content is a new entry."""
     entry = download.cache_folder() / "decoded" / f"{FORMAT}-{_digest(path)}.npz"
-    with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile):  # missing or damaged
-        return _load(entry, str(path))
+    if os.path.isfile(entry):
+        require_memory(2 * entry.stat().st_size, f"the images of {path}", "Use fewer writers")
+        with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile):  # damaged
+            return _load(entry, str(path))
     samples = read(path)
     with suppress(OSError):  # a full or read-only disk only costs time
         _save(entry, samples)

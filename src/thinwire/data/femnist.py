@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,6 @@ from thinwire.memory import require_memory
 
 SHAPE, CLASSES, PIXEL_SCALE = (1, 28, 28), 62, (1 / 255, 0.0)
 PARQUET_COLUMNS = ("image", "writer_id", "character")
-
-
-def read_leaf(path: Path) -> Split:
-    """A LEAF file, a folder of them, or a folder with `train/` and `test/`."""
-    if not (path / "train").is_dir():
-        return read_leaf_files(path), None
-    return read_leaf_files(path / "train"), read_leaf_files(path / "test") if (path / "test").is_dir() else None
 
 
 def read_leaf_files(path: Path) -> Samples:
@@ -47,6 +41,13 @@ def read_leaf_files(path: Path) -> Samples:
         classes=CLASSES if images else 0,
         pixel_scale=PIXEL_SCALE if images else None,
     )
+
+
+def read_leaf(path: Path, read: Callable[[Path], Samples] = read_leaf_files) -> Split:
+    """A LEAF file, a folder of them, or a folder with `train/` and `test/`."""
+    if not (path / "train").is_dir():
+        return read(path), None
+    return read(path / "train"), read(path / "test") if (path / "test").is_dir() else None
 
 
 def _natural_order(path: Path) -> list[str]:

@@ -1,13 +1,14 @@
 """The data sets that have names."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from thinwire.data.decoded import decoded
 from thinwire.data.download import fetch, find
-from thinwire.data.femnist import read_image_parquet, read_leaf_files
+from thinwire.data.femnist import read_image_parquet, read_leaf, read_leaf_files
 from thinwire.data.idx import read_idx_pair
 from thinwire.data.libsvm import parse_libsvm
 from thinwire.data.partitions import hold_out, partition_users
@@ -151,8 +152,7 @@ def _libsvm(name: str) -> Samples:
 
 def _femnist(own_test: bool) -> Split:
     if train := find("femnist/train"):
-        test = train.with_name("test")
-        return decoded(train, read_leaf_files), decoded(test, read_leaf_files) if test.is_dir() else None
+        return read_leaf(train.parent, partial(decoded, read=read_leaf_files))
     samples = decoded(fetch("femnist", FEMNIST_URL, {FEMNIST_FILE: None}, _check_femnist)[0], read_image_parquet)
     if not own_test:
         return samples, None

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.errors import InputError
@@ -44,6 +45,7 @@ class CompressedGossip:
         """`x += step * M Xh`, in place."""
         self._require_shape(x)
         self._stream.pull(x, step)
+        increment_version(x)  # PyTorch does not see what a compiled loop writes
 
     def due_flow(self, step: float) -> Tensor | None:
         """In place of `pull`, for a method that does not send at every step: what that would add, as a new tensor.

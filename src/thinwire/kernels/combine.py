@@ -4,11 +4,10 @@ import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from thinwire import kernels
 from thinwire.kernels.compiling import compiled
-
-FLOATS = (torch.float32, torch.float64)
 
 
 def combine(
@@ -19,25 +18,22 @@ def combine(
     >>> combine(torch.ones(2), 0.5, torch.tensor([4.0, 6.0]), minus=torch.tensor([2.0, 2.0]))
     tensor([2., 3.])
     """
-    shape, out = x.shape, torch.empty_like(x) if out is None else out
-    if not isinstance(factor, Tensor):
-        operands = (out, x, y) if minus is None else (out, x, y, minus)
-        arrays = [_flat(tensor) for tensor in operands if tensor.shape == shape and _is_plain(tensor)]
-        if len(arrays) == len(operands):
-            _combine(arrays[2].dtype.type(factor), *arrays)
-            return out
-    difference = y if minus is None else y - minus
+    out = torch.empty_like(x) if out is None else out
     if isinstance(factor, Tensor):
-        return out.copy_(x.addcmul(factor, difference))
-    return torch.add(x, difference, alpha=factor, out=out)
+        return torch.addcmul(x, factor, y if minus is None else y - minus, out=out)
+    if minus is not None or y.dtype != x.dtype:  # PyTorch would make a temporary
+        operands = [out, x, y] if minus is None else [out, x, y, minus]
+        if all(tensor.shape == x.shape and _suits_the_loop(tensor) for tensor in operands):
+            arrays = [tensor.numpy().ravel() for tensor in operands]
+            _combine(arrays[2].dtype.type(factor), *arrays)
+            increment_version(out)
+            return out
+    return torch.add(x, y if minus is None else y - minus, alpha=factor, out=out)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return kernels.is_compiled(tensor) and tensor.dtype in FLOATS and tensor.is_contiguous()
-
-
-def _flat(tensor: Tensor) -> np.ndarray:
-    return tensor.numpy().ravel()
+def _suits_the_loop(tensor: Tensor) -> bool:
+    is_plain = tensor.dtype in (torch.float32, torch.float64) and tensor.is_contiguous() and not tensor.requires_grad
+    return is_plain and kernels.is_compiled(tensor)
 
 
 @compiled(parallel=True)

@@ -9,7 +9,7 @@ from numba import njit
 def compiled(allocates: bool = True, **options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Numba's `njit`, with a cache on the disk if there is anywhere to write one.
 
-    A loop that `allocates` no array need not count references, for which threads would contend at every slice.
+    A loop that `allocates` no array need not count references, which can take as long as its work.
     """
     options["_nrt"] = allocates
 

@@ -8,13 +8,15 @@ from typing import Any, Final
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core.cgutils import get_or_insert_function
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
 from thinwire.kernels.compiling import compiled
 
 LANES: Final = 16
+
+intrinsic: Callable[..., Any] = extending.intrinsic  # its stub does not know that callers omit the first argument
 
 
 class Lanes(types.Type):

@@ -15,6 +15,7 @@ LOGISTIC: Final = 0
 SIGMOID: Final = 1
 SOFTMAX: Final = 2
 
+ROWS_AT_ONCE: Final = 16  # each phase takes several rows, so that their waits for memory overlap
 REORDER: Final = {"reassoc", "contract"}  # lets sums use vector instructions, and keeps NaN's meaning
 
 
@@ -84,7 +85,7 @@ def _own(points: np.ndarray, agent: int) -> np.ndarray:
     return points[np.minimum(np.int64(agent), len(points) - 1)]
 
 
-@compiled(fastmath=REORDER)
+@compiled(fastmath=REORDER, error_model="numpy")
 def _gradient(design: Design, terms: Terms, agent: int, point: np.ndarray, result: np.ndarray) -> None:
     rows = terms.rows[terms.bounds[agent] : terms.bounds[agent + 1]]
     real = point.dtype.type
@@ -95,15 +96,20 @@ def _gradient(design: Design, terms: Terms, agent: int, point: np.ndarray, resul
         for j in range(len(point)):
             spread = real(1) + point[j] * point[j]
             result[j] += nonconvex * point[j] / (spread * spread)
-    scores, share = np.empty(design.outputs), terms.weights[agent] / len(rows)
-    for row in rows:
-        _score(design, row, point, scores)
-        _to_slopes(design.link, scores, design.labels[row])
-        for block in range(design.blocks):
-            _add_row(design, row, real(share * scores[min(block, design.outputs - 1)]), result, block * design.width)
+    scores, share = np.empty((ROWS_AT_ONCE, design.outputs)), terms.weights[agent] / len(rows)
+    for first in range(0, len(rows), ROWS_AT_ONCE):
+        some = rows[first : first + ROWS_AT_ONCE]
+        for r in range(len(some)):
+            _score(design, some[r], point, scores[r])
+        for r in range(len(some)):
+            _to_slopes(design.link, scores[r], design.labels[some[r]])
+        for r in range(len(some)):
+            for block in range(design.blocks):
+                slope = real(share * scores[r, min(block, design.outputs - 1)])
+                _add_row(design, some[r], slope, result, block * design.width)
 
 
-@compiled()
+@compiled(error_model="numpy")
 def _fractional(
     design: Design,
     terms: Terms,

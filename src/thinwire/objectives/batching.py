@@ -1,12 +1,16 @@
 """Forms of common layers for when `vmap` runs many models at once: right where its own are wrong, and faster."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+
+LONGEST_SEQUENCE = 64
 
 
 class NotBatchableError(RuntimeError):
@@ -81,6 +85,14 @@ def _max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return _AsChannels.apply(lambda images: F.max_pool2d(images, *args, **kwargs), input)
 
 
+def _attention(layer: Callable[..., Any], axis: int, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`vmap` lacks a rule for the fused kernel. The plain form holds all scores, so it suits short sequences."""
+    if max(query.shape[axis], key.shape[axis]) > LONGEST_SEQUENCE:
+        raise NotBatchableError(f"it attends over more than {LONGEST_SEQUENCE} positions")
+    with sdpa_kernel(SDPBackend.MATH):
+        return layer(query, key, *args, **kwargs)
+
+
 class _AsChannels(torch.autograd.Function):
     """Runs an image layer with the agents side by side in the channels, and the channels last in memory.
 
@@ -112,4 +124,10 @@ class _AsChannels(torch.autograd.Function):
 
 _AUTOGRAD = {Tensor.register_hook, Tensor.requires_grad.__get__, Tensor.data.__get__, Tensor.data.__set__}  # type: ignore[attr-defined]
 _SAFER: dict[Any, Callable[..., Tensor]] = {F.embedding: _embedding, F.embedding_bag: _embedding_bag}
-_FASTER: dict[Any, Callable[..., Tensor]] = {F.linear: _linear, F.conv2d: _conv2d, F.max_pool2d: _max_pool2d}
+_FASTER: dict[Any, Callable[..., Tensor]] = {
+    F.linear: _linear,
+    F.conv2d: _conv2d,
+    F.max_pool2d: _max_pool2d,
+    F.multi_head_attention_forward: partial(_attention, F.multi_head_attention_forward, 0),
+    F.scaled_dot_product_attention: partial(_attention, F.scaled_dot_product_attention, -2),
+}

@@ -96,15 +96,15 @@ class Trace(TorchFunctionMode):
     ) -> Tensor:
         _require(input.dim() == weight.dim() == 4 and input.shape[1] == weight.shape[1])
         _require(groups == 1 and _pair(dilation) == (1, 1))
-        (channels, *sides), window = input.shape[1:], weight.shape[2:]
+        (channels, height, width), window = input.shape[1:], weight.shape[2:]
         if isinstance(padding, str):
-            extra = [(side - 1) * (padding == "same") for side in window]
+            higher, wider = ((side - 1) * (padding == "same") for side in window)
         else:
-            extra = [2 * side for side in _pair(padding)]
-        padded = [side + more for side, more in zip(sides, extra, strict=True)]
-        if any(extra):
-            self._add(Layer(PADDING, channels, *sides, channels, *padded))
-        return self._slide(self._with_weights(Layer(WEIGHTS, channels, *padded), weight, bias), window, stride)
+            higher, wider = (2 * side for side in _pair(padding))
+        if higher or wider:
+            self._add(Layer(PADDING, channels, height, width, channels, height + higher, width + wider))
+        layer = Layer(WEIGHTS, channels, height + higher, width + wider)
+        return self._slide(self._with_weights(layer, weight, bias), window, stride)
 
     def pool(
         self, input: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, kind: int, **options: Any
@@ -112,7 +112,8 @@ class Trace(TorchFunctionMode):
         defaults = _POOL_DEFAULTS[kind]
         given = dict(zip(defaults, rest, strict=False)) | options
         _require(input.dim() == 4 and all(_pair(value) == _pair(defaults[key]) for key, value in given.items()))
-        return self._slide(Layer(kind, *input.shape[1:], input.shape[1]), kernel_size, stride or kernel_size)
+        channels, height, width = input.shape[1:]
+        return self._slide(Layer(kind, channels, height, width, channels), kernel_size, stride or kernel_size)
 
     def activate(self, input: Tensor, inplace: bool = False, *, kind: int) -> Tensor:
         features = math.prod(input.shape[1:])
@@ -202,8 +203,9 @@ _RULES: dict[Any, Callable[..., Tensor]] = {
     F.log_softmax: Trace.log_softmax,
     F.nll_loss: Trace.nll_loss,
     F.cross_entropy: Trace.cross_entropy,
-} | {
-    getattr(owner, name): partial(Trace.activate, kind=kind)
-    for owner in (F, torch, Tensor)
-    for name, kind in (("relu", RELU), ("sigmoid", SIGMOID), ("tanh", TANH))
+    **{
+        getattr(owner, name): partial(Trace.activate, kind=kind)
+        for owner in (F, torch, Tensor)
+        for name, kind in (("relu", RELU), ("sigmoid", SIGMOID), ("tanh", TANH))
+    },
 }

@@ -8,6 +8,7 @@ from operator import itemgetter
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from thinwire.kernels import random
 from thinwire.objectives import agreement
@@ -23,7 +24,7 @@ from thinwire.objectives.trial import Traits
 log = logging.getLogger("thinwire")
 
 GROUP_BYTES = 2**24  # agents run together in groups that fit the CPU's cache
-PROBED_AGENTS = 3
+PROBED_AGENTS, PROBED_STEP = 3, -1
 
 Path = Callable[[Batch, Tensor, Tensor, Tensor, Tensor], Tensor]
 """`path(batch, x, weights, result, statistics)` fills the last two, and returns the agents' losses."""
@@ -37,7 +38,7 @@ class Together:
         self._weights = torch.tensor(weights, dtype=replica.dtype).to(replica.device)
         self._paths: dict[int, Path | None] = {}
         self._said: set[str] = set()
-        self._drawn: tuple[tuple[int, bytes], Batch, int] | None = None
+        self._drawn: tuple[tuple[int, bytes], Batch, list[int]] | None = None
         self._chain: Chain | None = None
 
     def path(self, batch_size: int) -> Path | None:
@@ -123,7 +124,7 @@ class Together:
     def _probe(self, path: Path, batch_size: int, moves_statistics: bool) -> None:
         replica, agents = self._replica, min(len(self._weights), PROBED_AGENTS)
         keys = random.make_keys(0, 0, agents, 0, random.PROBE)
-        batch = self._batch(slice(0, agents), random.integers(keys, self._shards.sizes, batch_size))
+        batch = self._kept_batch(PROBED_STEP, random.integers(keys, self._shards.sizes, batch_size))
         x, statistics = self._scattered(agents), replica.start_statistics.repeat(agents, 1)
         expected = []
         for i in range(agents):
@@ -158,17 +159,21 @@ class Together:
         return self._replica.convert(self._shards.take_stacked(range(agents.start, agents.stop), rows))
 
     def _kept_batch(self, t: int, rows: np.ndarray) -> Batch:
-        """A step's second gradient reuses its batch, unless the model has changed that in place."""
+        """A step's second gradient, or the next probe, reuses the batch, unless the model has changed that in place."""
         drawn, draw = self._drawn, (t, rows.tobytes())
-        if drawn is None or drawn[0] != draw or drawn[1][0]._version != drawn[2]:
+        if drawn is None or drawn[0] != draw or _versions(drawn[1]) != drawn[2]:
             batch = self._batch(slice(0, len(rows)), rows)
-            drawn = self._drawn = draw, batch, batch[0]._version
+            drawn = self._drawn = draw, batch, _versions(batch)
         return drawn[1]
 
     def _say(self, reason: str) -> None:
         if reason not in self._said:
             log.warning("this model runs in a loop over the agents rather than batched: %s", reason)
         self._said.add(reason)
+
+
+def _versions(batch: Batch) -> list[int]:
+    return [leaf._version for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
 
 
 def _reason(error: Exception) -> str:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from thinwire.exchange.network import Network
+from thinwire.kernels.combine import combine
 from thinwire.methods.base import Method, State
 from thinwire.methods.schedule import Schedule
 from thinwire.objectives.objective import Objective
@@ -27,4 +28,4 @@ class DSGD(Method):
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
         mixed = network.mix_later(s.x, tracker=False)
         g = objective.gradient(s.x, t)
-        s.x = mixed().sub_(self.lr(t) * g)
+        s.x = combine(mixed(), -self.lr(t), g, out=g)

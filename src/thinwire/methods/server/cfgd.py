@@ -8,6 +8,7 @@ from torch import Tensor
 from thinwire.errors import InputError
 from thinwire.exchange.network import Network
 from thinwire.exchange.uplink import Uplink
+from thinwire.kernels.combine import combine
 from thinwire.methods.base import Count, State
 from thinwire.methods.server.matrix import MatrixMethod
 from thinwire.objectives.objective import Objective
@@ -50,7 +51,7 @@ class CFGD1(MatrixMethod):
             s.w = s.w.fmin(f / s.D.inverse_square(move))  # fmin passes over 0 / 0
         if self.adaptive:
             move = move * (self.step_scale.value * s.w / math.sqrt(t)).nan_to_num(posinf=1).clamp(min=1)
-        s.x -= self.rate(t) * move
+        combine(s.x, -self.rate(t), move, out=s.x)
 
     def move(self, s: State, t: int, objective: Objective) -> Tensor:
         g = objective.fractional_gradient(s.x, t, self.caputo, only=s.uplink.positions())
