@@ -58,10 +58,11 @@ class Shards(ABC):
     def take_stacked(self, agents: range, rows: np.ndarray) -> Batch:
         """`rows[i]` of each agent, with the agent as the first axis."""
         with torch.random.fork_rng([]):
-            before = torch.get_rng_state()
-            batches = list(map(self.take, agents, rows))
-            if not torch.equal(before, torch.get_rng_state()):
-                raise RuntimeError("a Dataset's randomness must be seeded agent by agent")
+            before, batches = torch.get_rng_state(), []
+            for agent, own in zip(agents, rows, strict=True):
+                batches.append(self.take(agent, own))
+                if not torch.equal(before, torch.get_rng_state()):
+                    raise RuntimeError("a Dataset's randomness must be seeded agent by agent")
         return map_tensors(lambda *parts: torch.stack(parts), *batches)
 
 
