@@ -35,7 +35,8 @@ class Links(Protocol):
 class Network:
     """Mixes with neighbours or talks to the server, and counts what is sent.
 
-    Methods use `agents`, `graph`, `mix`, `mix_later`, `average` and `coin`. The rest serves the shared parts.
+    Methods use `agents`, `local`, `graph`, `mix`, `mix_later`, `average`, `coin`, `uniform` and `normal`. The rest
+    serves the shared parts.
     """
 
     def __init__(
@@ -53,9 +54,10 @@ class Network:
         """For a method's set-up. A step never uses it."""
         self.wire = Wire(team.transport, team.place(agents), seed, device)
         self.local = self.wire.placement.local
+        """The numbers of this process's agents, in the order of their rows."""
         self._changing = timetable and ChangingLinks(self.wire, timetable, timetable.graph.links)
         self._averages: dict[tuple[torch.Size, torch.dtype], Channel] = {}
-        self._mixes = {"mix": 0, "tracker": 0}
+        self._mixes, self._draws = {"mix": 0, "tracker": 0}, 0
 
     @property
     def graph(self) -> Graph:
@@ -89,6 +91,15 @@ class Network:
         keys = random.make_keys(self.wire.seed, 0, 1, self.wire.step, random.COIN)
         return bool(random.uniform(keys, 1)[0, 0] < probability)
 
+    def uniform(self, count: int) -> Tensor:
+        """`count` numbers in [0, 1) for each local agent. They follow from the seed, the agent, the step and the call."""
+        dtype = self.context.dtype
+        return self._draw(count).to(dtype).clamp_(max=1 - torch.finfo(dtype).eps / 2)  # float32 may round up to 1
+
+    def normal(self, count: int) -> Tensor:
+        """Like `uniform`, from the standard normal distribution."""
+        return random.as_normal(self._draw(count)).to(self.context.dtype)
+
     def require_fixed(self, reason: str) -> None:
         if self.timetable:
             keys = " or ".join(self.timetable.conditions.changes)
@@ -110,7 +121,7 @@ class Network:
 
     def begin(self, step: int) -> None:
         self.wire.begin(step)
-        self._mixes = {"mix": 0, "tracker": 0}
+        self._mixes, self._draws = {"mix": 0, "tracker": 0}, 0
         if self._changing:
             self._changing.begin(step)
 
@@ -159,6 +170,11 @@ class Network:
         wire.bytes_sent, wire.bytes_down = saved["bytes"], saved["bytes_down"]
         if self._changing:
             self._changing.load_state_dict(saved, saved["step"])
+
+    def _draw(self, count: int) -> Tensor:
+        keys = random.make_keys(self.wire.seed, self.local.start, len(self.local), self.wire.step, random.METHOD)
+        self._draws += 1
+        return random.to_device(random.uniform(random.split_keys(keys, self._draws), count), self.wire.device)
 
     @cached_property
     def _size(self) -> int:

@@ -21,6 +21,7 @@ OUTPUT: Final = 3
 PROBE: Final = 4
 LINK: Final = 5
 AWAKE: Final = 6
+METHOD: Final = 7
 MESSAGE: Final = 16  # the i-th message of a step has the purpose MESSAGE + i
 
 GOLDEN: Final = np.uint64(0x9E3779B97F4A7C15)
@@ -91,6 +92,11 @@ def subsets(keys: np.ndarray, limit: int, count: int) -> np.ndarray:
         for j in range(count):
             taken[draws[i, j]] = False
     return draws
+
+
+def as_normal(draws: torch.Tensor) -> torch.Tensor:
+    """Standard normal numbers from those of `uniform`."""
+    return torch.special.ndtri(draws.clamp(min=2.0**-54))
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """The objective of a user's own training loop: one agent, whose gradients come from a closure."""
 
+import logging
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,6 +17,8 @@ from thinwire.objectives.fractional import Caputo
 from thinwire.objectives.objective import BatchSize, Objective
 from thinwire.objectives.smoothness import GivenSmoothness, Smoothness
 
+log = logging.getLogger("thinwire")
+
 Closure = Callable[[], Any]
 
 
@@ -27,6 +30,7 @@ class ClosureObjective(Objective):
         self.dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in self._tensors) else torch.float32
         self._left: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
         """The gradients that the last closure left, with their versions."""
+        self._has_repeated = False
         self.begin(None)
 
     def begin(self, closure: Closure | None, sign: Tensor | float = 1.0, weight_decay: Tensor | float = 0.0) -> None:
@@ -36,7 +40,8 @@ class ClosureObjective(Objective):
         """What the closure returned for the last gradient that the method asked for."""
         self._returned_at: tuple[Tensor | None, int] = None, 0
         self._generators = [(generator, generator.get_state()) for generator in random.global_generators(self.device)]
-        self._buffers, self._called = self._copy_buffers(), False
+        self._buffers = self._copy_buffers()
+        self._batch: int | None = None
         self._accumulated = {p: p.grad for p in self._tensors if p.grad is not None and not self._is_left_over(p)}
         others = (p for p in self._model.parameters() if p.requires_grad and p not in self.parameters)
         self._others = {p: p.grad if p.grad is None else p.grad.clone() for p in others}
@@ -46,11 +51,14 @@ class ClosureObjective(Objective):
     def gradient(self, x: Tensor, t: int, batch_size: BatchSize | None = None) -> Tensor:
         if self._closure is None:
             return x.new_zeros(1, self.size)
-        if self._called:  # every call of a step sees the same dropout masks, and the same running statistics
+        if self._batch not in (None, t) and not self._has_repeated:
+            self._has_repeated = True
+            log.warning("this method asks for several batches in a step, and gets the closure's one for each")
+        if self._batch is not None:  # every call of a step sees the same dropout masks, and the same running statistics
             for generator, state in self._generators:
                 generator.set_state(state)
             self._rewind()
-        self._called = True
+        self._batch = t
         self.load(x.view(-1))
         self._call(self._closure)
         self._returned_at = x, x._version

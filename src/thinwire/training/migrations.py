@@ -8,7 +8,7 @@ from thinwire.methods.base import Method
 from thinwire.methods.gossip.cedas import CEDAS
 from thinwire.methods.gossip.compressed import CompressedMethod, TrackingMethod
 from thinwire.methods.gossip.detag import DeTAG
-from thinwire.methods.schedule import Auto, Schedule
+from thinwire.methods.schedule import FIRST_KEYS, Auto, Schedule
 from thinwire.stepsizes.acceleration import best_momentum
 from thinwire.stepsizes.consensus import probe
 
@@ -31,8 +31,8 @@ def as_first_released(method: Method, network: Network) -> Method:
 
 def naming_own_schedules(saved: Any, given: Any) -> Any:
     """Format 1 saved a subclass of `Schedule` as a plain one. If that is as `given`, the rest is taken to be."""
-    if isinstance(given, dict) and "class" in given and Schedule.model_fields.keys() <= given.keys():
-        plain = Schedule(**{key: given[key] for key in Schedule.model_fields})
+    if isinstance(given, dict) and "class" in given and given.keys() >= set(FIRST_KEYS):
+        plain = Schedule(**{key: given[key] for key in Schedule.model_fields if key in given})
         return given if saved == plain.model_dump(mode="json") else saved
     if isinstance(saved, dict) and isinstance(given, dict):
         return {key: naming_own_schedules(value, given.get(key)) for key, value in saved.items()}
