@@ -1,7 +1,7 @@
 """Train one model across many agents whose data stays put and whose links are slow.
 
-The names below, and `thinwire.testing`, are the whole public interface. They load on first use, so that the command
-line starts without PyTorch.
+The public interface is the names below, `thinwire.report`, `thinwire.testing`, and what the docs teach of
+`thinwire.data`. The names load on first use, so that the command line starts without PyTorch.
 """
 
 from importlib import import_module
@@ -15,7 +15,7 @@ __all__ = [  # noqa: F405
     "CompressedGossip", "Compressor", "Conditions", "Context", "DeTAG", "DetCGD1", "DetCGD2", "DetMARINA", "DoCoM",
     "FedAvg", "Gossip", "Graph", "InputError", "LocalGossip", "Method", "MoTEF", "Network", "Objective",
     "Optimizer", "Problem", "Result", "RunError", "Schedule", "Site", "State", "Uplink", "combine",
-    "fractional_gradient", "ring", "run",
+    "fractional_gradient", "load", "ring", "run",
 ]  # fmt: skip
 
 

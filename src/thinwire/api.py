@@ -8,7 +8,9 @@ from thinwire.exchange.network import Network
 from thinwire.exchange.uplink import Uplink
 from thinwire.frontends.gossip import Gossip
 from thinwire.frontends.optimizer import Optimizer
-from thinwire.frontends.run import Result, run
+from thinwire.frontends.predictor import load
+from thinwire.frontends.result import Result
+from thinwire.frontends.run import run
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph, ring
 from thinwire.kernels.combine import combine

@@ -89,6 +89,23 @@ def run(
 
 
 @app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(metavar="RUN", help="A folder of results, or a model in it.")],
+    file: Annotated[Path, typer.Argument(help="The rows to predict for.", show_default=False)],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="A CSV file. Else the answers are printed.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="data.columns, data.decimal, data.encoding or data.missing."),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
+) -> None:
+    """Write a trained model's prediction, and each class's probability, for every row of a file."""
+    from thinwire.cli.predicting import write_answers
+
+    write_answers(model, file, out, assignments or (), overwrite)
+
+
+@app.command()
 def inspect(
     file: File,
     assignments: Set = None,

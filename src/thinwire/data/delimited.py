@@ -6,6 +6,7 @@ Arrow splits the cells. It cannot tell a row's line, and lets a stray quote swal
 import io
 import re
 import unicodedata
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -14,7 +15,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from thinwire.data.header import LINES_SEARCHED, find_first_row, find_header, require_no_rows_above, split_cells
+from thinwire.data.header import (
+    LINES_SEARCHED,
+    find_first_row,
+    find_header,
+    find_inputs,
+    require_no_rows_above,
+    split_cells,
+)
 from thinwire.data.regular import are_tidy, read_regular
 from thinwire.data.samples import column_key
 from thinwire.data.settings import DataSettings
@@ -25,11 +33,14 @@ _BLANK = '"' + "".join(filter(str.isspace, map(chr, range(0x3001))))  # no later
 _BLOCK = 1 << 23  # the bytes that Arrow parses at once, unless a row is longer
 
 
-def parse_delimited(text: bytes, path: Path, settings: DataSettings) -> Table:
-    """`text` is UTF-8, which Arrow reads as it is."""
+def parse_delimited(text: bytes, path: Path, settings: DataSettings, inputs: Sequence[str] = ()) -> Table:
+    """`text` is UTF-8, which Arrow reads as it is. `inputs` are a trained model's, if the rows are to be answered."""
     top = [_composed(line.decode().removesuffix("\n")) for line in islice(io.BytesIO(text), LINES_SEARCHED)]
-    given = settings.columns
-    above, delimiter = find_first_row(top, path, len(given)) if given else find_header(top, path, settings)
+    given: Sequence[str] | None = settings.columns
+    if inputs:
+        above, delimiter, given = find_inputs(top, path, settings, inputs)
+    else:
+        above, delimiter = find_first_row(top, path, len(given)) if given else find_header(top, path, settings)
     where = f"{path}, line {above + 1}"
     first = _tidy_row(dict(enumerate(top, 1)), above + 1, delimiter, path)
     header = [" ".join(name.split()) for name in split_cells(first, delimiter)]
@@ -43,6 +54,8 @@ def parse_delimited(text: bytes, path: Path, settings: DataSettings) -> Table:
         _require_distinct(keys, where)
     skip = above + first.count("\n") + 1 if keys == list(map(column_key, header)) else above
 
+    if inputs:
+        settings = settings.model_copy(update={"ignore": tuple(set(keys) - set(map(column_key, inputs)))})
     padded = names + [""] * (width - len(names))
     regular = read_regular(text, skip, padded, delimiter, settings)
     if regular and all(map(_is_blank, regular[0][len(names) :])):
@@ -50,6 +63,8 @@ def parse_delimited(text: bytes, path: Path, settings: DataSettings) -> Table:
         lines = skip + 1 + np.arange(len(columns[0]))
     else:
         rows = _rows(_composed(text.decode()).split("\n"), skip, delimiter, path)
+        filled = {number: row for number, row in rows.items() if row.lstrip(_BLANK + delimiter)}
+        rows = _with_blank_rows(rows, filled, delimiter, len(names)) if inputs else filled
         columns, mark = _split(rows, names, delimiter, path), None
         lines = np.fromiter(rows, np.int64)
     for position, (name, cells) in enumerate(zip(names, columns, strict=False)):
@@ -75,14 +90,21 @@ def _require_distinct(keys: list[str], where: str) -> None:
 
 
 def _rows(lines: list[str], skip: int, delimiter: str, path: Path) -> dict[int, str]:
-    """Each row that is not blank, by the line on which it starts."""
+    """Each row, by the line on which it starts."""
     rows = dict(enumerate(lines[skip:], skip + 1))
     quoted = [number for number, row in rows.items() if '"' in row]
     tidy = are_tidy(pa.array([rows[number] for number in quoted], pa.large_string()), delimiter)
     for number, is_tidy in zip(quoted, tidy, strict=True):
         if not is_tidy and number in rows:
             rows[number] = _tidy_row(rows, number, delimiter, path)
-    return {number: row for number, row in rows.items() if row.lstrip(_BLANK + delimiter)}
+    return rows
+
+
+def _with_blank_rows(rows: dict[int, str], filled: dict[int, str], delimiter: str, width: int) -> dict[int, str]:
+    """A spreadsheet's blank row inside the table keeps its place, so that answers can be pasted beside the rows."""
+    last, blank = max(filled, default=0), delimiter.join(['""'] * width)
+    inside = (number for number, row in rows.items() if number <= last and (delimiter in row or width == 1))
+    return {number: filled.get(number, blank) for number in sorted({*filled, *inside})}
 
 
 def _tidy_row(rows: dict[int, str], number: int, delimiter: str, path: Path) -> str:

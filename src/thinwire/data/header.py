@@ -2,6 +2,8 @@
 
 import csv
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from thinwire.data.samples import column_key
@@ -43,6 +45,32 @@ def find_header(top: list[str], path: Path, settings: DataSettings) -> tuple[int
             "LABEL INDEX:VALUE ..."
         )
     raise InputError(f"{missing_label(str(path), widest, settings)}. If the file has no header, set data.columns")
+
+
+def find_inputs(
+    top: list[str], path: Path, settings: DataSettings, inputs: Sequence[str]
+) -> tuple[int, str, Sequence[str] | None]:
+    """For a file that need have no label: the lines above it, its delimiter, and its columns if it has no header.
+
+    The header is the first line to name the most `inputs`.
+    """
+    wanted = set(map(column_key, inputs))
+    named = {
+        (number, delimiter): len(wanted & set(map(column_key, split_cells(line, delimiter))))
+        for number, line in enumerate(_join_wrapped(top))
+        for delimiter in DELIMITERS
+    }
+    most = max(named.values(), default=0)
+    if settings.columns and most <= len(wanted) // 2:
+        with suppress(InputError):
+            return *find_first_row(top, path, len(settings.columns)), settings.columns
+        unlabelled = [name for name in settings.columns if column_key(name) != column_key(settings.label or "")]
+        return *find_first_row(top, path, len(unlabelled)), unlabelled
+    if not most:
+        raise InputError(
+            f"{path} names none of the model's columns, such as {inputs[0]!r}. Add a header, or set data.columns"
+        )
+    return *max(named, key=named.__getitem__), None
 
 
 def find_first_row(top: list[str], path: Path, width: int) -> tuple[int, str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from thinwire.data.adopting import adopt_classes, adopt_inputs
 from thinwire.data.arrow import release_memory
 from thinwire.data.codes import agree_on_codes
 from thinwire.data.features import agree_on_features, encode_inputs
@@ -33,12 +34,13 @@ def load_data(
     local: Callable[[int], range] = range,
     gather: Gather = alone,
     sites: Sequence[str] = (),
+    saved: Schema | None = None,
 ) -> Data:
     """The data of this process's agents, the same to the last bit however many processes there are.
 
     Paths are relative to `folder`. `local` maps the number of agents to this process's block of them.
     Every process makes the same calls to `gather`, which carries summaries and never rows. `sites` names the
-    agents, if a sites file does.
+    agents, if a sites file does. `saved` is the schema of a model that is to be trained further.
     """
     seed = (seed if settings.seed is None else settings.seed) % 2**64
     own_files = _is_own(settings.source)
@@ -53,7 +55,10 @@ def load_data(
     if is_plugin(settings.source):
         from thinwire.data.functions import load_datasets
 
-        return load_datasets(settings, folder, seed, local(settings.agents or 0), gather)
+        data = load_datasets(settings, folder, seed, local(settings.agents or 0), gather)
+        if saved and saved.classes != data.schema.classes:
+            raise InputError(f"the saved model has the classes {saved.classes}. Give the same in data.classes")
+        return data
 
     files = _read_files(settings, folder, local, sites)
     if sites and not own_files:
@@ -67,8 +72,10 @@ def load_data(
         files = replace(files, train=mapped[: len(files.train)], test=mapped[len(files.train) :])
     if schema.columns:
         note_tables(files.train, files.test, schema, settings, peers)
+    schema = adopt_inputs(schema, saved, settings) if saved else schema
     if settings.task == "classification":
-        schema = replace(schema, classes=agree_on_classes(files.train, train_peers))
+        classes = agree_on_classes(files.train, train_peers)
+        schema = replace(schema, classes=adopt_classes(classes, saved) if saved else classes)
     train = _encode(files.train, schema)
     test = _encode(files.test, schema) if files.test else None
     if schema.columns and schema.classes:  # only now, so that no label leaves a site unless it stands for a class
@@ -92,10 +99,10 @@ def load_data(
     groups = shards if own_files else [np.sort(np.concatenate(shards))]
     if settings.missing == "fill":
         blocks = (train.inputs if len(rows) == len(train.inputs) else train.inputs[rows] for rows in groups)
-        schema = agree_on_fill(blocks, schema, train_peers)
+        schema = schema if schema.fill else agree_on_fill(blocks, schema, train_peers)
         for part in filter(None, (train, test)):
             fill_in(part, schema)
-    if settings.standardize:
+    if settings.standardize and not saved:
         schema = agree_on_scaling([train.inputs[rows] for rows in groups], schema, train_peers)
 
     if test is not None:

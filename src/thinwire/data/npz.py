@@ -3,6 +3,8 @@
 import math
 import zipfile
 import zlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +21,33 @@ LABEL_NAMES = ("y", "targets", "target", "labels", "label", "arr_1")
 
 def read_npz(path: Path, settings: DataSettings, for_test: bool) -> Split:
     """Arrays `x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test`."""
+    with _opened(path) as (members, read):
+        train = "_train" if any(name + "_train" in members for name in INPUT_NAMES) else ""
+        has_test = any(name + "_test" in members for name in INPUT_NAMES)
+
+        def part(suffix: str) -> Samples:
+            labels = read((settings.label,) if settings.label else LABEL_NAMES, suffix)
+            site, optional = settings.site, for_test or suffix == "_test"
+            users = None
+            if site and (site.casefold() + suffix in members or not optional):
+                users = read((site,), suffix).astype(str).ravel()
+            return _samples(path, read(INPUT_NAMES, suffix), labels, users)
+
+        return part(train), part("_test") if has_test else None
+
+
+def read_npz_inputs(path: Path) -> np.ndarray:
+    """The array `x`, or else `x_test`."""
+    with _opened(path) as (_, read):
+        return read((*INPUT_NAMES, *(name + "_test" for name in INPUT_NAMES)), "")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Collection[str], Callable[[tuple[str, ...], str], np.ndarray]]]:
+    """The arrays' names, and a function that reads the first of some names, each with a suffix."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = {Path(member.filename).stem.casefold(): member for member in archive.infolist()}
-            train = "_train" if any(name + "_train" in members for name in INPUT_NAMES) else ""
-            has_test = any(name + "_test" in members for name in INPUT_NAMES)
 
             def read(names: tuple[str, ...], suffix: str) -> np.ndarray:
                 for name in names:
@@ -31,15 +55,7 @@ def read_npz(path: Path, settings: DataSettings, for_test: bool) -> Split:
                         return _read_array(archive, member, path)
                 raise unknown(f"array in {path}:", names[0] + suffix, members)
 
-            def part(suffix: str) -> Samples:
-                labels = read((settings.label,) if settings.label else LABEL_NAMES, suffix)
-                site, optional = settings.site, for_test or suffix == "_test"
-                users = None
-                if site and (site.casefold() + suffix in members or not optional):
-                    users = read((site,), suffix).astype(str).ravel()
-                return _samples(path, read(INPUT_NAMES, suffix), labels, users)
-
-            return part(train), part("_test") if has_test else None
+            yield members, read
     except InputError:
         raise
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:

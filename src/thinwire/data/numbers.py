@@ -13,7 +13,7 @@ Where = Callable[[int, str], str]  # names the cell at a row and column
 _OTHER = {".": ",", ",": "."}
 _GAPS = " '’\xa0\u202f"  # these mark thousands under either convention
 _EITHER_WAY = r"^[\s\pZ]*[-+−]?[1-9]\d{0,2}[.,]\d{3}[\s\pZ]*$"  # 1.234 is a little over one, or over a thousand
-_NO_NUMBER = r"(?i)^(na|none|[-–—.]|--)$"  # a missing value among numbers, but a category among text
+NO_NUMBER = r"na|none|[-–—.]|--"  # a missing value among numbers, but a category among text
 
 
 def first_match(cells: pa.ChunkedArray, pattern: str) -> int | None:
@@ -74,7 +74,7 @@ def parse_numbers(cells: pa.ChunkedArray, mark: str, name: str, where: Where) ->
     valid = pc.match_substring_regex(cells, _pattern(mark))
     number = first_true(valid)
     if number is not None:
-        cells = pc.if_else(pc.match_substring_regex(cells, _NO_NUMBER), None, cells)
+        cells = pc.if_else(pc.match_substring_regex(cells, f"(?i)^({NO_NUMBER})$"), None, cells)
     if (row := first_true(pc.and_(pc.invert(valid), pc.is_valid(cells)))) is not None:
         other = first_match(cells.slice(row, 1), _pattern(_OTHER[mark])) is not None
         cell = f"{where(row, name)}: {cells[row].as_py()!r}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,8 +52,20 @@ class Schema:
     sites: tuple[str, ...] | None = None  # the users or sites of `by-user`, in the order of the agents
     fill: dict[str, float | str] = field(default_factory=dict)  # what takes the place of a column's missing values
 
+    def means_the_same(self, other: Schema) -> bool:
+        """Whether a model's inputs and outputs stand for the same under both."""
+        return replace(self, label=None, sites=None) == replace(other, label=None, sites=None)
+
     def to_json(self) -> dict[str, Any]:
         return json.loads(json.dumps(asdict(self)))
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Schema:
+        values: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()
+        }
+        values["categories"] = {name: tuple(texts) for name, texts in saved["categories"].items()}
+        return cls(**values)
 
 
 @dataclass(frozen=True)

@@ -73,13 +73,18 @@ def factorize(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     return list(positions), np.fromiter(map(positions.__getitem__, items), np.int64, len(items))
 
 
+def spelling_key(text: str) -> str:
+    """The same for "Yes", "yes" and "Yes.". Single letters may differ by case."""
+    visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", text)))
+    key = " ".join(visible.split()).removesuffix(".")
+    return key.casefold() if len(key) > 1 else key
+
+
 def require_one_spelling(names: dict[str, str], remedy: str = "Spell them alike") -> None:
-    """Refuse "Yes" beside "yes" or "Yes.". `names` says where each first occurs. Single letters may differ by case."""
+    """`names` says where each first occurs."""
     spellings: dict[str, str] = {}
     for name, where in names.items():
-        visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
-        key = " ".join(visible.split()).removesuffix(".")
-        first = spellings.setdefault(key.casefold() if len(key) > 1 else key, name)
+        first = spellings.setdefault(spelling_key(name), name)
         if first != name:
             raise InputError(
                 f"{where}: {name!r} is another spelling of {first!r} ({names[first]}). "

@@ -13,6 +13,7 @@ from thinwire.data.settings import DataSettings
 from thinwire.data.text import read_utf8, require_file
 from thinwire.errors import InputError, unknown
 
+PARQUET = (".parquet", ".pq")
 _UNREAD = (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".npy", ".zip", ".jsonl", ".py")
 
 
@@ -33,21 +34,27 @@ def read_source(name: str, settings: DataSettings, folder: Path, for_test: bool 
     return train, test
 
 
-def _read_file(path: Path, settings: DataSettings, for_test: bool) -> Split:
+def suffix_of(path: Path) -> str:
+    """Before any compression. A file that is absent, or of a kind that is not read, is refused."""
     require_file(path)
     packed = path.suffix.lower() in (".gz", ".bz2", ".xz")
     suffix = Path(path.stem if packed else path.name).suffix.lower()
+    if suffix in _UNREAD and not path.is_dir():
+        raise InputError(
+            f"{path}: {suffix} files are not read. Save the data as CSV, Parquet, .npz or LIBSVM, "
+            "or for training load it in a function of your own and name that as FILE.py:FUNCTION"
+        )
+    return suffix
+
+
+def _read_file(path: Path, settings: DataSettings, for_test: bool) -> Split:
+    suffix = suffix_of(path)
     if path.is_dir() or suffix == ".json":
         return read_leaf(path)
     if suffix == ".npz":
         return read_npz(path, settings, for_test)
-    if suffix in _UNREAD:
-        raise InputError(
-            f"{path}: {suffix} files are not read. Save the data as CSV, Parquet, .npz or LIBSVM, "
-            "or load it in a function of your own and name that as FILE.py:FUNCTION"
-        )
     # The table readers are imported here because they load PyArrow.
-    if suffix in (".parquet", ".pq"):
+    if suffix in PARQUET:
         from thinwire.data.parquet import read_parquet
 
         return read_parquet(path, settings, for_test), None

@@ -22,7 +22,7 @@ USUAL_LABELS = ("label", "target", "class", "y")  # tried in this order when `da
 Values: TypeAlias = pa.ChunkedArray | pa.DictionaryArray
 """A column's numbers, or its distinct texts in order of appearance. A missing value is null."""
 
-_MARKS_OF_MISSING = r"nan|n/a|null|<na>|\?|#[a-z/0]+[!?]|#n/a"
+MARKS_OF_MISSING = r"nan|n/a|null|<na>|\?|#[a-z/0]+[!?]|#n/a"
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def table_samples(table: Table, settings: DataSettings, for_test: bool) -> Sampl
         raise InputError(f"{table.origin} has no column of inputs. Check data.ignore, data.label and data.site")
 
     stored_labels = table.columns[label]
-    table = replace(table, columns=table.by_column(lambda name: _as_stored(table, name, name in declared)))
+    table = replace(table, columns=table.by_column(lambda name: as_stored(table, name, name in declared)))
     open_text = {
         name: cells for name, cells in table.columns.items() if cells.type == pa.string() and name not in declared
     }
@@ -81,7 +81,7 @@ def table_samples(table: Table, settings: DataSettings, for_test: bool) -> Sampl
         if name in open_text:
             cells = _numbers_or_text(table, name, mark, name == label, settings)
         elif name in declared:
-            cells = _tidy_texts(cells, "")
+            cells = tidy_texts(cells, "")
         if settings.missing == "refuse":
             _require_no_gaps(table, name, cells)
         return cells
@@ -106,7 +106,7 @@ def _codes(stored: pa.ChunkedArray, values: Values, mark: str) -> dict[str, tupl
     return codes
 
 
-def _as_stored(table: Table, name: str, as_text: bool) -> pa.ChunkedArray:
+def as_stored(table: Table, name: str, as_text: bool) -> pa.ChunkedArray:
     """Float64 with null for NaN, where the file stores numbers; or else text."""
     cells = table.columns[name]
     if pa.types.is_floating(cells.type) and pc.any(pc.is_nan(cells)).as_py():
@@ -126,8 +126,8 @@ def _numbers_or_text(table: Table, name: str, mark: str, is_label: bool, setting
     if (numbers := plain_numbers(table.columns[name], mark)) is not None:
         return numbers
     # In a table that claims to have no gaps, NA may well be North America.
-    marks = _MARKS_OF_MISSING + "|(?-i:NA)" * (is_label or settings.missing != "refuse")
-    texts = _tidy_texts(table.columns[name], marks)
+    marks = MARKS_OF_MISSING + "|(?-i:NA)" * (is_label or settings.missing != "refuse")
+    texts = tidy_texts(table.columns[name], marks)
 
     def where(text: int, name: str) -> str:
         return table.where(pc.index(texts.indices, text).as_py(), name)
@@ -138,7 +138,7 @@ def _numbers_or_text(table: Table, name: str, mark: str, is_label: bool, setting
     return texts
 
 
-def _tidy_texts(cells: pa.ChunkedArray, marks: str) -> pa.DictionaryArray:
+def tidy_texts(cells: pa.ChunkedArray, marks: str) -> pa.DictionaryArray:
     """Without stray spaces, and null where that leaves nothing or one of the marks. Each text is examined once."""
     stored = cells.dictionary_encode().combine_chunks()
     trimmed = pc.utf8_trim_whitespace(stored.dictionary)

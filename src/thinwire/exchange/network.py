@@ -92,7 +92,7 @@ class Network:
         return bool(random.uniform(keys, 1)[0, 0] < probability)
 
     def uniform(self, count: int) -> Tensor:
-        """`count` numbers in [0, 1) for each local agent. They follow from the seed, the agent, the step and the call."""
+        """`count` numbers in [0, 1) for each local agent. They follow from seed, agent, step and call."""
         dtype = self.context.dtype
         return self._draw(count).to(dtype).clamp_(max=1 - torch.finfo(dtype).eps / 2)  # float32 may round up to 1
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.data import DataSettings
@@ -17,15 +18,18 @@ from thinwire.methods import METHODS
 from thinwire.methods.base import Method
 from thinwire.methods.roles import USUAL
 from thinwire.objectives.models import MODELS
+from thinwire.objectives.problem import metrics_by_column
 from thinwire.plugins import is_plugin, load_plugin
 from thinwire.report import Link, Target
 from thinwire.settings import Settings, explain
 from thinwire.sites.roster import Roster
 from thinwire.sites.site import Patience
-from thinwire.training.outputs import COLUMNS
+from thinwire.training.models import SavedModel
+from thinwire.training.outputs import columns_with
 from thinwire.training.settings import RunSettings
 
 FORMAT = 1
+Weight = Annotated[float, Field(ge=0)]
 T = TypeVar("T", bound=BaseModel)
 
 
@@ -36,8 +40,17 @@ class ModelSettings(Settings):
     loss: str | None = None
     l2: float = Field(default=0.0, ge=0)
     nonconvex: float = Field(default=0.0, ge=0)
-    init: Literal["default", "unit"] = "default"
+    init: Literal["default", "unit"] | str = "default"
     weighting: Literal["equal", "size"] = "equal"
+    class_weight: Literal["balanced"] | dict[str, Weight] | tuple[Weight, ...] | None = None
+    metrics: tuple[str, ...] = ()
+    positive: str | int | None = None
+    optimum: Literal["solve"] | str | tuple[float, ...] | None = None
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _known_metrics(cls, given: Any) -> Any:
+        return tuple(metrics_by_column(list(map(str, given if isinstance(given, list | tuple) else [given]))))
 
     @model_validator(mode="after")
     def _known_names(self) -> Self:
@@ -73,8 +86,8 @@ class ReportSettings(Settings):
 
     @model_validator(mode="after")
     def _readable(self) -> Self:
-        if self.target and (column := Target.parse(self.target).column) not in COLUMNS[2:]:
-            raise unknown("metric in report.target", column, COLUMNS[2:])
+        if self.target:
+            Target.parse(self.target)
         if self.latency and not self.bandwidth:
             raise InputError("report.latency needs report.bandwidth too")
         if self.bandwidth:
@@ -101,6 +114,22 @@ class Experiment:
     def described(self) -> dict[str, Any]:
         parts = {"data": self.data, "model": self.model, "network": self.network, "report": self.report}
         return {"title": self.title} | parts
+
+    @cached_property
+    def start(self) -> SavedModel | None:
+        """Read once, as the run may go on to replace the file."""
+        return None if self.model.init in ("default", "unit") else self._saved("init", '"default", "unit"')
+
+    @cached_property
+    def saved_optimum(self) -> SavedModel | None:
+        is_path = isinstance(self.model.optimum, str) and self.model.optimum != "solve"
+        return self._saved("optimum", '"solve", a list of numbers') if is_path else None
+
+    def _saved(self, key: str, others: str) -> SavedModel:
+        path = self.path.parent / Path(getattr(self.model, key)).expanduser()
+        if not path.exists():
+            raise InputError(f"model.{key} must be {others} or a saved model, and {path} does not exist")
+        return SavedModel.read(path)
 
 
 def load_experiments(
@@ -139,6 +168,8 @@ def make_experiment(document: Table, path: Path, case: str = "", roster: Roster 
         if method.family == "gossip" and not network:
             raise InputError(f'{method.name} needs a graph. Add a [network] table with topology = "ring"')
     column = Target.parse(report.target).column if report.target else ""
+    if column and column not in (columns := columns_with(model.metrics, model.optimum is not None)[2:]):
+        raise unknown("metric in report.target", column, columns)
     if column.startswith("worst_") and column.removeprefix("worst_") not in settings.worst_agent:
         raise InputError(f'report.target needs worst_agent = ["{column.removeprefix("worst_")}"]')
     title = ", ".join(filter(None, [str(document.get("title", path.stem)), case]))

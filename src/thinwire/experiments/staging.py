@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from thinwire.data import Data, Rows, Schema, load_data
-from thinwire.errors import InputError, ThinwireError
+from thinwire.errors import InputError
 from thinwire.experiments.experiment import Experiment
 from thinwire.graphs.graph import Graph
-from thinwire.kernels.random import seeded
+from thinwire.objectives.building import build_model
+from thinwire.objectives.class_weights import class_place, weigh_classes
 from thinwire.objectives.flat import trained_parameters
-from thinwire.objectives.models import Model, built_in, squared_loss
+from thinwire.objectives.models import Model
 from thinwire.objectives.problem import Task
 from thinwire.objectives.shards import Pool, Separate, Shards
-from thinwire.plugins import is_plugin, load_plugin
+from thinwire.plugins import is_plugin
 from thinwire.sites.network import conditions_at_site
 from thinwire.sites.site import PATIENCE, Site
 from thinwire.training.at_site.job import SiteJob
@@ -31,7 +31,7 @@ MANY_SITES = 1000
 
 
 def make_job(experiment: Experiment, team: Collectives, out: Path | None, **options: Any) -> Job:
-    stage = partial(make_stage, experiment)
+    stage, options = partial(make_stage, experiment), options | {"base": experiment.path.parent}
     return Job(stage, experiment.methods, experiment.settings, experiment.described, team, out, **options)
 
 
@@ -46,59 +46,77 @@ def make_site_job(experiment: Experiment, name: str, key: Path | None, listen: s
         "data": experiment.data.model_copy(update={"agents": None}),
         "network": network.model_copy(update={"patience": None, "lag": conditions.delay}),
     }
-    stage, methods = partial(make_stage, experiment), experiment.methods
+    stage, methods, options = (
+        partial(make_stage, experiment),
+        experiment.methods,
+        options | {"base": experiment.path.parent},
+    )
     return SiteJob(
         stage, methods, experiment.settings, described, Collectives(), site=site, conditions=conditions, **options
     )
 
 
 def make_stage(experiment: Experiment, seed: int, team: Collectives) -> Stage:
-    settings, folder, penalties = experiment.data, experiment.path.parent, experiment.model
-    dtype = getattr(torch, experiment.settings.dtype or "float32")
+    settings, folder = experiment.data, experiment.path.parent
     sites = experiment.roster.names if experiment.roster else ()
     with team.barrier():
-        if (
-            settings.agents and settings.agents > MANY_SITES and is_plugin(settings.source)
-        ):  # ask one before asking them all
+        if (settings.agents or 0) > MANY_SITES and is_plugin(settings.source):  # ask one before asking them all
             one = load_data(settings, folder, seed, lambda agents: team.place(agents).local[:1])
-            require_room(_model(experiment, one.schema, seed)[0], settings.agents, experiment.methods, team)
-        data = load_data(settings, folder, seed, lambda agents: team.place(agents).local, team.gather, sites)
-        module, model = _model(experiment, data.schema, seed)
-        require_room(module, data.agents, experiment.methods, team)
-        if penalties.init == "unit":
-            parameters = trained_parameters(module.to(dtype))
-            parameters.load(torch.full((size := sum(parameters.sizes),), 1 / math.sqrt(size), dtype=dtype))
-        first = team.place(data.agents).local.start
-        train = _shards(data.train, data, dtype, first, "data")
-        test = data.test and _shards(data.test, data, dtype, None if data.shared_test else first, "test data")
-        task = Task(
-            *(module, model.loss, data.agents, train, test or None, data.shared_test, dtype),
-            *(penalties.l2, penalties.nonconvex, penalties.weighting, {}, model.link, data.schema),
-        )
+            require_room(_model(experiment, one.schema, seed)[0], one.agents, experiment.methods, team)
+        saved = experiment.start.schema if experiment.start else None
+        data = load_data(settings, folder, seed, lambda agents: team.place(agents).local, team.gather, sites, saved)
+        task = _task(experiment, data, seed, team)
         graph = _graph(experiment, data.agents, seed, data.schema.sites)
     conditions = experiment.network and experiment.network.conditions
     return stage_for(team)(task, graph, experiment.settings, seed, team, conditions)
 
 
+def _task(experiment: Experiment, data: Data, seed: int, team: Collectives) -> Task:
+    settings, dtype = experiment.model, getattr(torch, experiment.settings.dtype or "float32")
+    module, model = _model(experiment, data.schema, seed)
+    require_room(module, data.agents, experiment.methods, team)
+    if settings.init == "unit":
+        parameters = trained_parameters(module.to(dtype))
+        parameters.load(torch.full((size := sum(parameters.sizes),), 1 / math.sqrt(size), dtype=dtype))
+    elif experiment.start:
+        experiment.start.load_into(module.double() if dtype == torch.float64 else module)
+    first = team.place(data.agents).local.start
+    train = _shards(data.train, data, dtype, first, "data")
+    test = data.test and _shards(data.test, data, dtype, None if data.shared_test else first, "test data")
+    task = Task(
+        *(module, model.loss, data.agents, train, test or None, data.shared_test, dtype),
+        l2=settings.l2,
+        nonconvex=settings.nonconvex,
+        weighting=settings.weighting,
+        named_metrics={name: name for name in settings.metrics},
+        positive=_positive(settings.positive, data.schema),
+        optimum=_optimum(experiment, data.schema, seed),
+        is_convex=model.is_convex,
+        link=model.link,
+        schema=data.schema,
+    )
+    return weigh_classes(task, settings.class_weight, team.gather)
+
+
+def _positive(name: str | int | None, schema: Schema) -> int:
+    if name is not None and len(schema.classes or ()) != 2:
+        raise InputError("model.positive is for data with two classes. Remove it")
+    return 1 if name is None else class_place(str(name), schema.classes or (), "model.positive")
+
+
+def _optimum(experiment: Experiment, schema: Schema, seed: int) -> Any:
+    if saved := experiment.saved_optimum:
+        if saved.schema and not saved.schema.means_the_same(schema):
+            raise InputError(f"model.optimum: {saved.path} is for other columns, classes or scaling than this data has")
+        saved.load_into(module := _model(experiment, schema, seed)[0].double())
+        return trained_parameters(module).flatten(torch.float64)
+    given = experiment.model.optimum
+    return torch.tensor(given, dtype=torch.float64) if isinstance(given, tuple) else given
+
+
 def _model(experiment: Experiment, schema: Schema, seed: int) -> tuple[nn.Module, Model]:
-    name, folder = experiment.model.name, experiment.path.parent
-    if is_plugin(name):
-        model = Model(load_plugin(name, folder), F.cross_entropy if schema.classes else squared_loss)
-    else:
-        labels = f"the column {schema.label!r} of " * bool(schema.label) + experiment.data.source
-        model = built_in(name.lower(), schema.input_shape, schema.classes, labels)
-    if experiment.model.loss:
-        model = Model(model.build, load_plugin(experiment.model.loss, folder))
-    try:
-        with seeded(seed, torch.device("cpu")):
-            module = model.build(schema.input_shape, len(schema.classes or "1"))
-    except ThinwireError:
-        raise
-    except Exception as error:
-        raise InputError(f"{name}(input_shape, classes) failed. {type(error).__name__}: {error}") from error
-    if not isinstance(module, nn.Module):
-        raise InputError(f"{name} must return an nn.Module, not {type(module).__name__}")
-    return module, model
+    labels = f"the column {schema.label!r} of " * bool(schema.label) + experiment.data.source
+    return build_model(experiment.model.name, experiment.model.loss, experiment.path.parent, schema, seed, labels)
 
 
 def _shards(rows: Rows | list[Any], data: Data, dtype: torch.dtype, first_agent: int | None, kind: str) -> Shards:

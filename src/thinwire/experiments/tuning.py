@@ -29,8 +29,8 @@ from thinwire.plugins import is_plugin
 from thinwire.report import Table as Printable
 from thinwire.report import Target
 from thinwire.report.columns import describe
+from thinwire.spreadsheets import as_text, csv_lines
 from thinwire.training.claims import locked, require_unused
-from thinwire.training.outputs import as_text, csv_lines
 from thinwire.training.progress import Notes
 from thinwire.training.run import Run
 from thinwire.training.stage import Stage
@@ -236,9 +236,14 @@ def _moved(value: Any, old: Path, new: Path, key: str = "") -> Any:
         return {name: _moved(part, old, new, name) for name, part in value.items()}
     if isinstance(value, list):
         return [_moved(part, old, new) for part in value]
-    if isinstance(value, str) and key not in ("label", "title"):
-        is_named = value.lower().removesuffix(".t") in NAMED_SETS or key == "topology"
-        names_file = key in ("source", "test", "topology") and (not is_named or (old / value).is_file())
-        if (is_plugin(value) or names_file) and not value.startswith("~"):
-            return Path(os.path.relpath(old.resolve(), new.resolve()), value).as_posix()
+    if isinstance(value, str) and _is_path(value, key, old) and not value.startswith("~"):
+        return Path(os.path.relpath(old.resolve(), new.resolve()), value).as_posix()
     return value
+
+
+def _is_path(value: str, key: str, folder: Path) -> bool:
+    if key in ("init", "optimum"):
+        return value.lower() not in ("default", "unit", "solve")
+    is_named = value.lower().removesuffix(".t") in NAMED_SETS or key == "topology"
+    names_file = key in ("source", "test", "topology") and (not is_named or (folder / value).is_file())
+    return names_file or (is_plugin(value) and key not in ("label", "title"))

@@ -1,21 +1,23 @@
 """`thinwire.run`, for Python scripts."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from thinwire.errors import InputError, RunError
+from thinwire.errors import InputError
+from thinwire.frontends.result import Result, StateKeeper
 from thinwire.frontends.tasks import make_task
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
-from thinwire.objectives.problem import Problem, count_agents
+from thinwire.objectives.problem import Functions, Problem, count_agents
 from thinwire.sites.network import conditions_at_site
 from thinwire.sites.site import Site, lag_of
 from thinwire.sites.team import SiteTeam
@@ -25,32 +27,10 @@ from thinwire.training.job import Job
 from thinwire.training.progress import make_display
 from thinwire.training.settings import RunSettings
 from thinwire.training.stage import Stage, require_room
+from thinwire.training.stopping import Callback
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect
 from thinwire.transport.remote import wait_for_lead
-
-
-@dataclass(frozen=True)
-class Result:
-    """What `run` returns, the same at every process."""
-
-    metrics: list[dict[str, Any]] = field(repr=False)
-    """The rows of `metrics.csv`, with None for an empty cell."""
-    summary: dict[str, Any] = field(repr=False)
-    """The contents of `summary.json`."""
-    models: dict[tuple[str, int], nn.Module] = field(repr=False)
-    """The mean model of each finished run, by label and seed."""
-    status: str
-    """`"finished"`, or `"diverged"` if any run did."""
-
-    @property
-    def model(self) -> nn.Module:
-        """The mean model of the first method and seed, in eval mode."""
-        label, entry = next(iter(self.summary["methods"].items()))
-        first = entry["runs"][0]
-        if (label, first["seed"]) not in self.models:
-            raise RunError(f"{label!r} left no model: {first['message']}")
-        return self.models[label, first["seed"]]
 
 
 def run(
@@ -64,6 +44,7 @@ def run(
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = False,
+    callback: Callback | None = None,
     **settings: Any,
 ) -> Result:
     """Train with one method or several. Under `torchrun` the agents are spread over the processes.
@@ -76,8 +57,10 @@ def run(
         resume: continue from the checkpoints in `out`, if there are any.
         overwrite: replace the results in `out`.
         progress: show a progress bar.
+        callback: called at rank 0 with each new row of metrics. If it returns True, that run ends there.
         settings: the top-level keys of an experiment file: `seed` or `seeds`, `eval_every`, `checkpoint_every`,
-            `dtype`, `device`, `sampling`, `worst_agent`, `mean_model`, `average_gradient`, `output` and `timeout`.
+            `dtype`, `device`, `sampling`, `worst_agent`, `mean_model`, `average_gradient`, `stop_at`, `output` and
+            `timeout`.
     """
     methods = list(method) if isinstance(method, Sequence) else [method]
     if not isinstance(problem, Problem) or not methods or not all(isinstance(each, Method) for each in methods):
@@ -86,6 +69,8 @@ def run(
         )
     if not isinstance(conditions, Conditions | None):
         raise InputError(f"conditions must be a thinwire.Conditions, not {type(conditions).__name__}")
+    if not (callback is None or callable(callback)):
+        raise InputError(f"callback must be a function of a row of metrics, not {type(callback).__name__}")
     checked = RunSettings(steps=steps, **settings)
     site = graph if isinstance(graph, Site) else None
     if site:
@@ -103,6 +88,7 @@ def run(
 
     name = problem.model if isinstance(problem.model, str) else type(problem.model).__name__
     model = {"name": name, "l2": problem.l2, "nonconvex": problem.nonconvex, "weighting": problem.weighting}
+    model |= _given_options(problem)
     described: dict[str, Any] = {
         "title": name,
         "data": {"agents": None if site else agents},
@@ -112,7 +98,9 @@ def run(
     described["conditions"] = conditions if conditions and (site or conditions.changes) else None
     folder = None if out is None else Path(out)
     parts = stage, methods, checked, described, team, folder, resume, overwrite, make_display(progress and team.leads)
-    job = SiteJob(*parts, site=site, conditions=conditions) if site and conditions else Job(*parts)
+    keeper = StateKeeper(len(methods) * len(checked.seeds))
+    hooks: dict[str, Any] = {"callback": callback, "on_end": keeper.offer}
+    job = SiteJob(*parts, site=site, conditions=conditions, **hooks) if site and conditions else Job(*parts, **hooks)
     with closing(job):
         job.check_start()
         ended = {(label, seed): model for label, seed, model in job.train()}
@@ -121,7 +109,20 @@ def run(
 
             wait_for_lead(team, lambda: write_report([folder], folder))
     models = {key: model for key, model in ended.items() if model is not None}
-    return Result(job.rows, job.summary, models, "finished" if len(models) == len(ended) else "diverged")
+    return Result(job.rows, job.summary, models, "finished" if len(models) == len(ended) else "diverged", keeper.states)
+
+
+def _given_options(problem: Problem) -> dict[str, Any]:
+    """As JSON, so that a resumed run is held to them."""
+    weights, optimum = problem.class_weight, problem.optimum
+    if isinstance(weights, Mapping):
+        weights = {str(name): np.asarray(weight).tolist() for name, weight in weights.items()}
+    options = {
+        "class_weight": weights if isinstance(weights, dict) else np.asarray(weights).tolist(),
+        "optimum": optimum if optimum is None or isinstance(optimum, str) else "given",
+        "noise": problem.loss.noise if isinstance(problem.loss, Functions) else None,
+    }
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def _at_site(problem: Problem, site: Site) -> Problem:

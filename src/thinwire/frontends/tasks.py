@@ -10,9 +10,12 @@ from thinwire.data import Schema
 from thinwire.data.rows import gather_lists
 from thinwire.errors import InputError
 from thinwire.kernels.random import seeded
+from thinwire.objectives.class_weights import weigh_classes
+from thinwire.objectives.collated import Collated, are_sets
 from thinwire.objectives.copying import Memo, copy_measure, copy_module
+from thinwire.objectives.flat import trained_parameters
 from thinwire.objectives.models import built_in
-from thinwire.objectives.problem import Problem, Task, count_agents
+from thinwire.objectives.problem import Problem, Task, as_point, count_agents, metrics_by_column
 from thinwire.objectives.shards import Pool, Separate, Shards, is_flat_pair, is_pair, make_shards
 from thinwire.transport.collectives import Collectives
 
@@ -29,27 +32,53 @@ def make_task(problem: Problem, team: Collectives, seed: int, dtype: torch.dtype
     def local_part(source: Any) -> list[Any]:
         return [source(agent) if callable(source) else source[agent] for agent in local]
 
+    def shards_of(sets: list[Any], first_agent: int | None, kind: str) -> Shards:
+        collate = problem.collate
+        return Collated(sets, collate, first_agent, kind) if collate else make_shards(sets, first_agent, dtype, kind)
+
     given = local_part(problem.shards)
-    # Two tuples of arrays are two agents' sets, unless the training data has that form too.
-    is_one_pair = is_flat_pair(test) or (is_pair(test) and is_pair(given[0]) and not is_flat_pair(given[0]))
-    shared = not callable(test) and (is_one_pair or not isinstance(test, list | tuple))
+    shared = not (callable(test) or (are_sets(test, agents) if problem.collate else _are_sets(test, given[0])))
     if not shared and not callable(test) and len(test) != agents:
         raise InputError(f"test has {len(test)} sets for {agents} agents. Give one for each, or one for all")
     given_tests = [] if test is None else [test] if shared else local_part(test)
-    train = make_shards(given, local.start, dtype)
-    tests = make_shards(given_tests, None if shared else local.start, dtype, "test data") if given_tests else None
+    train = shards_of(given, local.start, "data")
+    tests = shards_of(given_tests, None if shared else local.start, "test data") if given_tests else None
     _require_same_columns([(train, given), *([(tests, given_tests)] if tests else [])], team)
-    link, schema, memo, originals = None, None, Memo(), []
+    memo, metrics, facts = Memo(), metrics_by_column(problem.metrics), dict[str, Any]()
     if isinstance(model, str):
         schema = _describe([train, *([tests] if tests else [])], team)
         chosen = built_in(model.lower(), schema.input_shape, schema.classes, "the data")
         with seeded(seed, torch.device("cpu")):
-            module, loss, link = chosen.build(schema.input_shape, len(schema.classes or "1")), chosen.loss, chosen.link
+            module, loss = chosen.build(schema.input_shape, len(schema.classes or "1")), chosen.loss
+        facts = {"schema": schema, "link": chosen.link, "is_convex": chosen.is_convex}
     else:
-        module, loss, originals = copy_module(model, memo), copy_measure(problem.loss, memo), list(model.parameters())
-    metrics = {name: copy_measure(metric, memo) for name, metric in problem.metrics.items()}
-    objective = problem.l2, problem.nonconvex, problem.weighting
-    return Task(module, loss, agents, train, tests, shared, dtype, *objective, metrics, link, schema, originals)
+        module, loss = copy_module(model, memo), copy_measure(problem.loss, memo)
+        facts = {"originals": list(model.parameters())}
+    task = Task(
+        *(module, loss, agents, train, tests, shared, dtype),
+        l2=problem.l2,
+        nonconvex=problem.nonconvex,
+        weighting=problem.weighting,
+        metrics={column: copy_measure(own, memo) for column, own in metrics.items() if not isinstance(own, str)},
+        named_metrics={column: name for column, name in metrics.items() if isinstance(name, str)},
+        optimum=_optimum(problem.optimum),
+        **facts,
+    )
+    return weigh_classes(task, problem.class_weight, team.gather)
+
+
+def _are_sets(test: Any, shard: Any) -> bool:
+    """Two tuples of arrays are two agents' sets, unless the training data has that form too."""
+    is_one_pair = is_flat_pair(test) or (is_pair(test) and is_pair(shard) and not is_flat_pair(shard))
+    return isinstance(test, list | tuple) and not is_one_pair
+
+
+def _optimum(given: Any) -> Any:
+    if isinstance(given, str) and given != "solve":
+        raise InputError(f'optimum must be "solve", a point or a module, not {given!r}')
+    if isinstance(given, nn.Module):
+        return trained_parameters(given).flatten(torch.float64)
+    return given if given is None or isinstance(given, str) else as_point(given, "optimum")
 
 
 def _require_same_columns(sets: list[tuple[Shards, list[Any]]], team: Collectives) -> None:

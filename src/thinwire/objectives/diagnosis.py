@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from thinwire.errors import InputError, ThinwireError
-from thinwire.objectives.accuracy import WatchedLoss
+from thinwire.objectives.answers import WatchedLoss
 from thinwire.objectives.replica import Replica
 from thinwire.objectives.shards import Shards, shapes_of
 

@@ -1,6 +1,8 @@
 """The linear models in closed form. Sparse rows stay sparse."""
 
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -9,12 +11,13 @@ from torch import Tensor
 
 from thinwire import kernels
 from thinwire.kernels import linear
+from thinwire.objectives.answers import Answers
 from thinwire.objectives.fractional import Caputo
 from thinwire.objectives.logistic import LogisticSmoothness
 from thinwire.objectives.module import ModuleObjective
 from thinwire.objectives.objective import BatchSize
 from thinwire.objectives.sampled import Scores
-from thinwire.objectives.shards import Pool
+from thinwire.objectives.shards import Pool, Shards
 from thinwire.objectives.smoothness import Smoothness
 
 
@@ -64,6 +67,16 @@ class LinearObjective(ModuleObjective):
         labels = np.broadcast_to(np.diff(terms.bounds), len(sums))
         slope = self.full_gradient(x, statistics) if gradient else None
         return Scores({"loss": sums[:, 0], "accuracy": sums[:, 1]}, labels, slope)
+
+    def outcomes(self, x: Tensor, statistics: Tensor, shards: Shards) -> Iterator[tuple[int, Answers | Tensor]]:
+        assert isinstance(shards, Pool)
+        weights = self.parameters.views(x.cpu())
+        bias, inputs = weights.pop("bias", 0), shards.inputs.reshape(len(shards.targets), self.shapes[0][1])
+        scores = torch.from_numpy(inputs @ torch.stack([*weights.values()]).sum(0).numpy().T) + bias
+        labels, all_count = torch.from_numpy(shards.targets.astype(np.int64)), torch.ones(len(scores), dtype=torch.bool)
+        is_binary = self.task.link == linear.LOGISTIC
+        answers = Answers(scores[:, 0], labels, all_count, 0.0) if is_binary else Answers(scores, labels, all_count)
+        return enumerate(answers.of_rows(slice(*ends)) for ends in pairwise(shards.bounds.tolist()))
 
     def full_gradient(self, x: Tensor, statistics: Tensor) -> Tensor:
         if not kernels.is_compiled(x):

@@ -71,17 +71,36 @@ def lenet5(shape: tuple[int, ...], classes: int) -> nn.Module:
     )
 
 
-def logistic_loss(scores: Tensor, labels: Tensor) -> Tensor:
-    return -F.logsigmoid(torch.where(labels > 0, scores[:, 0], -scores[:, 0])).mean()
+def logistic_loss(scores: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
+    losses = -F.logsigmoid(torch.where(labels > 0, scores[:, 0], -scores[:, 0]))
+    return losses if reduction == "none" else losses.mean()
 
 
-def sigmoid_loss(scores: Tensor, labels: Tensor) -> Tensor:
+def sigmoid_loss(scores: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
     is_true = labels[:, None] == torch.arange(scores.shape[1], device=scores.device)
-    return torch.where(is_true, -scores, scores).sigmoid().sum(1).mean()
+    losses = torch.where(is_true, -scores, scores).sigmoid().sum(1)
+    return losses if reduction == "none" else losses.mean()
 
 
 def squared_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     return (outputs.reshape(targets.shape) - targets).square().mean()
+
+
+class WeightedLoss(nn.Module):
+    """The mean of each row's loss times its class's weight.
+
+    PyTorch's `weight=` divides by the batch's own weights, which would undo them at a site that has one class.
+    """
+
+    weights: Tensor
+
+    def __init__(self, plain: Callable[..., Tensor], weights: Tensor) -> None:
+        super().__init__()
+        self.plain = plain
+        self.register_buffer("weights", weights)
+
+    def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return (self.plain(scores, labels, reduction="none") * self.weights[labels]).mean()
 
 
 @dataclass(frozen=True)
@@ -90,13 +109,14 @@ class Model:
     loss: Loss = F.cross_entropy
     link: int | None = None
     """Set for the linear models, which have closed forms."""
+    is_convex: bool = False
 
 
 MODELS = {
-    "logistic": Model(logistic, logistic_loss, linear.LOGISTIC),
-    "two-layer-logistic": Model(two_layer_logistic, logistic_loss, linear.LOGISTIC),
+    "logistic": Model(logistic, logistic_loss, linear.LOGISTIC, is_convex=True),
+    "two-layer-logistic": Model(two_layer_logistic, logistic_loss, linear.LOGISTIC, is_convex=True),
     "sigmoid-linear": Model(sigmoid_linear, sigmoid_loss, linear.SIGMOID),
-    "softmax": Model(softmax, link=linear.SOFTMAX),
+    "softmax": Model(softmax, link=linear.SOFTMAX, is_convex=True),
     "mlp": Model(mlp),
     "lenet5": Model(lenet5),
 }
@@ -116,4 +136,4 @@ def built_in(name: str, shape: tuple[int, ...], classes: tuple[str, ...] | None,
         size = sum(parameter.numel() for parameter in model.build(shape, len(classes or "1")).parameters())
     what = f"{name} on {math.prod(shape):,} features, which has {size:,} parameters,"
     require_memory(size * 4 * 4, what, "Use fewer features; in a LIBSVM file, look for a stray large index")
-    return model if classes else Model(model.build, squared_loss)
+    return model if classes else Model(model.build, squared_loss, is_convex=model.is_convex)

@@ -13,14 +13,14 @@ from torch.utils._pytree import tree_map_only
 
 from thinwire.errors import InputError
 from thinwire.kernels import random
-from thinwire.objectives.accuracy import WatchedLoss, right_answers
+from thinwire.objectives.answers import Answers, WatchedLoss, read_answers
 from thinwire.objectives.batching import SafeLayers
 from thinwire.objectives.diagnosis import naming_bad_rows
 from thinwire.objectives.fractional import Caputo
 from thinwire.objectives.objective import BatchSize
 from thinwire.objectives.passes import Passes
 from thinwire.objectives.sampled import SampledObjective, Scores
-from thinwire.objectives.shards import Batch, map_tensors
+from thinwire.objectives.shards import Batch, Shards, map_tensors
 from thinwire.objectives.together import Together
 from thinwire.objectives.trial import Traits, try_out
 
@@ -92,6 +92,17 @@ class ModuleObjective(SampledObjective):
             scores.gradient = total + int(self.present.sum()) * self._add_nonconvex(self.task.l2 * x, x)
         return scores
 
+    @torch.no_grad()
+    def outcomes(self, x: Tensor, statistics: Tensor, shards: Shards) -> Iterator[tuple[int, Answers | Tensor]]:
+        passes, keys = self._passes, random.make_keys(self.seed, self.local.start, len(shards.sizes), 0, random.PROBE)
+        with self.replica.evaluating():
+            for i, key in enumerate(keys.tolist()):
+                self.replica.install(x, statistics)
+                with random.seeded(key, self.device):
+                    for output, targets, _ in passes.outputs(shards, i):
+                        outcome = self._outcome(output, targets, is_doubled=shards.sizes[i] == 1)
+                        yield from [] if outcome is None else [(i, outcome)]
+
     def plan_batches(self, batch_size: BatchSize) -> None:
         if batch_size == "full" or self._together.path(batch_size):
             return
@@ -137,7 +148,8 @@ class ModuleObjective(SampledObjective):
         scores.sums["loss"][i] += loss.item() * rows
         with torch.no_grad():
             output = tree_map_only(Tensor, Tensor.detach, output)
-            right = right_answers(self.replica.loss, output, targets, watched.calls)
+            answers = read_answers(self.replica.loss, output, targets, watched.calls)
+            right = answers and answers.predicted() == answers.actual()
             copies = 2 if rows == 1 else 1  # a lone row runs twice
             scores.sums["accuracy"][i] += math.nan if right is None else right.sum().item() / copies
             scores.labels[i] += 0 if right is None else right.numel() / copies
@@ -145,6 +157,13 @@ class ModuleObjective(SampledObjective):
                 if (value := metric(output, targets)) is not None:
                     scores.sums.setdefault(name, np.zeros_like(scores.labels))[i] += float(value) * rows
         return loss
+
+    def _outcome(self, output: Any, targets: Any, is_doubled: bool) -> Answers | Tensor | None:
+        if answers := read_answers(self.replica.loss, output, targets):
+            return answers.of_rows(slice(len(answers.labels) // (1 + is_doubled)))
+        if isinstance(output, Tensor) and isinstance(targets, Tensor) and output.numel() == targets.numel():
+            return (output.reshape(targets.shape).double() - targets.double())[: len(targets) // (1 + is_doubled)]
+        return None
 
     def _fractional_as_function(
         self, rule: Caputo, wanted: Tensor, i: int, key: int, rows: np.ndarray | None, x: Tensor, statistics: Tensor

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -15,8 +15,31 @@ from thinwire.errors import InputError
 from thinwire.objectives.flat import require_usable
 from thinwire.objectives.models import Loss
 from thinwire.objectives.shards import Shards, is_flat_pair
+from thinwire.objectives.tally import known_metric
 
 Metric = Callable[[Any, Any], Tensor | float]
+
+
+class Point(nn.Module):
+    """The model of a problem that has only functions."""
+
+    def __init__(self, start: Tensor) -> None:
+        super().__init__()
+        self.x = nn.Parameter(start.detach().clone())
+
+    def forward(self) -> Tensor:
+        return self.x
+
+
+@dataclass(frozen=True)
+class Functions:
+    """The loss of such a problem. An agent's one row has the place of its function as the target."""
+
+    functions: Sequence[Callable[[Tensor], Tensor]]
+    noise: float
+
+    def __call__(self, x: Tensor, place: Tensor) -> Tensor:
+        return self.functions[int(place)](x)
 
 
 @dataclass(frozen=True)
@@ -30,10 +53,18 @@ class Task:
     test: Shards | None
     shared_test: bool
     dtype: torch.dtype
+    _: KW_ONLY
     l2: float = 0.0
     nonconvex: float = 0.0
     weighting: str = "equal"
     metrics: Mapping[str, Metric] = field(default_factory=dict)
+    named_metrics: Mapping[str, str] = field(default_factory=dict)
+    """The built-in ones, by column."""
+    positive: int = 1
+    """The class that precision and recall are about, if there are two."""
+    optimum: Tensor | Literal["solve"] | None = None
+    is_convex: bool = False
+    """Whether it is a built-in model with a convex loss."""
     link: int | None = None
     """The closed form, if the module is a built-in linear model."""
     schema: Schema | None = None
@@ -55,8 +86,12 @@ class Problem:
         l2: adds `l2 / 2 * |x|²`.
         nonconvex: adds `nonconvex * sum(x² / (1 + x²))`.
         weighting: `"size"` weighs each agent's loss by its number of rows.
-        metrics: columns of your own. Each `metric(output, targets)` is a mean over a batch, like the loss, and fills
-            the columns `NAME` and `test_NAME`.
+        metrics: names, such as `["auc", "f1"]`, which fill the columns `NAME` and `test_NAME`. Or a dict from columns
+            to names and to your own functions. Each `metric(output, targets)` is a mean over a batch, like the loss.
+        class_weight: `"balanced"`, or a list or dict with a weight for each class.
+        collate: makes `(inputs, targets)` of a list of a `Dataset`'s items, as a `DataLoader`'s `collate_fn` does.
+        optimum: the point at which `f` is least, or a module with those weights, or for a convex built-in model
+            `"solve"`. It gives the columns `optimality_gap` and `distance`.
     """
 
     model: nn.Module | str
@@ -68,7 +103,28 @@ class Problem:
     l2: float = 0.0
     nonconvex: float = 0.0
     weighting: Literal["equal", "size"] = "equal"
-    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    metrics: Mapping[str, Metric | str] | Sequence[str] = field(default_factory=dict)
+    class_weight: Literal["balanced"] | Mapping[Any, float] | Sequence[float] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    optimum: Any = field(default=None, repr=False)
+
+    @classmethod
+    def from_functions(
+        cls, functions: Sequence[Callable[[Tensor], Tensor]], start: Any, *, noise: float = 0.0, optimum: Any = None
+    ) -> Self:
+        """A problem without data, in which `functions[i](x)` is `f_i`, written in PyTorch.
+
+        Args:
+            start: the first point. It sets the shape of `x`, and its type.
+            noise: the standard deviation of what one sample adds to each coordinate of a gradient.
+            optimum: the point at which `f` is least, or if you know `f` to be convex, `"solve"`.
+        """
+        if not isinstance(functions, Sequence) or not all(map(callable, functions)):
+            raise InputError("functions must be a list with a function of the point for each agent")
+        if not 0 <= noise < math.inf:
+            raise InputError(f"noise must not be negative, and is {noise}")
+        shards = [(torch.zeros(1, 1), torch.tensor([place])) for place in range(len(functions))]
+        return cls(Point(as_point(start, "start")), Functions(tuple(functions), float(noise)), shards, optimum=optimum)
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module | str):
@@ -96,6 +152,28 @@ class Problem:
             raise InputError(f"l2 and nonconvex must not be negative, and are {self.l2} and {self.nonconvex}")
         if self.weighting not in ("equal", "size"):
             raise InputError(f'weighting must be "equal" or "size", not {self.weighting!r}')
+        if self.collate and isinstance(self.model, str):
+            raise InputError("collate is for a module of your own, as a built-in model takes rows of one size")
+        object.__setattr__(self, "metrics", metrics_by_column(self.metrics))
+
+
+def metrics_by_column(given: Mapping[str, Metric | str] | Sequence[str]) -> dict[str, Any]:
+    if isinstance(given, Mapping):
+        return {column: known_metric(metric) if isinstance(metric, str) else metric for column, metric in given.items()}
+    names = [given] if isinstance(given, str) else given
+    if not all(isinstance(name, str) for name in names):
+        raise InputError('a list of metrics holds names. Give functions in a dict, as {"auc": "auc", "mine": mine}')
+    return {name: name for name in map(known_metric, names)}
+
+
+def as_point(given: Any, key: str) -> Tensor:
+    try:
+        point = given.detach() if isinstance(given, Tensor) else torch.tensor(np.asarray(given))
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"{key} must be a tensor or an array of numbers, not {given!r}") from None
+    if not point.isfinite().all():
+        raise InputError(f"{key} holds NaN or an infinite value")
+    return point if point.is_floating_point() else point.double()
 
 
 def count_agents(problem: Problem) -> int:

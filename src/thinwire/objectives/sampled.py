@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from thinwire.errors import InputError
 from thinwire.kernels import random
+from thinwire.objectives.answers import Answers
 from thinwire.objectives.diagnosis import bad_row, naming_bad_rows
 from thinwire.objectives.objective import BatchSize, Objective
 from thinwire.objectives.problem import Task
 from thinwire.objectives.replica import Replica
+from thinwire.objectives.shards import Shards
 from thinwire.objectives.smoothness import GivenSmoothness, Smoothness, estimate_curvature
 
 CURVATURE_ROWS = 512
@@ -115,6 +118,10 @@ class SampledObjective(Objective):
     @abstractmethod
     def scores(self, x: Tensor, statistics: Tensor, *, test: bool = False, gradient: bool = False) -> Scores:
         """Evaluate one model on every local shard, or each agent's own model on its own shard."""
+
+    def outcomes(self, x: Tensor, statistics: Tensor, shards: Shards) -> Iterator[tuple[int, Answers | Tensor]]:
+        """One model's answers, or a regression's errors, with their shard's place. A shard may come in parts."""
+        return iter(())
 
     def full_gradient(self, x: Tensor, statistics: Tensor) -> Tensor:
         """The sum of the local agents' `∇f_i` at one point, on all their data. It counts no samples."""

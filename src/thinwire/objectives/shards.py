@@ -41,6 +41,8 @@ class Shards(ABC):
     first_agent: int | None = 0
     """The number of the first shard's agent, or None for the one test set of all."""
     kind = "data"
+    has_even_rows = True
+    """Whether a row's shape is the same in any batch, so that batches can be stacked and joined."""
 
     def name(self, agent: int, row: int | None = None) -> str:
         owner = "the" if self.first_agent is None else f"agent {self.first_agent + agent}'s"
@@ -142,7 +144,7 @@ class Separate(Shards):
         if shapes != expected:
             raise InputError(
                 f"{self.name(agent, row)} has an input and a target of the shapes {shapes}, but row {first_row} has "
-                f"{expected}. Pad or cut all rows to one size"
+                f"{expected}. Pad or cut all rows to one size, or give the Problem a collate="
             )
         return inputs, targets
 

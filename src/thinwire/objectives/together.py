@@ -43,7 +43,7 @@ class Together:
 
     def path(self, batch_size: int) -> Path | None:
         if batch_size not in self._paths:
-            self._paths[batch_size] = self._choose(batch_size)
+            self._paths[batch_size] = self._choose(batch_size) if self._shards.has_even_rows else None
         return self._paths[batch_size]
 
     def run(self, t: int, rows: np.ndarray, x: Tensor, result: Tensor, statistics: Tensor) -> bool:

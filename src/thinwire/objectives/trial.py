@@ -81,7 +81,7 @@ def _try_with(count: int, replica: Replica, shards: Shards, originals: Sequence[
         )
     keeps_statistics = bool(replica.buffers.sizes) and bool((replica.statistics() != replica.start_statistics).any())
     with replica.evaluating():
-        separable = agreement.splits_alike(replica, batch(rows, others, others[::-1]), count)
+        separable = shards.has_even_rows and agreement.splits_alike(replica, batch(rows, others, others[::-1]), count)
     in_training = separable and not keeps_statistics and agreement.keeps_rows_apart(replica, mixed, doubled, count)
     replica.install(replica.start, replica.start_statistics)
     return Traits(Cost.through(count, *whole), Cost.through(count, *outputs), separable, in_training)

@@ -11,9 +11,11 @@ from torch import Tensor
 from thinwire.data.rows import gather_lists
 from thinwire.exchange.network import Network
 from thinwire.kernels.rows import norms
-from thinwire.objectives.sampled import SampledObjective, Scores
+from thinwire.objectives.sampled import Scores
+from thinwire.training import optimum
+from thinwire.training.assessment import pooling, tally_of
 from thinwire.training.replicas import mean_buffers
-from thinwire.transport.collectives import Collectives
+from thinwire.training.stage import Stage
 
 Metrics = dict[str, Any]
 ACCURACIES = ("accuracy", "test_accuracy")
@@ -22,10 +24,9 @@ ACCURACIES = ("accuracy", "test_accuracy")
 class Evaluator:
     """All is over the agents that are present: their points, and their data."""
 
-    def __init__(self, objective: SampledObjective, network: Network, team: Collectives, agents: int) -> None:
-        """`team` holds the `agents` that are reported together."""
-        self._objective, self._network, self._team, self._task = objective, network, team, objective.task
-        self._agents = agents
+    def __init__(self, stage: Stage, network: Network) -> None:
+        self._objective, self._network, self._team, self._task = stage.objective, network, stage.reporters, stage.task
+        self._agents, self._optimum = stage.reported_agents, stage.optimum
 
     @property
     def agents(self) -> int:
@@ -48,7 +49,7 @@ class Evaluator:
         points = x.expand(len(self._objective.local), -1)
         if mean_model:
             mean, buffers = self.mean_model(x)
-            metrics = self.at(mean, buffers, train=True, test=True, gradient=True)
+            metrics = self.at(mean, buffers)
             if x.dim() == 2:
                 metrics["consensus_gap"] = self._sums({"": self._present(norms(x - mean, 2)).sum().item()})[""]
         if x.dim() == 1 and not self._objective.buffers.sizes and mean_model:  # every agent holds the mean model
@@ -80,10 +81,29 @@ class Evaluator:
             return self._worst(points, [name]).get(column)
         if column.startswith(("local_", "consensus_")):
             return self.evaluate(x, column == "consensus_gap", ()).get(column)
-        return self.at(*self.mean_model(x), train=train, test=not train, gradient=gradient).get(column)
+        if column in optimum.COLUMNS and self._optimum:
+            return self._from_optimum(*self.mean_model(x)).get(column)
+        if column.removeprefix("test_") in self._task.named_metrics:
+            return self._named(*self.mean_model(x), test=not train).get(column)
+        return self._means(*self.mean_model(x), train=train, test=not train, gradient=gradient).get(column)
 
-    def at(self, x: Tensor, buffers: Tensor, *, train: bool, test: bool, gradient: bool) -> Metrics:
+    def at(self, x: Tensor, buffers: Tensor) -> Metrics:
         """One model on everyone's data."""
+        means = self._means(x, buffers, train=True, test=True, gradient=True)
+        return means | self._named(x, buffers, False) | self._named(x, buffers, True) | self._from_optimum(x, buffers)
+
+    def _named(self, x: Tensor, buffers: Tensor, test: bool) -> Metrics:
+        names = {"test_" * test + column: name for column, name in self._task.named_metrics.items()}
+        if not names or (test and not self._task.test):
+            return {}
+        tally = tally_of(self._objective, x, buffers, test, self._team)
+        return tally.metrics(names, self._task.positive, pooling(self._team))
+
+    def _from_optimum(self, x: Tensor, buffers: Tensor) -> Metrics:
+        """While an agent is away the others minimise another `f`."""
+        return self._optimum.measure(x, buffers) if self._optimum and self.agents == self._agents else {}
+
+    def _means(self, x: Tensor, buffers: Tensor, *, train: bool, test: bool, gradient: bool) -> Metrics:
         objective, task, sums, metrics = self._objective, self._task, {}, {}
         if train:
             scores = objective.scores(x, buffers, gradient=gradient)
@@ -115,7 +135,7 @@ class Evaluator:
 
     def _worst(self, points: Tensor, names: list[str]) -> Metrics:
         train, test, gradient = names != ["test_accuracy"], "test_accuracy" in names, "grad_norm" in names
-        each = [self.at(*model, train=train, test=test, gradient=gradient) for model in self._every_model(points)]
+        each = [self._means(*model, train=train, test=test, gradient=gradient) for model in self._every_model(points)]
         return {
             f"worst_{name}": float((np.min if "accuracy" in name else np.max)([metrics[name] for metrics in each]))
             for name in names

@@ -2,11 +2,10 @@
 
 import json
 import logging
-import signal
-import threading
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,16 +27,13 @@ from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings, defaults_of, require_agreement
 from thinwire.training.stage import Stage
 from thinwire.training.state import Flat
-from thinwire.training.summary import describe_method, describe_stage, fingerprint
+from thinwire.training.stopping import Callback, StoppedError, Stopping
+from thinwire.training.summary import describe_method, describe_run, describe_stage, fingerprint
 from thinwire.transport.collectives import Collectives
 
 log = logging.getLogger("thinwire")
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
-
-
-class StoppedError(RunError):
-    """A signal asked the job to stop, and it has saved."""
 
 
 @dataclass
@@ -56,11 +52,15 @@ class Job:
     resume: bool = False
     overwrite: bool = False
     display: Display = field(default_factory=Display)
+    base: Path | None = None
+    """The folder at which the paths in `described` start."""
+    callback: Callback | None = None
+    on_end: Callable[[Run], None] = lambda run: None
 
     def __post_init__(self) -> None:
         self.rows: list[Metrics] = []
         self.summary: dict[str, Any] = {}
-        self._notes, self._stop_wanted = Notes(self.team.leads), False
+        self._notes, self._stopping = Notes(self.team.leads), Stopping(self.settings.stop_at, self.callback, self.team)
         labels = [method.label or method.name for method in self.methods]
         for label in labels:
             if labels.count(label) > 1:
@@ -91,7 +91,8 @@ class Job:
         try:
             for seed in self.settings.seeds:
                 stage = self.stage(seed, self._setting_up())
-                self.columns = _columns(stage)
+                self.columns = outputs.columns_of(stage.task)
+                self._stopping.require_measured(self.columns, stage)
                 stage.check_data()
                 prepared = self._prepare(stage)
                 if seed == self.settings.seeds[0]:
@@ -99,7 +100,9 @@ class Job:
                 for index, (method, notes) in enumerate(prepared):
                     self._notes.recent = notes
                     run = self._start_run(method, stage)
-                    yield run.label, seed, self._train(run, index)
+                    model = self._train(run, index)
+                    self.on_end(run)
+                    yield run.label, seed, model
                     del run  # before the next one allocates its state
             if self._outputs:
                 self._outputs.flush()
@@ -172,26 +175,31 @@ class Job:
             checkpoints = Checkpoints(self.out / "checkpoints" / name, run.stage.reported_agents, origin, self.team)
         if checkpoints and self.resume:
             self._restore(run, checkpoints)
-        with self._stopping_on_signals(), self.display.showing(run):
+        with self._stopping.on_signals(can_save=bool(self.out)), self.display.showing(run):
             stopped = self._loop(run, checkpoints)
         self.rows += [dict.fromkeys(self.columns) | row for row in run.rows]
-        model = None if stopped or run.divergence else run.model()
-        if stopped:
-            self._record(run, "stopped")
-            raise StoppedError(f"stopped and saved at step {run.step} of {run.label!r}. Continue with --resume")
-        if model is None:
+        if run.divergence:
             self._record(run, "diverged", message=run.divergence)
             log.warning("%s: %s", run.label, run.divergence)
-        elif self.out:
-            self._write_model(model_name(name), model, run.stage)
-            self._record(run, "finished", model=model_name(name))
-        else:
-            self._record(run, "finished")
+            return None
+        model = run.model()
+        file = self._write_model(name, model, run.stage)
+        if stopped:
+            self._record(run, "stopped", model=file)
+            saved = "and saved at step {} of {!r}. Continue with --resume" if self.out else "at step {} of {!r}"
+            raise StoppedError("stopped " + saved.format(run.step, run.label))
+        self._stopping.warn_if_never_measured(run.rows)
+        self._record(run, "finished", model=file, message=run.early_end, assessment=run.assessment())
         return model
 
-    def _write_model(self, name: str, model: nn.Module, stage: Stage) -> None:
+    def _write_model(self, run: str, model: nn.Module, stage: Stage) -> str | None:
+        """Returns its place in the folder."""
         if self._outputs:
-            self._outputs.write_model(name, model, stage.task.schema.to_json() if stage.task.schema else None)
+            recipe = {key: self._given[key] for key in ("model", "data")}
+            if self.base:
+                recipe["folder"] = os.path.relpath(self.base.resolve(), self._outputs.folder.path.resolve() / "models")
+            self._outputs.write_model(model_name(run), model, stage.task.schema, recipe)
+        return model_name(run) if self.out else None
 
     def _restore(self, run: Run, checkpoints: Checkpoints) -> None:
         saved = self._load(run, checkpoints)
@@ -211,26 +219,31 @@ class Job:
         timed = checkpoints is not None and every is None
 
         def wishes() -> tuple[bool, bool]:
-            return self._stop_wanted, timed and time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
+            return self._stopping.is_wanted, timed and time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
 
         if run.rows and run.rows[-1]["step"] == run.step:
             run.judge()
+            self._consider_ending(run, is_new=False)
         elif run.evaluation_is_due:
             run.evaluate()
+            self._consider_ending(run)
         if self._outputs:
             self._outputs.begin(run.label, run.stage.seed, run.rows)
         self._record(run, "running")
         self.display.update(run)
+        if checkpoints and run.early_end and not run.step:
+            checkpoints.save(run.snapshot())
         while not run.is_over:
             stop, save = run.advance(wishes, every)
             if run.evaluation_is_due and not run.divergence:
                 row = run.evaluate()
+                self._consider_ending(run)
                 if self._outputs:
                     self._outputs.add(row)
             if self._outputs:
                 self._outputs.keep_up()
             self.display.update(run)
-            due = run.step == run.steps or (every and run.step % every == 0)
+            due = run.is_over or (every and run.step % every == 0)
             if checkpoints and not run.divergence and (stop or save or due):
                 checkpoints.save(run.snapshot())
                 saved_at = time.monotonic()
@@ -238,15 +251,18 @@ class Job:
                 return True
         return False
 
+    def _consider_ending(self, run: Run, is_new: bool = True) -> None:
+        row = dict.fromkeys(self.columns) | run.rows[-1]
+        asked = self._stopping.ask_callback(row) if is_new else None
+        if (reason := self._stopping.reached(row) or asked) and not run.is_over:
+            self._end_early(run, reason)
+
+    def _end_early(self, run: Run, reason: str) -> None:
+        run.end_early(reason)
+
     def _record(self, run: Run, status: str, **more: Any) -> None:
-        record = {"seed": run.stage.seed, "status": status, "steps": run.step, "notes": self._notes.recent, **more}
-        record["evaluation_bytes_per_agent"] = run.counts()["evaluation_bytes"] / run.stage.reported_agents
-        if self._automatic:
-            record["automatic"] = self._automatic
-        if run.step_size:
-            record |= {"step_det_root": float(run.step_size.det_root), "step_rule": run.step_size.facts}
-        if run.output_step is not None:
-            record["output_step"] = run.output_step
+        record = describe_run(run, self._automatic) | {"status": status, "notes": self._notes.recent}
+        record |= {key: value for key, value in more.items() if value}
         entry = self.summary["methods"][run.label]
         by_seed = {other["seed"]: other for other in entry["runs"]} | {run.stage.seed: record}
         entry["runs"] = list(by_seed.values())
@@ -256,28 +272,3 @@ class Job:
     def _take_notes(self) -> list[str]:
         notes, self._notes.recent = self._notes.recent, []
         return notes
-
-    @contextmanager
-    def _stopping_on_signals(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM ask for a checkpoint and a stop. A second Ctrl-C stops at once."""
-
-        def ask_to_stop(number: int, frame: object) -> None:
-            self._stop_wanted = True
-            if number == signal.SIGINT:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
-
-        can_save = self.out and threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGINT, signal.SIGTERM) if can_save}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-
-def _columns(stage: Stage) -> list[str]:
-    columns = [*outputs.COLUMNS, *(prefix + name for name in stage.task.metrics for prefix in ("", "test_"))]
-    for name in columns:
-        if columns.count(name) > 1 or name != name.strip():
-            raise InputError(f"a metric cannot be called {name!r}, as that column is taken or has spaces around it")
-    return columns

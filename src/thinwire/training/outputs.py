@@ -9,13 +9,17 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from thinwire.data import Schema
 from thinwire.errors import InputError
 from thinwire.folders import Folder
 from thinwire.folders.writing import writing
+from thinwire.objectives.problem import Task
+from thinwire.spreadsheets import as_text, csv_lines
+from thinwire.training import optimum
 from thinwire.training.evaluation import Metrics
-from thinwire.training.files import save_tensors
+from thinwire.training.models import write_model
 
 FORMAT = 1
 COLUMNS = (
@@ -26,6 +30,18 @@ COLUMNS = (
 )
 PROMPT_RUNS = 50
 SECONDS_BEHIND = 10
+
+
+def columns_with(metrics: Iterable[str], has_optimum: bool) -> list[str]:
+    columns = [*COLUMNS, *optimum.COLUMNS * has_optimum, *(side + name for name in metrics for side in ("", "test_"))]
+    for name in columns:
+        if columns.count(name) > 1 or name != name.strip():
+            raise InputError(f"a metric cannot be called {name!r}, as that column is taken or has spaces around it")
+    return columns
+
+
+def columns_of(task: Task) -> list[str]:
+    return columns_with([*task.named_metrics, *task.metrics], task.optimum is not None)
 
 
 class Outputs:
@@ -60,11 +76,9 @@ class Outputs:
             write_summary(self.folder, self._summary)
             self._changes, self._written_at = 0, time.monotonic()
 
-    def write_model(self, name: str, module: nn.Module, schema: dict[str, Any] | None) -> None:
-        tensors = {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}
-        metadata = {"format": "pt", "thinwire_format": str(FORMAT), "schema": json.dumps(schema)}
+    def write_model(self, name: str, module: nn.Module, schema: Schema | None, recipe: dict[str, Any]) -> None:
         with self.folder.replacing(name) as partial:
-            save_tensors(partial, tensors, metadata)
+            write_model(partial, module, schema, recipe)
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:
@@ -112,14 +126,3 @@ class MetricsFile:
             body = (line for lines in self._lines.values() for line in lines)
             self._folder.write("metrics.csv", b"".join([csv_lines([map(as_text, self._columns)]), *body]))
             self._is_current = True
-
-
-def csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
-    text = io.StringIO(newline="")
-    csv.writer(text).writerows(rows)
-    return text.getvalue().encode()
-
-
-def as_text(label: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from taking a label for a formula."""
-    return "'" + label if label.startswith(tuple("=+-@'\t\r")) else label

@@ -12,6 +12,7 @@ from thinwire.kernels import random
 from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for, step_setting, value_for
 from thinwire.stepsizes.step_size import StepSize
+from thinwire.training.assessment import assess
 from thinwire.training.evaluation import Evaluator, Metrics
 from thinwire.training.explosions import explosion
 from thinwire.training.stage import Stage
@@ -30,12 +31,14 @@ class Run:
         self.method, self.stage, self.settings, self.team = method, stage, stage.settings, stage.reporters
         self.label, self.steps = method.label or method.name, method.steps or stage.settings.steps
         self.objective, self.network = stage.objective, stage.network()
-        self.evaluator = Evaluator(self.objective, self.network, self.team, stage.reported_agents)
+        self.evaluator = Evaluator(stage, self.network)
         self.stopwatch, self._is_alone = Stopwatch(self.objective.device), self.network.team.size == 1
         self.evaluation_bytes, self._gradient_sum = 0, 0.0
         self._check_every = CHECK_EVERY if self._is_alone else 5
         self.rows: list[Metrics] = []
         self.divergence: str | None = None
+        self.early_end: str | None = None
+        """Why it is over before its last step, though all is well."""
         self.objective.restart(method.batch_size)
         with self.stopwatch.running():
             self.stepper = Stepper(method, self.objective, self.network, stage.start())
@@ -67,7 +70,7 @@ class Run:
 
     @property
     def is_over(self) -> bool:
-        return self.step >= self.steps or self.divergence is not None
+        return self.step >= self.steps or self.divergence is not None or self.early_end is not None
 
     @property
     def evaluation_is_due(self) -> bool:
@@ -101,6 +104,13 @@ class Run:
         return self.rows[-1]
 
     @torch.no_grad()
+    def end_early(self, reason: str) -> None:
+        """At an evaluation, whose row becomes the last, and so is to have the mean model's columns."""
+        self.early_end = reason
+        if not self.settings.mean_model:
+            self.rows[-1].update(self._measured(with_mean=True))
+
+    @torch.no_grad()
     def measure(self, column: str) -> Metrics:
         """The costs so far with one metric, for a search."""
         row = self._costs()
@@ -118,7 +128,11 @@ class Run:
     @torch.no_grad()
     def model(self) -> nn.Module:
         """A new module with the run's output: the mean model, in eval mode."""
-        return self.objective.replica.model_at(*(self._output or self.evaluator.mean_model(self.x)))
+        return self.objective.replica.model_at(*self._result())
+
+    @torch.no_grad()
+    def assessment(self) -> dict[str, Any]:
+        return assess(self.objective, *self._result(), self.team, self.stage.reported_agents)
 
     def snapshot(self) -> Flat:
         """All that `restore` needs. Counts are totals, so that another number of processes can go on with them."""
@@ -154,6 +168,12 @@ class Run:
             fault = explosion(self.rows, self.evaluator.agents, self._mean_norm)
         if fault:
             self.divergence = f"{fault}. {remedy(self.method)}"
+
+    def _result(self) -> tuple[Tensor, Tensor]:
+        """Before the last step, the one that `output` has drawn may be yet to come."""
+        if self._output and self.step == self.steps:
+            return self._output[0], self._output[1]
+        return self.evaluator.mean_model(self.x)
 
     def _measured(self, with_mean: bool) -> Metrics:
         return self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)

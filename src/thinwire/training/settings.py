@@ -9,6 +9,7 @@ from pydantic_core import to_jsonable_python
 from thinwire.differences import by_place, differences, short
 from thinwire.errors import InputError, unknown
 from thinwire.methods.base import Count
+from thinwire.report import Target
 from thinwire.settings import Settings
 from thinwire.transport.collectives import Collectives
 
@@ -31,6 +32,7 @@ class RunSettings(Settings):
     worst_agent: tuple[str, ...] = ()
     mean_model: bool = True
     average_gradient: bool = False
+    stop_at: str | None = None
     output: Literal["last", "random"] = "last"
     timeout: Timeout = 300.0
 
@@ -53,6 +55,11 @@ class RunSettings(Settings):
         if len(set(seeds)) < len(seeds):
             raise InputError(f"a seed comes twice in {list(seeds)}")
         return seeds
+
+    @field_validator("stop_at")
+    @classmethod
+    def _readable_target(cls, text: str | None) -> str | None:
+        return text and str(Target.parse(text))
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -96,7 +103,7 @@ def require_unchanged(
 
     `kept` has, by dotted key, the values of settings that `given` leaves open. To have had those is no change.
     """
-    free = ("steps", "checkpoint_every", "device", "timeout", "title", "report")
+    free = ("steps", "checkpoint_every", "device", "timeout", "title", "report", "stop_at", "sweep")
     given = given | {"method": by_place(given["method"])}
     if isinstance(saved["method"], dict):  # a checkpoint has only its own method, under its place
         given["method"] = {place: given["method"].get(place) for place in saved["method"]}

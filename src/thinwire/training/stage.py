@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -19,11 +20,15 @@ from thinwire.graphs.timetable import Timetable
 from thinwire.memory import require_memory
 from thinwire.methods.base import Method
 from thinwire.methods.roles import value_for
+from thinwire.objectives.functions import FunctionObjective
 from thinwire.objectives.linear import LinearObjective
 from thinwire.objectives.module import ModuleObjective
 from thinwire.objectives.placing import place
-from thinwire.objectives.problem import Task
+from thinwire.objectives.problem import Functions, Task
+from thinwire.objectives.sampled import SampledObjective
 from thinwire.objectives.shards import Pool
+from thinwire.training.assessment import tally_of
+from thinwire.training.optimum import Optimum
 from thinwire.training.replicas import start_alike
 from thinwire.training.settings import RunSettings
 from thinwire.training.stepper import Stepper
@@ -55,10 +60,7 @@ class Stage:
                 raise InputError(f"the graph has {graph.agents} agents, but the data is shared among {task.agents}")
             self.timetable = _timetable(conditions, graph, seed)
             local, sizes = team.place(task.agents).local, gather_lists(team.gather, task.train.sizes.tolist())
-            # Pixels stay bytes, which the closed forms cannot read.
-            closed = task.link is not None and isinstance(task.train, Pool) and not task.train.pixel_scale
-            kind = LinearObjective if closed else ModuleObjective
-            self.objective = kind(task, local, sizes, seed, device, settings.sampling == "cyclic")
+            self.objective = _objective_for(task)(task, local, sizes, seed, device, settings.sampling == "cyclic")
             ours = self.objective.buffers.tensors.keys()
             for name in (name for theirs in team.gather(list(ours)) for name in ours ^ theirs):
                 raise InputError(f"only some agents change the buffer {name!r}. Register it with persistent=True")
@@ -67,6 +69,16 @@ class Stage:
         """Refuse rows that the model cannot take. It costs a pass over the data."""
         with self.team.barrier():
             self.objective.check_data()
+            if names := self.task.named_metrics.values():
+                start = self.objective.replica.start, self.objective.replica.start_statistics
+                tally_of(self.objective, *start, test=False, team=self.team).require(names)
+        _ = self.optimum
+
+    @cached_property
+    def optimum(self) -> Optimum | None:
+        if self.task.optimum is not None and not self.reports_all:
+            raise InputError("optimum needs the loss on all sites' data, and a site measures on its own. Remove it")
+        return None if self.task.optimum is None else Optimum(self.objective, self.reporters)
 
     def start(self) -> Tensor:
         """The starting point, once for each local agent."""
@@ -139,6 +151,14 @@ class Stage:
 
 
 _REMEDY = "Use fewer agents, a smaller model or batch, or more hosts"
+
+
+def _objective_for(task: Task) -> type[SampledObjective]:
+    if isinstance(task.loss, Functions):
+        return FunctionObjective
+    # Pixels stay bytes, which the closed forms cannot read.
+    is_closed = task.link is not None and isinstance(task.train, Pool) and not task.train.pixel_scale
+    return LinearObjective if is_closed else ModuleObjective
 
 
 def _timetable(conditions: Conditions | None, graph: Graph | None, seed: int) -> Timetable | None:

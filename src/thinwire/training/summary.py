@@ -1,4 +1,4 @@
-"""What `summary.json` says of a job's setting: the data, the graph and the machine."""
+"""What `summary.json` says of a job: the data, the graph, the machine and each run."""
 
 import json
 import os
@@ -18,6 +18,8 @@ from thinwire.graphs.graph import Graph
 from thinwire.graphs.timetable import Timetable
 from thinwire.methods.base import Method
 from thinwire.objectives.shards import Pool
+from thinwire.training.assessment import MOST_SITES
+from thinwire.training.run import Run
 from thinwire.training.stage import Stage
 
 MOST_LINKS = 20_000
@@ -56,14 +58,27 @@ def describe_stage(stage: Stage) -> dict[str, Any]:
         shards = np.split(task.train.targets, task.train.bounds[1:-1])
         ours = [np.bincount(targets, minlength=len(classes)).tolist() for targets in shards]
         counts = gather_lists(stage.team.gather, ours)
+    names = sites if len(sites := (task.schema and task.schema.sites) or ()) == task.agents <= MOST_SITES else None
     data = {"agents": task.agents, "parameters": objective.size, "sizes": objective.all_sizes}
     return {
         "versions": {name: version(name) for name in ("thinwire", "torch", "numpy", "scipy", "numba")},
         "hardware": hardware(objective.device),
         "processes": stage.team.size,
-        "data": data | {"classes": classes, "class_counts": counts},
+        "data": data | {"classes": classes, "class_counts": counts} | ({"sites": names} if names else {}),
         "network": stage.graph and _describe_graph(stage.graph) | _describe_events(stage.timetable),
     }
+
+
+def describe_run(run: Run, automatic: dict[str, Any]) -> dict[str, Any]:
+    record: dict[str, Any] = {"seed": run.stage.seed, "steps": run.step}
+    record["evaluation_bytes_per_agent"] = run.counts()["evaluation_bytes"] / run.stage.reported_agents
+    if automatic:
+        record["automatic"] = automatic
+    if run.step_size:
+        record |= {"step_det_root": float(run.step_size.det_root), "step_rule": run.step_size.facts}
+    if run.output_step is not None and run.step == run.steps:
+        record["output_step"] = run.output_step
+    return record
 
 
 def _describe_graph(graph: Graph) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from thinwire.folders import Folder
 from thinwire.folders.writing import append
 from thinwire.link_events import EVENTS, LinkEvent
-from thinwire.training.outputs import as_text, csv_lines
+from thinwire.spreadsheets import as_text, csv_lines
 
 
 class EventsFile:

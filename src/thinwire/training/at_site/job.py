@@ -8,7 +8,6 @@ from torch import nn
 
 from thinwire.errors import InputError
 from thinwire.folders import Folder
-from thinwire.folders.layout import model_name
 from thinwire.graphs.conditions import Conditions
 from thinwire.link_events import EVENTS
 from thinwire.methods.base import Method
@@ -44,6 +43,8 @@ class SiteJob(Job):
             raise InputError(f"a site trains one method with one seed, and this asks for {len(self._runs)} runs")
         if self.settings.output != "last":
             raise InputError('a site may miss the step that output = "random" draws. Remove that')
+        if self.settings.stop_at:
+            raise InputError("a site measures on its own data, so sites would not agree on stop_at. Remove it")
         self._events = EventsFile()
 
     @property
@@ -75,7 +76,11 @@ class SiteJob(Job):
 
     def _start_run(self, method: Method, stage: Stage) -> Run:
         assert isinstance(stage, SiteStage)
-        return SiteRun(method, stage, lambda: self._stop_wanted)
+        return SiteRun(method, stage, lambda: self._stopping.is_wanted)
+
+    def _end_early(self, run: Run, reason: str) -> None:
+        """The others go on, so there is no mean model to end with."""
+        self._stopping.is_wanted = True
 
     def _load(self, run: Run, checkpoints: Checkpoints) -> Flat | None:
         assert isinstance(run, SiteRun)
@@ -88,7 +93,7 @@ class SiteJob(Job):
         except LostError as error:
             if checkpoints and self._outputs and (snapshot := run.last_whole_snapshot()):
                 checkpoints.save(snapshot, keep_all=True)  # a site that was lost may have only an older one
-                self._write_model(name := model_name(self._runs[0]), run.model(), run.stage)
+                name = self._write_model(self._runs[0], run.model(), run.stage)
                 error.args = (f"{error}. Step {snapshot['step']} is saved, and our own model. {WHAT_NEXT}",)
                 self._record(run, "stopped", message=str(error), model=name)
             else:

@@ -57,9 +57,7 @@ class SiteRun(Run):
         """Our own model on our own data, and at the end the mean model."""
         metrics = super()._measured(with_mean)
         metrics.pop("consensus_gap", None)
-        return metrics | (
-            self.evaluator.at(*self._output, train=True, test=True, gradient=True) if self._output else {}
-        )
+        return metrics | (self.evaluator.at(*self._output) if self._output else {})
 
     def _steps_until(self, stop: int, wishes: Any) -> None:
         with self.stopwatch.running():

@@ -1,4 +1,4 @@
-"""Accuracy, where the loss shows what a right answer is."""
+"""What a classifier answers, where the loss shows how to read its outputs."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from thinwire.objectives.models import Loss
+from thinwire.objectives.models import Loss, WeightedLoss
 
 THRESHOLDS: dict[Callable[..., Tensor], float] = {F.binary_cross_entropy_with_logits: 0.0, F.binary_cross_entropy: 0.5}
 
@@ -40,24 +40,63 @@ class WatchedLoss(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def right_answers(loss: Loss, output: Any, targets: Any, calls: list[Call]) -> Tensor | None:
-    """For each label that counts, whether the model has it right. None if that has no known meaning."""
+class Answers(NamedTuple):
+    scores: Tensor
+    """One for each class, along axis 1. With a `threshold` one for each label, which above it stands for class 1."""
+    labels: Tensor
+    counted: Tensor
+    threshold: float | None = None
+
+    @property
+    def classes(self) -> int:
+        return self.scores.shape[1] if self.threshold is None else 2
+
+    def predicted(self) -> Tensor:
+        """The class that the model names, for each label that counts."""
+        return (self.scores.argmax(1) if self.threshold is None else self.scores > self.threshold)[self.counted].long()
+
+    def actual(self) -> Tensor:
+        return (self.labels if self.threshold is None else self.labels > 0.5)[self.counted].long()
+
+    def ranking(self) -> Tensor:
+        """`[labels, classes]`, rising with each class's probability. Of two classes, only the second has a column."""
+        if self.threshold is not None:
+            return self.scores[self.counted].double()[:, None]
+        scores = self.scores.movedim(1, -1)[self.counted].double()
+        return scores[:, 1:] - scores[:, :1] if self.classes == 2 else scores.log_softmax(1)
+
+    def probabilities(self) -> Tensor:
+        if self.threshold is None:
+            return self.scores.movedim(1, -1)[self.counted].double().softmax(1)
+        score = self.ranking()
+        return torch.hstack([1 - score, score]) if self.threshold else torch.hstack([-score, score]).sigmoid()
+
+    def of_rows(self, rows: slice) -> "Answers":
+        return Answers(self.scores[rows], self.labels[rows], self.counted[rows], self.threshold)
+
+
+def read_answers(loss: Loss, output: Any, targets: Any, calls: list[Call] | None = None) -> Answers | None:
+    """None if a right answer has no known meaning. `calls` are those of the loss on this output, if it has run."""
+    loss = loss.plain if isinstance(loss, WeightedLoss) else loss
+    if calls is None:
+        with WatchedLoss() as watched:
+            loss(output, targets)
+        calls = watched.calls
     call = calls[0] if len(calls) == 1 else None
     if call and call.may_be_masked and not (isinstance(targets, Tensor) and targets.numel() == len(targets)):
         return None  # the loss may go on to mask some, in a way of its own
     if call and call.threshold is None and call.scores.dim() > 1:
-        return (call.scores.argmax(1) == call.labels)[call.labels != call.ignored]
+        return Answers(call.scores, call.labels, call.labels != call.ignored)
     scores = getattr(output, "logits", output)
     are_labels = isinstance(scores, Tensor) and isinstance(targets, Tensor) and not targets.is_floating_point()
     if are_labels and scores.dim() == 2 and scores.shape[1] > 1 and targets.shape == scores.shape[:1]:
         counts = (targets >= 0) & (targets < scores.shape[1]) & (targets != (calls[0].ignored if calls else -100))
         if not counts.any() or scores is not output or _rewards_the_label(loss, scores[counts], targets[counts]):
-            return (scores.argmax(1) == targets)[counts]
+            return Answers(scores, targets, counts)
     elif call and call.threshold is not None:
-        return ((call.scores > call.threshold) == (call.labels > 0.5))[call.labels >= 0]
-    elif are_labels and scores.numel() == targets.numel():
-        threshold = _even_point(loss, scores, targets)
-        return None if threshold is None else (scores.reshape(targets.shape) > threshold) == (targets > 0)
+        return Answers(call.scores, call.labels, call.labels >= 0, call.threshold)
+    elif are_labels and scores.numel() == targets.numel() and (point := _even_point(loss, scores, targets)) is not None:
+        return Answers(scores.reshape(targets.shape), targets, torch.ones_like(targets, dtype=torch.bool), point)
     return None
 
 

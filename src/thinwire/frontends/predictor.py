@@ -1,0 +1,135 @@
+"""`thinwire.load`: a trained model, ready for new rows."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from thinwire.data import DataSettings
+from thinwire.errors import InputError, unknown
+from thinwire.objectives.answers import read_answers
+from thinwire.objectives.building import build_model
+from thinwire.plugins import is_plugin
+from thinwire.settings import explain
+from thinwire.training.models import SavedModel
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+READING_KEYS = ("columns", "decimal", "encoding", "missing")
+MOST_ROWS, MOST_NUMBERS = 1024, 1 << 22  # in one batch
+
+
+def load(run: str | os.PathLike[str]) -> "Predictor":
+    """The first model in a results folder, or a file in its `models/`.
+
+    A model that came from `FILE.py:FUNCTION` imports that file again, so load only what you trust.
+    """
+    return Predictor(SavedModel.read(Path(run).expanduser()))
+
+
+class Predictor:
+    model: nn.Module
+    """In eval mode. It takes inputs that are already encoded and scaled."""
+    classes: tuple[Any, ...] | None
+    """Their names, as numbers if all are. None for regression."""
+
+    def __init__(self, saved: SavedModel) -> None:
+        if saved.schema is None:
+            raise InputError(
+                f"{saved.path} holds the weights of a module that a script made, which only that script can build. "
+                "There, use module.load_state_dict(safetensors.torch.load_file(path))"
+            )
+        if "model" not in saved.recipe:
+            raise InputError(f"{saved.path} needs the summary.json of its run. Keep it in the models/ beside that")
+        name, loss = saved.recipe["model"]["name"], saved.recipe["model"].get("loss")
+        self.model, built = build_model(name, loss, _folder_of_code(saved, name, loss), saved.schema, seed=0)
+        is_double = any(tensor.dtype == torch.float64 for tensor in saved.tensors.values())
+        saved.load_into((self.model.double() if is_double else self.model).eval())
+        self._schema, self._loss, self._data = saved.schema, built.loss, saved.recipe.get("data") or {}
+        self._dtype = torch.float64 if is_double else torch.float32
+        self.classes = saved.schema.classes and _as_numbers(saved.schema.classes)
+
+    def predict(self, rows: Any, **reading: Any) -> "pd.DataFrame":
+        """For each row, the `prediction`, and for each class the `probability_CLASS`.
+
+        Args:
+            rows: a file's path, a DataFrame, or for a model that was not trained on a table, an array.
+            reading: `columns`, `decimal`, `encoding` and `missing`, where the run's `[data]` does not suit the rows.
+        """
+        import pandas as pd
+
+        from thinwire.data.new_rows import prepare_rows
+
+        rows = Path(rows).expanduser() if isinstance(rows, str | os.PathLike) else rows
+        rows = rows.detach().cpu() if isinstance(rows, Tensor) else rows
+        inputs, answered = prepare_rows(rows, self._schema, self._settings(reading))
+        names = [f"probability_{name}" for name in self._schema.classes or ()]
+        values = np.full((len(answered), 1 + len(names)), np.nan)
+        values[answered] = np.concatenate([values[:0], *map(self._answer, self._batches(inputs))])
+        for row in np.flatnonzero(answered & ~np.isfinite(values).all(1)):
+            raise InputError(f"the model's output for row {row + 1} is not finite. Look for a huge value in that row")
+        table = pd.DataFrame(values, rows.index if isinstance(rows, pd.DataFrame) else None, ["prediction", *names])
+        if self.classes:
+            places = np.nan_to_num(values[:, 0], nan=-1).astype(int)
+            table["prediction"] = pd.array(self.classes).take(places, allow_fill=True)
+        return table
+
+    def _settings(self, reading: Mapping[str, Any]) -> DataSettings:
+        for key in reading.keys() - set(READING_KEYS):
+            raise unknown("key for reading rows", key, READING_KEYS)
+        saved = {key: self._data[key] for key in READING_KEYS if key in self._data}
+        try:
+            return DataSettings(source="rows", **saved | dict(reading))
+        except ValidationError as error:
+            raise explain(error, DataSettings, "data") from None
+
+    def _batches(self, inputs: Any) -> Iterator[Tensor]:
+        size = max(1, min(MOST_ROWS, MOST_NUMBERS // int(np.prod(inputs.shape[1:]))))
+        for first in range(0, inputs.shape[0], size):
+            rows = inputs[first : first + size]
+            batch = torch.tensor(rows.copy() if isinstance(rows, np.ndarray) else rows.toarray())
+            may_be_tokens = is_plugin(self._data.get("source", "")) and not batch.is_floating_point()
+            batch = batch if may_be_tokens else batch.to(self._dtype)
+            yield batch * scale[0] + scale[1] if (scale := self._schema.pixel_scale) else batch
+
+    @torch.no_grad()
+    def _answer(self, inputs: Tensor) -> np.ndarray:
+        """The number or the class's place, then the probabilities."""
+        try:
+            output = self.model(inputs)
+            if not self.classes:
+                return output.reshape(len(inputs), 1).double().numpy()
+            # The loss shows how to read the outputs, whatever the labels are.
+            answers = read_answers(self._loss, output, torch.zeros(len(inputs), dtype=torch.int64))
+        except Exception as error:
+            raise InputError(f"the model gives no one answer a row. {type(error).__name__}: {error}") from error
+        if answers is None or answers.classes != len(self.classes):
+            raise InputError("the loss does not show how the outputs stand for the classes. Use tw.load(RUN).model")
+        answers = answers._replace(counted=torch.ones_like(answers.counted))
+        return torch.column_stack([answers.predicted(), answers.probabilities()]).numpy()
+
+
+def _folder_of_code(saved: SavedModel, *names: str | None) -> Path:
+    """Where the experiment file was, or else the current one."""
+    files = [name.rpartition(":")[0] for name in names if name and is_plugin(name)]
+    folders = [saved.path.resolve().parent / saved.recipe["folder"]] if "folder" in saved.recipe else []
+    for folder in (*folders, Path()):
+        if all((folder / file).is_file() for file in files):
+            return folder
+    raise InputError(f"{saved.path} is built by {' and '.join(files)}. Run this from the experiment file's folder")
+
+
+def _as_numbers(names: tuple[str, ...]) -> tuple[Any, ...]:
+    """So that predictions compare equal to a column of labels. A code such as 007 stays text."""
+    with suppress(ValueError):
+        numbers = tuple(float(name) if "." in name else int(name) for name in names)
+        if tuple(map(str, numbers)) == names:
+            return numbers
+    return names
