@@ -88,7 +88,7 @@ def test_set_reaches_into_lists(cli, tmp_path):
         ("event.step=1", "as in network.event.0.step"),
         ("event.0.laeve=[1]", "Did you mean 'leave'?"),
         ("link_up=0", "network.link_up must be greater than 0"),
-        ("link_up={sweep=[0.5, 1]}", "Give each value a [[case]]"),
+        ("link_up={sweep=[0.5, 0]}", "network.link_up must be greater than 0"),
     ],
 )
 def test_a_bad_assignment_is_refused(cli, tmp_path, assignment, message):

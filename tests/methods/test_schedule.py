@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from scipy import stats
-from support import make_stage, start_run, timeless
+from support import ROOT, make_stage, start_run, timeless
 
 import thinwire as tw
 from thinwire.testing import check_processes
@@ -82,7 +82,8 @@ def test_draws_survive_a_resume(tmp_path, no_report):
     assert timeless(resumed.metrics) == timeless(tw.run(problem(), Noisy(), "ring", steps=8, eval_every=4).metrics)
 
 
-def test_draws_survive_another_number_of_processes():
+def test_draws_survive_another_number_of_processes(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))  # the processes import this file
     check_processes(Noisy())
 
 

@@ -125,7 +125,7 @@ def test_class_weights_give_scikit_learns_model_with_one_class_at_each_site(weig
     inputs, labels = draw(200, 2)
     shards = one_class_each(inputs, labels)
     problem = tw.Problem("logistic", None, shards, l2=0.1, weighting="size", class_weight=weights)
-    result = tw.run(problem, tw.DSGD(lr=0.5, batch_size="full"), "complete", steps=150, eval_every=150, dtype="float64")
+    result = tw.run(problem, tw.GNSD(lr=0.3, batch_size="full"), "complete", steps=300, eval_every=300, dtype="float64")
     theirs_weights = dict(enumerate(weights)) if isinstance(weights, list) else weights
     fitted = LogisticRegression(C=1 / (0.1 * 200), fit_intercept=False, class_weight=theirs_weights, tol=1e-10)
     assert result.model.weight.detach().numpy() == pytest.approx(fitted.fit(inputs, labels).coef_, abs=1e-5)

@@ -71,7 +71,7 @@ def test_noise_has_the_stated_size_and_the_loss_has_it_too():
 @pytest.mark.parametrize("method", [tw.DoCoM(lr=0.1), tw.CFGD1(), tw.CFGD2(), tw.FedAvg(lr=0.1), tw.DetMARINA()])
 def test_functions_serve_every_family_and_resume(method, tmp_path, no_report):
     problem = quadratics(noise=0.01, optimum=LEAST_AT)
-    tw.run(problem, method, "ring", steps=20, eval_every=20, out=tmp_path)
+    tw.run(problem, method, "ring", steps=40, eval_every=20, out=tmp_path, stop_at="step>=20")
     resumed = tw.run(problem, method, "ring", steps=40, eval_every=20, out=tmp_path, resume=True)
     assert timeless(resumed.metrics) == timeless(tw.run(problem, method, "ring", steps=40, eval_every=20).metrics)
     assert resumed.metrics[-1]["optimality_gap"] < resumed.metrics[0]["optimality_gap"] / 2

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import typer
 
 from thinwire.cli import printing
 from thinwire.cli.place import Place
-from thinwire.cli.training import spread, train
+from thinwire.cli.training import require_room_for_report, spread, train
 from thinwire.errors import InputError
 
 app = typer.Typer(
@@ -83,8 +84,11 @@ def run(
     if site and processes > 1:
         raise InputError("a site is one process. Remove --processes")
     spread(processes)
-    folders = [out / name for name in experiments]
-    finished = train(experiments, out, resume, overwrite, lambda: printing.report_each(folders), place)
+    folders, is_sweep = [out / name for name in experiments], any(each.sweep for each in experiments.values())
+    if is_sweep:
+        require_room_for_report(out)
+    finish = partial(printing.report, folders, out) if is_sweep else partial(printing.report_each, folders)
+    finished = train(experiments, out, resume, overwrite, finish, place)
     raise typer.Exit(0 if finished else 1)
 
 
@@ -177,7 +181,7 @@ def tune(
     assignments = [*(assignments or ()), *([f"report.target={target}"] if target else ())]
     experiment, *others = load_experiments(file, assignments, case or (), lr=0.03).values()
     if others:
-        raise InputError(f"{file} has several cases. Choose the one to tune with --case")
+        raise InputError(f"{file} has several cases. Choose one with --case, or fix what is swept with --set")
     with naming(file):
         table = tune_experiment(experiment, out, seconds, trials, goal, compression, overwrite)
     printing.print_table(table.title, table.header, table.rows)
@@ -229,6 +233,9 @@ def report(
     target: TargetText = None,
     bandwidth: Annotated[str | None, typer.Option(metavar="RATE", help="Of one agent's link, such as 2Mbit.")] = None,
     latency: Annotated[str | None, typer.Option(metavar="TIME", help="One way, such as 25ms.")] = None,
+    best: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Keep each method's best setting by this column, or 'all'.")
+    ] = None,
 ) -> None:
     """Draw one report from one or more runs."""
     from thinwire.report import Link, Target
@@ -242,7 +249,7 @@ def report(
         for run in ([folder] if (folder / "metrics.csv").exists() else cases[folder] or [folder])
     ]
     link = Link.parse(bandwidth, latency) if bandwidth else None
-    printing.report(runs, out or folders[0], Target.parse(target) if target else None, link)
+    printing.report(runs, out or folders[0], Target.parse(target) if target else None, link, best)
 
 
 @app.command("list")

@@ -1,5 +1,6 @@
 """Tables in the terminal. Users' text is never read as markup."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,15 +35,23 @@ def report(
     out: Path,
     target: "Target | None" = None,
     link: "Link | None" = None,
+    best: str | None = None,
     findings: bool = True,
 ) -> None:
     """Write the report, then print its tables and its path."""
-    from thinwire.report import read_results, tables, write_report
+    from thinwire.report import tables, write_report
+    from thinwire.report.cautions import cautions
+    from thinwire.report.reading import read_for_report
     from thinwire.report.tabulate import findings_tables
 
-    page = write_report(folders, out, target, link)
-    results = list(map(read_results, folders))
+    page = write_report(folders, out, target, link, best)
+    results = read_for_report(folders, best)
     for table in tables(results, target, link):
         if findings or table not in findings_tables(results):
-            print_table(table.title, table.header, table.rows)
+            cells = (zip(row, table.spreads_of(place), strict=True) for place, row in enumerate(table.rows))
+            print_table(
+                table.title, table.header, ([f"{cell}\n{spread}".strip() for cell, spread in row] for row in cells)
+            )
+    for caution in cautions(results):
+        print(f"note: {caution}", file=sys.stderr)
     print(f"Report: {page}")

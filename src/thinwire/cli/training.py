@@ -25,6 +25,16 @@ def spread(processes: int) -> None:
         raise typer.Exit(launch([sys.executable, "-m", "thinwire", *sys.argv[1:]], processes))
 
 
+def require_room_for_report(out: Path) -> None:
+    """That of a sweep, which is written beside its cases' folders."""
+    from thinwire.folders import Folder
+    from thinwire.report.files import report_files
+
+    if (out / "metrics.csv").exists():
+        raise InputError(f"{out} holds the results of a run without these sweeps. Name another folder")
+    Folder(out).require_free(report_files(out))
+
+
 def train(
     experiments: Mapping[str, "Experiment"],
     out: Path,

@@ -52,7 +52,7 @@ def _as_table(given: Any, schema: Schema) -> Table:
             "the model was trained on a table. Give a file's path, or a DataFrame with the columns "
             + ", ".join(schema.columns or ())
         )
-    wanted, columns = set(map(column_key, schema.columns or ())), {}
+    wanted, columns = set(map(column_key, schema.columns or ())), dict[str, pa.ChunkedArray]()
     for name, cells in given.items():
         if column_key(str(name)) in wanted & set(map(column_key, columns)):
             raise InputError(f"the DataFrame has two columns called {name!r}. Rename one")
@@ -71,7 +71,7 @@ def _read_array(path: Path, schema: Schema, settings: DataSettings) -> Any:
 
 def _fitted(given: Any, schema: Schema, origin: str) -> Any:
     is_sparse, shape = sparse.issparse(given), schema.input_shape
-    array = sparse.csr_array(given) if is_sparse else np.asarray(given)
+    array: Any = sparse.csr_array(given) if is_sparse else np.asarray(given)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{origin} must hold numbers, not {array.dtype}")
     if not array.ndim or [n for n in array.shape[1:] if n != 1] != [n for n in shape if n != 1]:

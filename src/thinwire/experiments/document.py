@@ -1,8 +1,6 @@
-"""An experiment file as nested tables: its cases, its sweeps, and overriding keys."""
+"""An experiment file as nested tables: its cases, and overriding keys."""
 
 import copy
-import itertools
-import json
 import re
 import tomllib
 from collections.abc import Sequence
@@ -10,8 +8,6 @@ from typing import Any
 
 from thinwire.documents import Table, key_of, lower_keys, tables
 from thinwire.errors import InputError, unknown
-
-MOST_METHODS = 1000
 
 
 def cases(document: Table, wanted: Sequence[str] = ()) -> dict[str, Table]:
@@ -87,21 +83,3 @@ def _index(key: str, length: int) -> int:
     if not key.isdecimal() or int(key) >= length:
         raise InputError(f"--set: {key!r} is no place in a list of {length}. Count from 0, as in network.event.0.step")
     return int(key)
-
-
-def swept(method: Table) -> list[Table]:
-    """One table for each combination of the `{ sweep = [...] }` values, which are added to its label."""
-    sweeps = {key: value["sweep"] for key, value in method.items() if isinstance(value, dict) and "sweep" in value}
-    for key, values in sweeps.items():
-        if not isinstance(values, list) or not values or len(method[key]) > 1:
-            raise InputError(f"write a sweep as {key} = {{ sweep = [a, b, ...] }}")
-    combinations = list(itertools.islice(itertools.product(*sweeps.values()), MOST_METHODS + 1))
-    if len(combinations) > MOST_METHODS:
-        raise InputError(f"these sweeps make over {MOST_METHODS} methods. Use fewer values, or `thinwire tune`")
-    variants = []
-    for values in combinations:
-        chosen = dict(zip(sweeps, values, strict=True))
-        words = [f"{key}={v if isinstance(v, str) else json.dumps(v, default=str)}" for key, v in chosen.items()]
-        label = method.get("label", str(chosen.get("name", method.get("name"))).lower())
-        variants.append(method | chosen | ({"label": " ".join([str(label), *words])} if words else {}))
-    return variants

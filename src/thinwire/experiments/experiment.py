@@ -1,7 +1,7 @@
 """A checked experiment: its tables as settings, and its methods as objects."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
@@ -12,7 +12,8 @@ from thinwire.compressors import Compressor, make_compressor
 from thinwire.data import DataSettings
 from thinwire.documents import Table, naming, read_document, tables
 from thinwire.errors import InputError, unknown
-from thinwire.experiments.document import cases, overridden, swept
+from thinwire.experiments.document import cases, overridden
+from thinwire.experiments.sweeps import swept, swept_cases
 from thinwire.graphs.conditions import Conditions, Steps
 from thinwire.methods import METHODS
 from thinwire.methods.base import Method
@@ -21,6 +22,7 @@ from thinwire.objectives.models import MODELS
 from thinwire.objectives.problem import metrics_by_column
 from thinwire.plugins import is_plugin, load_plugin
 from thinwire.report import Link, Target
+from thinwire.report.best import ALL, parse_best
 from thinwire.settings import Settings, explain
 from thinwire.sites.roster import Roster
 from thinwire.sites.site import Patience
@@ -83,6 +85,7 @@ class ReportSettings(Settings):
     target: str | None = None
     bandwidth: str | None = None
     latency: str | None = None
+    best: str | None = None
 
     @model_validator(mode="after")
     def _readable(self) -> Self:
@@ -109,11 +112,13 @@ class Experiment:
     methods: list[Method]
     roster: Roster | None = None
     """The sites file, which then gives the agents and the graph."""
+    sweep: dict[str, Any] | None = None
+    """Its `place` and `name` among the cases, if a sweep made them."""
 
     @property
     def described(self) -> dict[str, Any]:
         parts = {"data": self.data, "model": self.model, "network": self.network, "report": self.report}
-        return {"title": self.title} | parts
+        return {"title": self.title} | parts | ({"sweep": self.sweep} if self.sweep else {})
 
     @cached_property
     def start(self) -> SavedModel | None:
@@ -148,7 +153,10 @@ def load_experiments(
             field = kind.model_fields.get(step_size := (USUAL | kind.setting_roles)["step_size"])
             if lr and field and field.is_required():
                 table.setdefault(step_size, lr)
-        return {name: make_experiment(case, path, name, roster) for name, case in found.items()}
+        return {
+            folder: replace(make_experiment(case.document, path, case.origin, roster), sweep=case.sweep)
+            for folder, case in swept_cases(found).items()
+        }
 
 
 def make_experiment(document: Table, path: Path, case: str = "", roster: Roster | None = None) -> Experiment:
@@ -167,13 +175,19 @@ def make_experiment(document: Table, path: Path, case: str = "", roster: Roster 
     for method in methods:
         if method.family == "gossip" and not network:
             raise InputError(f'{method.name} needs a graph. Add a [network] table with topology = "ring"')
-    column = Target.parse(report.target).column if report.target else ""
-    if column and column not in (columns := columns_with(model.metrics, model.optimum is not None)[2:]):
-        raise unknown("metric in report.target", column, columns)
-    if column.startswith("worst_") and column.removeprefix("worst_") not in settings.worst_agent:
-        raise InputError(f'report.target needs worst_agent = ["{column.removeprefix("worst_")}"]')
+    if report.target:
+        _require_measured("report.target", Target.parse(report.target).column, model, settings)
+    if report.best and report.best != ALL:
+        _require_measured("report.best", parse_best(report.best)[0], model, settings)
     title = ", ".join(filter(None, [str(document.get("title", path.stem)), case]))
     return Experiment(path, document, title, settings, data, model, network, report, methods, roster)
+
+
+def _require_measured(key: str, column: str, model: ModelSettings, settings: RunSettings) -> None:
+    if column not in (columns := columns_with(model.metrics, model.optimum is not None)[2:]):
+        raise unknown(f"metric in {key}", column, columns)
+    if column.startswith("worst_") and column.removeprefix("worst_") not in settings.worst_agent:
+        raise InputError(f'{key} needs worst_agent = ["{column.removeprefix("worst_")}"]')
 
 
 def _network(document: Table, roster: Roster | None) -> NetworkSettings | None:
@@ -190,9 +204,6 @@ def _network(document: Table, roster: Roster | None) -> NetworkSettings | None:
 def _table(kind: type[T], document: Table, key: str) -> T:
     if not isinstance(document.get(key), dict):
         raise InputError(f"the table [{key}] is missing" if key not in document else f"{key} must be a table, [{key}]")
-    for name, value in document[key].items():
-        if isinstance(value, dict) and "sweep" in value:
-            raise InputError(f"{key}.{name}: only a method's settings can be swept. Give each value a [[case]]")
     try:
         return kind(**document[key])
     except ValidationError as error:

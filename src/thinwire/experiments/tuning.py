@@ -17,9 +17,9 @@ import tomli_w
 from thinwire.data import NAMED_SETS
 from thinwire.documents import Table, tables
 from thinwire.errors import InputError, RunError, unknown
-from thinwire.experiments.document import swept
 from thinwire.experiments.experiment import FORMAT, Experiment, make_method
 from thinwire.experiments.staging import make_stage
+from thinwire.experiments.sweeps import swept
 from thinwire.folders import Folder
 from thinwire.folders.layout import TUNING
 from thinwire.methods.base import Method

@@ -6,7 +6,7 @@ from typing import Any
 
 PRIVATE = ".thinwire"
 """Holds the record of thinwire's files, and the locks."""
-RESULTS = ("metrics.csv", "summary.json", "events.csv", "report.html", "figures", "models", "checkpoints")
+RESULTS = ("metrics.csv", "summary.json", "events.csv", "report.html", "figures", "tables", "models", "checkpoints")
 TUNING = ("tuned.toml", "trials.csv")
 CHECKPOINT_FILE = re.compile(r"\.?(step|metrics)-\d{9,}\.part-\d+-of-\d+\.(safetensors|jsonl)(\.partial)?")
 

@@ -1,11 +1,9 @@
 """What the columns of `metrics.csv` are called, and how their values read."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
-from thinwire.memory import format_bytes
+from thinwire.report.formats import Unit, format_for
 from thinwire.report.results import Results
 
 
@@ -13,33 +11,16 @@ from thinwire.report.results import Results
 class Column:
     title: str
     heading: str
-    unit: Literal["bytes", "count", "seconds", "fraction", "number"] = "number"
+    unit: Unit = "number"
     meaning: str = ""
+    is_score: bool = False
+
+    @property
+    def more_is_better(self) -> bool:
+        return self.is_score or self.unit == "fraction"
 
     def format(self, value: float | None) -> str:
-        if value is None:
-            return ""
-        if not math.isfinite(value):
-            return str(value)
-        if self.unit == "bytes":
-            return format_bytes(value)
-        if self.unit == "seconds":
-            return format_seconds(value)
-        if self.unit == "count":
-            return f"{value:,.0f}"
-        if self.unit == "fraction":
-            return f"{value:.1%}"
-        if value == 0:
-            return "0"
-        return f"{value:#.4g}" if 0.01 <= abs(value) < 999 else f"{value:.2e}"
-
-
-def format_seconds(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds:.3f} s"
-    if seconds < 6000:
-        return f"{seconds / 60:.3g} min"
-    return f"{seconds / 3600:,.1f} h"
+        return format_for(self.unit, [value])(value)
 
 
 COSTS = {
@@ -76,13 +57,34 @@ METRICS = {
     "local_test_accuracy": Column("Local test accuracy", "Local test", "fraction", _LOCAL),
 }
 
+_POOLED = "At the agents' mean point, over all sites' rows."
+_NAMED = {
+    "auc": Column("AUC", "AUC", meaning=_POOLED, is_score=True),
+    "balanced_accuracy": Column("balanced accuracy", "bal. acc.", meaning=_POOLED, is_score=True),
+    "f1": Column("F1", "F1", meaning=_POOLED, is_score=True),
+    "precision": Column("precision", "precision", meaning=_POOLED, is_score=True),
+    "recall": Column("recall", "recall", meaning=_POOLED, is_score=True),
+    "rmse": Column("RMSE", "RMSE", meaning=_POOLED),
+    "mae": Column("MAE", "MAE", meaning=_POOLED),
+}
+ON_REQUEST = {
+    "optimality_gap": Column("Optimality gap", "Opt. gap", meaning="f − min f, at the agents' mean point."),
+    "distance": Column("Distance from the optimum", "Distance", meaning="|x − x*|, at the agents' mean point."),
+    **{f"test_{key}": replace(c, title=f"Test {c.title}", heading=f"Test {c.heading}") for key, c in _NAMED.items()},
+    **{key: replace(c, title=f"Training {c.title}", heading=f"Train {c.heading}") for key, c in _NAMED.items()},
+}
+"""A user's own column may have one of these names too. `Results.built_in` tells."""
+KNOWN = COSTS | METRICS | ON_REQUEST
+
 
 def describe(column: str) -> Column:
     """A user's own column goes by its own name."""
-    return COSTS.get(column) or METRICS.get(column) or Column(column, column)
+    return KNOWN.get(column) or Column(column, column)
 
 
 def meaning(column: str, results: Sequence[Results]) -> str:
+    if column in ON_REQUEST and not all(column in result.built_in for result in results):
+        return ""
     at_sites = [bool(result.site) for result in results]
     return _SITE if all(at_sites) else describe(column).meaning + f" {_SITE}" * any(at_sites)
 

@@ -8,23 +8,33 @@ from typing import Any
 from thinwire.errors import InputError
 from thinwire.folders import Folder, make_lock, require_folder
 from thinwire.folders.writing import writing
+from thinwire.report.assessments import assessment_tables
+from thinwire.report.cautions import cautions
+from thinwire.report.export import to_csv, to_latex
 from thinwire.report.facts import network_remark, notices, settings_groups, setup_facts
 from thinwire.report.link import Link
-from thinwire.report.reading import read_results
+from thinwire.report.reading import read_for_report
 from thinwire.report.results import Results, folder_names
-from thinwire.report.tabulate import Table, link_events_table, other_final_values, tables
+from thinwire.report.table import Table
+from thinwire.report.tabulate import link_events_table, other_final_values, tables
 from thinwire.report.target import Target
 
+MOST_PICTURED = 12
 
-def write_report(folders: Sequence[Path], out: Path, target: Target | None = None, link: Link | None = None) -> Path:
-    """Write `out/report.html`, and the figures as PNG and PDF under `out/figures`. Returns the page's path."""
-    if not folders:
-        raise InputError("a report needs at least one results folder")
-    distinct = {Path(folder).resolve(): folder for folder in folders}
-    results = [read_results(folder) for folder in distinct.values()]
+
+def write_report(
+    folders: Sequence[Path], out: Path, target: Target | None = None, link: Link | None = None, best: str | None = None
+) -> Path:
+    """Write `out/report.html`, with its `figures/` and `tables/`. Returns the page's path.
+
+    `best` is as for `read_results`, or "all". Like `target` and `link`, it defaults to the first folder's `[report]`.
+    """
+    results = read_for_report(folders, best)
     content, out = _content(results, tables(results, target, link)), Path(out)
     pictures = [*content["curves"], *(picture for each in content["experiments"] for picture in each["pictures"])]
     files = {f"figures/{picture.stem}.{kind}": data for picture in pictures for kind, data in picture.contents.items()}
+    for table in (table for table in (*content["tables"], content["other_values"]) if table.name):
+        files |= {f"tables/{table.name}.csv": to_csv(table), f"tables/{table.name}.tex": to_latex(table)}
     files["report.html"] = _render(content).encode("utf-8", "replace")
     try:
         _write(files, out)
@@ -52,7 +62,7 @@ def _content(results: Sequence[Results], shown: list[Table]) -> dict[str, Any]:
             "events": result.events,
             "links": link_events_table(result),
             "remark": network_remark(result),
-            "pictures": agent_pictures(result, suffix=f"-{number}" if len(results) > 1 else ""),
+            "pictures": agent_pictures(result, f"-{number}" * (len(results) > 1)) if number <= MOST_PICTURED else [],
             "settings": settings_groups(result),
         }
         for number, (result, name) in enumerate(zip(results, folder_names(results), strict=True), start=1)
@@ -63,6 +73,8 @@ def _content(results: Sequence[Results], shown: list[Table]) -> dict[str, Any]:
         "tables": shown,
         "other_values": other_final_values(results),
         "notices": notices(results),
+        "cautions": cautions(results),
+        "assessments": assessment_tables(results),
         "curves": metric_pictures(results),
         "several_seeds": any(len(series.seeds) > 1 for result in results for series in result.series.values()),
         "experiments": experiments,

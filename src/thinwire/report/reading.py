@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,32 @@ from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, StrictFloat, S
 
 from thinwire.errors import InputError
 from thinwire.link_events import EVENTS, LinkEvent
+from thinwire.report.best import ALL, keep_best
 from thinwire.report.results import Results, Row
 
 FORMAT = 1
 KEY_COLUMNS = ("method", "seed", "step")
 
 
+class _Site(BaseModel, extra="allow"):
+    __pydantic_extra__: dict[str, StrictFloat]
+    agent: StrictInt
+
+
+class _Assessment(BaseModel):
+    rows: str = ""
+    labels: StrictInt = 0
+    right: StrictInt = 0
+    commonest: NonNegativeInt = 0
+    commonest_labels: StrictInt = 0
+    positive: NonNegativeInt = 1
+    confusion: list[list[StrictInt]] = []
+    sites: list[_Site] = []
+
+
 class _Run(BaseModel):
     status: str | None = None
+    assessment: _Assessment | None = None
     notes: list[str] | None = None
 
 
@@ -32,6 +51,7 @@ class _Data(BaseModel):
     parameters: NonNegativeInt | None = None
     sizes: list[NonNegativeInt] | None = None
     classes: list[Any] | None = None
+    sites: list[str] | None = None
     class_counts: list[list[NonNegativeFloat]] | None = None
 
 
@@ -66,7 +86,15 @@ class _Conditions(BaseModel):
     delay: StrictInt | list[tuple[int, int, StrictInt]] = 0
 
 
+class _Sweep(BaseModel):
+    place: StrictInt
+    name: str
+
+
 class _Settings(BaseModel):
+    sweep: _Sweep | None = None
+    seeds: list[int] | None = None
+    data: dict[str, Any] | None = None
     report: dict[str, str | None] | None = None
     network: _Conditions | None = None
     conditions: _Conditions | None = None
@@ -77,6 +105,7 @@ class _Summary(BaseModel):
 
     methods: dict[str, _Method]
     settings: _Settings | None = None
+    built_in_columns: list[str] | None = None
     versions: dict[str, Any] | None = None
     data: _Data | None = None
     network: _Network | None = None
@@ -84,12 +113,27 @@ class _Summary(BaseModel):
     comparison: _Table | None = None
 
 
-def read_results(folder: Path) -> Results:
-    """Read a folder that `thinwire run` wrote, or is still writing."""
+def read_results(folder: Path, best: str | None = None) -> Results:
+    """Read a folder that `thinwire run` wrote, or is still writing.
+
+    `best` keeps only each method's best setting, by that column. Before a column of your own, put `max:` or `min:`.
+    """
     folder = Path(folder)
     summary, rows = _read_summary(folder / "summary.json"), _read_rows(folder / "metrics.csv")
     is_site = (summary.get("settings") or {}).get("site") and (folder / EVENTS).exists()
-    return Results(folder, summary, rows, _read_link_events(folder / EVENTS) if is_site else ())
+    results = Results(folder, summary, rows, _read_link_events(folder / EVENTS) if is_site else ())
+    return results if best in (None, "", ALL) else keep_best(results, str(best))
+
+
+def read_for_report(folders: Sequence[Path], best: str | None) -> list[Results]:
+    """Each folder once, and a sweep's cases in its order. `best` defaults to the first one's `[report]` setting."""
+    if not folders:
+        raise InputError("a report needs at least one results folder")
+    results = list(map(read_results, {Path(folder).resolve(): folder for folder in folders}.values()))
+    if all(result.sweep for result in results) and len({result.folder.resolve().parent for result in results}) == 1:
+        results.sort(key=lambda result: result.sweep["place"])
+    best = best or results[0].report_settings.get("best")
+    return [keep_best(result, best) for result in results] if best and best != ALL else results
 
 
 def _read(path: Path) -> bytes:

@@ -1,6 +1,7 @@
 """One experiment's results, and the curves in them."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +52,20 @@ class Event(NamedTuple):
         return f"step {self.step:,}: {self.what}"
 
 
+class Choice(NamedTuple):
+    """How the best settings were picked."""
+
+    column: str
+    among: Mapping[str, Sequence[str]]
+    """For each label that was kept, all those of its sweep."""
+
+
+def split_label(label: str) -> tuple[str, str]:
+    """The method, and the swept settings: "DoCoM 5% lr=0.1" is "DoCoM 5%" and "lr=0.1"."""
+    settings = re.search(r"(^| \(?)[\w.]+=", label)
+    return (label[: settings.start()], label[settings.start() :].strip()) if settings else (label, "")
+
+
 @dataclass(frozen=True)
 class Series:
     """One labelled method: what the summary says of it, and its rows, seed by seed."""
@@ -73,8 +88,10 @@ class Series:
 
     def final(self, column: str) -> float | None:
         """The median over the seeds' last rows."""
-        values = [rows[-1][column] for rows in self.seeds if rows[-1].get(column) is not None]
-        return float(median(values)) if values else None
+        return float(median(values)) if (values := self.finals(column)) else None
+
+    def finals(self, column: str) -> list[float]:
+        return [rows[-1][column] for rows in self.seeds if rows[-1].get(column) is not None]
 
     def band(self, column: str, against: str) -> Band:
         return Band(*self.trace(column, against)[:4])
@@ -108,6 +125,22 @@ class Results:
     rows: list[Row]
     link_events: Sequence[LinkEvent] = ()
     """The rows of a site's `events.csv`."""
+    choice: Choice | None = None
+    """Set if only each method's best setting is kept."""
+
+    @property
+    def sweep(self) -> dict[str, Any]:
+        """If these are one case of a sweep, its `place` and its `name`."""
+        return (self.summary.get("settings") or {}).get("sweep") or {}
+
+    @property
+    def report_settings(self) -> dict[str, str | None]:
+        return (self.summary.get("settings") or {}).get("report") or {}
+
+    @property
+    def built_in(self) -> list[str]:
+        """The columns that were asked for by name, as opposed to those of the user's own functions."""
+        return self.summary.get("built_in_columns") or []
 
     @property
     def site(self) -> str | None:
@@ -158,7 +191,9 @@ class Results:
 
 
 def folder_names(results: Sequence[Results]) -> list[str]:
-    """The shortest ends of the folders' paths that tell them apart."""
+    """A sweep's own names for its cases, or else the shortest ends of the folders' paths that tell them apart."""
+    if len({result.sweep["name"] for result in results if result.sweep}) == len(results):
+        return [result.sweep["name"] for result in results]
     paths = [result.folder.resolve().parts for result in results]
     depth = 1
     while len({parts[-depth:] for parts in paths}) < len(set(paths)):

@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 
 from thinwire.errors import unknown
-from thinwire.report.columns import describe, filled_metrics, format_seconds
+from thinwire.report.columns import ON_REQUEST, Column, describe, filled_metrics
 from thinwire.report.link import Link
-from thinwire.report.results import Results, Row, Series, folder_names, labelled_series, median
+from thinwire.report.results import Results, Row, Series, folder_names, labelled_series, split_label
+from thinwire.report.table import Entry, Table, numeric_table
 from thinwire.report.target import Target
 
 # The first that is filled of each group, so that the table fits a terminal.
@@ -20,36 +21,33 @@ HEADLINE_METRICS = (
     ("average_gradient", "grad_norm"),
     ("consensus_gap",),
 )
+MOST_HEADLINES, MOST_REQUESTED = 5, 3
 MOST_EVENTS = 200
-
-
-@dataclass
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
+ON_THE_LINK = {"seconds_on_link": Column("On the link", "On the link", "seconds")}
 
 
 def tables(results: Sequence[Results], target: Target | None = None, link: Link | None = None) -> list[Table]:
-    """The final results; the cost of the target, or of the whole run on the link; and any comparison and verdicts.
+    """The final results; the cost of the target, or of the whole run on the link; any best settings; any findings.
 
     `target` and `link` default to the `[report]` settings of the first results.
     """
     columns = dict.fromkeys(column for result in results for column in result.columns)
     if target and columns and target.column not in columns:
         raise unknown("target metric", target.column, filled_metrics(results))
-    saved = (results[0].summary.get("settings") or {}).get("report") or {}
-    if target is None and saved.get("target"):
-        target = Target.parse(saved["target"])
-    if link is None and saved.get("bandwidth"):
-        link = Link.parse(saved["bandwidth"], saved.get("latency"))
+    saved = results[0].report_settings
+    if target is None and (text := saved.get("target")):
+        target = Target.parse(text)
+    if link is None and (text := saved.get("bandwidth")):
+        link = Link.parse(text, saved.get("latency"))
 
     methods = labelled_series(results)
-    found = [_final_table("Final results", methods, _headline_columns(results))]
+    found = [_final_table("final", "Final results", methods, _headline_columns(results))]
     if target:
         found.append(_target_table(methods, target, link))
     elif link:
         found.append(_link_table(methods, link))
+    if choice := results[0].choice:
+        found.append(_best_table(results, choice.column))
     return found + findings_tables(results)
 
 
@@ -73,7 +71,7 @@ def other_final_values(results: Sequence[Results]) -> Table:
         if any(series.final(column) for series in methods.values())
     ]
     metrics = [column for column in filled_metrics(results) if column not in shown]
-    return _final_table("Other final values", methods, costs + metrics)
+    return _final_table("other", "Other final values", methods, costs + metrics)
 
 
 def link_events_table(results: Results) -> Table | None:
@@ -87,17 +85,35 @@ def link_events_table(results: Results) -> Table | None:
 
 
 def _headline_columns(results: Sequence[Results]) -> list[str]:
+    """What was asked for by name comes after the loss and the accuracy, on test rows if there are any."""
     filled = filled_metrics(results)
-    groups = ([column for column in group if column in filled] for group in HEADLINE_METRICS)
-    return ["step", "bytes_per_agent", "seconds", *(group[0] for group in groups if group)]
+    usual = [group[0] for names in HEADLINE_METRICS if (group := [name for name in names if name in filled])]
+    asked = [name for name in filled if name in ON_REQUEST and f"test_{name}" not in filled][:MOST_REQUESTED]
+    return ["step", "bytes_per_agent", "seconds", *[*usual[:2], *asked, *usual[2:]][:MOST_HEADLINES]]
 
 
-def _final_table(title: str, methods: dict[str, Series], columns: list[str]) -> Table:
-    rows = [
-        [_with_status(label, series), *(describe(column).format(series.final(column)) for column in columns)]
-        for label, series in methods.items()
-    ]
-    return Table(title + _over_seeds(methods), ["Method", *(describe(column).heading for column in columns)], rows)
+def _described(columns: Sequence[str]) -> dict[str, Column]:
+    return {column: describe(column) for column in columns}
+
+
+def _final_entry(texts: dict[str, str], series: Series, columns: Sequence[str]) -> Entry:
+    return Entry(texts, {column: series.finals(column) for column in columns}, is_sound=not series.diverged)
+
+
+def _final_table(name: str, title: str, methods: dict[str, Series], columns: list[str]) -> Table:
+    entries = [_final_entry({"Method": _with_status(label, each)}, each, columns) for label, each in methods.items()]
+    return numeric_table(name, title + _over_seeds(methods), _described(columns), entries)
+
+
+def _best_table(results: Sequence[Results], column: str) -> Table:
+    columns, entries = list(dict.fromkeys([column, "bytes_per_agent"])), []
+    for result, case in zip(results, folder_names(results), strict=True):
+        for label, series in result.series.items():
+            method, setting = split_label(label)
+            texts = {"Method": _with_status(method, series), "Setting": setting}
+            entries.append(_final_entry(({"Case": case} if len(results) > 1 else {}) | texts, series, columns))
+    title = f"Each method's best setting by its final {column}{_over_seeds(labelled_series(results))}"
+    return numeric_table("best", title, _described(columns), entries)
 
 
 def _with_status(label: str, series: Series) -> str:
@@ -115,49 +131,37 @@ def _over_seeds(methods: dict[str, Series]) -> str:
 
 
 def _target_table(methods: dict[str, Series], target: Target, link: Link | None) -> Table:
-    costs = ["step", "bytes_per_agent", "samples_per_agent", "seconds"]
-    header = ["Method", "Reached", *(describe(cost).heading for cost in costs), *(["On the link"] if link else [])]
-    rows = []
+    costs, entries = ["step", "bytes_per_agent", "samples_per_agent", "seconds"], []
     for label, series in methods.items():
         firsts = [target.first(rows) for rows in series.seeds]
-        reached = sum(first is not None for first in firsts)
-        count = f"{reached} of {len(firsts)}" if len(firsts) > 1 else "yes" if reached else "no"
-        if not series.has(target.column):
-            cells = ["not measured"]
-        elif 2 * reached <= len(firsts):
-            cells = [count, "not reached"]
-        else:
-            cells = [count, *(_median_cell(firsts, cost) for cost in costs)]
-            if link:
-                cells.append(format_seconds(_median_cost(firsts, _timing(link, series))))
-        rows.append([label, *cells, *[""] * (len(header) - 1 - len(cells))])
-    on_link = f"; link of {link}" if link else ""
-    return Table(f"Cost per agent to reach {target}{_over_seeds(methods)}{on_link}", header, rows)
+        reached = [first for first in firsts if first]
+        count = f"{len(reached)} of {len(firsts)}" if len(firsts) > 1 else "yes" if reached else "no"
+        prices: dict[str, Callable[[Row], float]] = {
+            cost: itemgetter(cost) for cost in costs if all(row.get(cost) is not None for row in reached)
+        }
+        prices |= dict.fromkeys(ON_THE_LINK, _timing(link, series)) if link else {}
+        # A seed that never got there costs more than any that did; leaving it out would flatter the method.
+        numbers = {cost: [price(row) if row else math.inf for row in firsts] for cost, price in prices.items()}
+        texts = {"Method": label, "Reached": count if series.has(target.column) else "not measured"}
+        entries.append(Entry(texts, numbers if 2 * len(reached) > len(firsts) else {}))
+    title = f"Cost per agent to reach {target}{_over_seeds(methods)}" + f"; link of {link}" * bool(link)
+    table = numeric_table("target", title, _described(costs) | (ON_THE_LINK if link else {}), entries)
+    for row in table.rows:
+        row[2] = row[2] or "not reached" * (row[1] != "not measured")
+    return table
 
 
 def _timing(link: Link, series: Series) -> Callable[[Row], float]:
     return partial(link.seconds, neighbours=series.neighbours)
 
 
-def _median_cost(firsts: Sequence[Row | None], cost: Callable[[Row], float]) -> float:
-    """A seed that never got there costs more than any that did; leaving it out would flatter the method."""
-    return float(median([math.inf if row is None else cost(row) for row in firsts]))
-
-
-def _median_cell(firsts: Sequence[Row | None], column: str) -> str:
-    if any(row is not None and row.get(column) is None for row in firsts):
-        return ""
-    return describe(column).format(_median_cost(firsts, lambda row: row[column]))
-
-
 def _link_table(methods: dict[str, Series], link: Link) -> Table:
-    costs = ["step", "bytes_per_agent", "rounds", "seconds"]
-    table = _final_table(f"The whole run on a link of {link}", methods, costs)
-    table.header.append("On the link")
-    for cells, series in zip(table.rows, methods.values(), strict=True):
-        lasts = [rows[-1] for rows in series.seeds]
-        cells.append(format_seconds(_median_cost(lasts, _timing(link, series))) if lasts else "")
-    return table
+    costs, entries = ["step", "bytes_per_agent", "rounds", "seconds"], []
+    for label, series in methods.items():
+        on_link = {key: [_timing(link, series)(rows[-1]) for rows in series.seeds] for key in ON_THE_LINK}
+        entries.append(Entry({"Method": _with_status(label, series)}, {c: series.finals(c) for c in costs} | on_link))
+    title = f"The whole run on a link of {link}{_over_seeds(methods)}"
+    return numeric_table("link", title, _described(costs) | ON_THE_LINK, entries)
 
 
 def _verdict_table(results: Sequence[Results]) -> Table:

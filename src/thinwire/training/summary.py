@@ -18,6 +18,7 @@ from thinwire.graphs.graph import Graph
 from thinwire.graphs.timetable import Timetable
 from thinwire.methods.base import Method
 from thinwire.objectives.shards import Pool
+from thinwire.training import optimum
 from thinwire.training.assessment import MOST_SITES
 from thinwire.training.run import Run
 from thinwire.training.stage import Stage
@@ -59,11 +60,13 @@ def describe_stage(stage: Stage) -> dict[str, Any]:
         ours = [np.bincount(targets, minlength=len(classes)).tolist() for targets in shards]
         counts = gather_lists(stage.team.gather, ours)
     names = sites if len(sites := (task.schema and task.schema.sites) or ()) == task.agents <= MOST_SITES else None
+    named = [column for column, name in task.named_metrics.items() if column == name]
     data = {"agents": task.agents, "parameters": objective.size, "sizes": objective.all_sizes}
     return {
         "versions": {name: version(name) for name in ("thinwire", "torch", "numpy", "scipy", "numba")},
         "hardware": hardware(objective.device),
         "processes": stage.team.size,
+        "built_in_columns": [*optimum.COLUMNS * (task.optimum is not None), *named, *(f"test_{n}" for n in named)],
         "data": data | {"classes": classes, "class_counts": counts} | ({"sites": names} if names else {}),
         "network": stage.graph and _describe_graph(stage.graph) | _describe_events(stage.timetable),
     }

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from thinwire.errors import InputError
@@ -14,9 +13,9 @@ from thinwire.folders import Folder
 from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for
 from thinwire.report import Results, read_results
-from thinwire.report.columns import format_seconds
 from thinwire.report.figure import render_panels
 from thinwire.report.files import KINDS
+from thinwire.report.formats import format_seconds
 from thinwire.training.outputs import write_summary
 from thinwire.training.run import Run
 from thinwire.training.stage import Stage
@@ -90,7 +89,7 @@ def conclude(paper: Paper, experiments: Mapping[str, Experiment], out: Path) -> 
     ]
     found: dict[str, object] = {"verdicts": [verdict._asdict() for verdict in verdicts]}
     if findings.comparison:
-        found["comparison"] = asdict(findings.comparison)
+        found["comparison"] = {key: getattr(findings.comparison, key) for key in ("title", "header", "rows")}
     for results in cases.values():
         write_summary(Folder(results.folder), results.summary | found)
     folder = Folder(out)

@@ -85,7 +85,7 @@ def classes_figure(class_counts: Sequence[Sequence[float]], classes: Sequence[An
     image = axes.imshow(
         shares.T, cmap="Blues", vmin=0, vmax=shares.max() or 100, aspect="auto", interpolation="none", extent=extent
     )
-    axes.set_yticks(named, names)
+    axes.set_yticks(named, names, parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(10 if agents < 100 else 5, steps=[1, 2, 5], integer=True, min_n_ticks=1))
     sample = f" ({len(shown)} of {agents:,} shown)" if len(shown) < agents else ""
     axes.set(xlabel=f"Agent{sample}", ylabel="Class")

@@ -11,6 +11,10 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
+from matplotlib.mathtext import MathTextParser
+from matplotlib.text import Text
+
+from thinwire.errors import InputError
 
 DPI = 200
 FONT_SIZE = 9
@@ -18,7 +22,7 @@ LETTER = 0.62 * FONT_SIZE / 72  # a letter's width, in inches
 FALLBACK_FONTS = ("Noto Sans CJK JP", "WenQuanYi Zen Hei", "Microsoft YaHei", "Arial Unicode MS")
 
 STYLE = {
-    "text.parse_math": False,  # a label with dollar signs stays text
+    "axes.formatter.useoffset": False,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "font.size": FONT_SIZE,
     "axes.titlesize": FONT_SIZE + 0.5,
@@ -33,6 +37,10 @@ STYLE = {
     "ytick.major.size": 2.5,
     "xtick.major.width": 0.6,
     "ytick.major.width": 0.6,
+    "xtick.minor.size": 1.2,
+    "ytick.minor.size": 1.2,
+    "xtick.minor.width": 0.4,
+    "ytick.minor.width": 0.4,
     "grid.color": "#e4e4e4",
     "grid.linewidth": 0.5,
     "legend.frameon": False,
@@ -56,9 +64,15 @@ def paper_style() -> Iterator[None]:
 
 
 def add_axes(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
-    """Axes placed in inches. Matplotlib's layout engines would draw every figure several times over."""
-    across, up = figure.get_size_inches()
-    return figure.add_axes((left / across, bottom / up, width / across, height / up))
+    axes = figure.add_axes((0, 0, 1, 1))
+    place(axes, left, bottom, width, height)
+    return axes
+
+
+def place(axes: Axes, left: float, bottom: float, width: float, height: float) -> None:
+    """In inches. Matplotlib's layout engines would draw every figure several times over."""
+    across, up = (pixels / axes.figure.dpi for pixels in axes.figure.bbox.size)
+    axes.set_position((left / across, bottom / up, width / across, height / up))
 
 
 def fit_text(text: str, width: int, lines: int = 1) -> str:
@@ -68,6 +82,16 @@ def fit_text(text: str, width: int, lines: int = 1) -> str:
     if len(text) > room:
         text = f"{text[: room // 2 - 1]}…{text[-(room // 2) :]}"
     return textwrap.fill(text, width)
+
+
+def write(artist: Text, text: str, math: bool) -> None:
+    """Dollar signs in a user's text stay text, unless they asked for formulas."""
+    if math and "$" in text:
+        try:
+            MathTextParser("path").parse(text)
+        except ValueError as error:
+            raise InputError(f"cannot set the formula in {text!r}: {str(error).strip().splitlines()[-1]}") from None
+    artist.set(text=text, parse_math=math)
 
 
 def render(figure: Figure, kind: str) -> bytes:

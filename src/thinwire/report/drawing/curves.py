@@ -1,100 +1,137 @@
 """A grid of panels of curves under one legend."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import NullLocator
 
+from thinwire.errors import InputError
 from thinwire.report.columns import describe
-from thinwire.report.drawing.canvas import DPI, LETTER, add_axes, fit_text
-from thinwire.report.drawing.events import Trail, key_entries, mark_events, trail_of
+from thinwire.report.drawing.canvas import DPI, add_axes, place
+from thinwire.report.drawing.events import key_entries, mark_events, trail_of
+from thinwire.report.drawing.frame import draw_frame, tick_width
 from thinwire.report.drawing.legend import add_legend
 from thinwire.report.drawing.looks import Look, assign_looks
 from thinwire.report.drawing.scales import Axis, values_in_view, x_axis, y_axis
 from thinwire.report.panel import Panel
-from thinwire.report.results import Trace, labelled_series
+from thinwire.report.results import Series, Trace
 
 MOST_POINTS = 400
 MARKERS_PER_CURVE = 5
 
 # In inches. One panel fills a column of a two-column paper, and two the text width of a one-column paper.
-SINGLE_WIDTH, CELL_WIDTH, AXES_HEIGHT = 3.4, 2.8, 1.7
-BELOW, ABOVE, RIGHT, TITLE, UNDER_LEGEND = 0.45, 0.1, 0.16, 0.2, 0.06
+SINGLE_WIDTH, CELL_WIDTH, AXES_HEIGHT, SMALLEST_AXES = 3.4, 2.8, 1.7, 0.4
+BELOW, ABOVE, LEFT, RIGHT, TITLE, UNDER_LEGEND = 0.47, 0.16, 0.34, 0.22, 0.16, 0.02
+
+Key = tuple[str, str]
+"""A curve's label, and its method's name."""
 
 
 @dataclass(frozen=True)
 class Plot:
-    """A panel's curves by (label, name), the axes that suit them, and where each curve meets its events."""
+    """A panel's curves, the x axis that suits them, and the values that its y axis should show."""
 
-    title: str
-    bands: dict[tuple[str, str], Trace]
+    panel: Panel
+    series: dict[Key, Series]
+    bands: dict[Key, Trace]
     x: Axis
-    y: Axis
-    trails: list[Trail]
+    values: np.ndarray
 
 
-def figure_of(panels: Sequence[Panel], columns: int | None = None) -> Figure:
+def figure_of(
+    panels: Sequence[Panel],
+    columns: int | None = None,
+    size: tuple[float, float] | None = None,
+    math: bool = False,
+    same_y: bool = False,
+) -> Figure:
     plots = [_plan(panel) for panel in panels]
+    pooled = np.concatenate([plot.values for plot in plots])
+    y_axes = [
+        y_axis(describe(panel.column), pooled if same_y else plot.values, panel.y_scale, panel.y_limits)
+        for panel, plot in zip(panels, plots, strict=True)
+    ]
+    trails = [
+        [trail_of(band, plot.series[key].events, plot.x, y) for key, band in plot.bands.items()]
+        for plot, y in zip(plots, y_axes, strict=True)
+    ]
+    events = sorted({event for each in trails for trail in each for event in trail.places})
     # Methods with no curve here get a look too, so that the others keep theirs from figure to figure.
-    looks = assign_looks(
-        (label, series.name) for panel in panels for label, series in labelled_series(panel.sources).items()
-    )
-    columns = columns or (2 if len(plots) == 4 else min(len(plots), 3))
-    rows = math.ceil(len(plots) / columns)
-    cell_width = SINGLE_WIDTH if columns == 1 else CELL_WIDTH
-    cell_height = BELOW + AXES_HEIGHT + ABOVE + (TITLE if any(plot.title for plot in plots) else 0)
+    looks = assign_looks((label, series.name) for panel in panels for label, series in panel.methods().items())
 
+    columns = columns or (2 if len(plots) == 4 else min(len(plots), 3))
+    rows = ceil(len(plots) / columns)
+    cell_width = size[0] / columns if size else SINGLE_WIDTH if columns == 1 else CELL_WIDTH
+    _require_room(cell_width - LEFT - RIGHT, size)
     figure = Figure((columns * cell_width, 1), dpi=DPI)
     FigureCanvasAgg(figure)
-    drawn = {key: look for key, look in looks.items() if any(key in plot.bands for plot in plots)}
-    events = sorted({event for plot in plots for trail in plot.trails for event in trail.places})
-    legends = add_legend(figure, [(_line(look), label) for (label, _), look in drawn.items()])
-    legends += add_legend(figure, key_entries(events), below=legends, handle_length=0.4)
-    figure.set_figheight(rows * cell_height + (legends + UNDER_LEGEND if drawn else 0))
+    entries = [(_line(look), text) for key, look in looks.items() if (text := _legend_text(key, plots)) is not None]
+    legends = add_legend(figure, entries, math=math)
+    legends += add_legend(figure, key_entries(events), below=legends, handle_length=0.4) + UNDER_LEGEND
+    margins = BELOW + ABOVE + (TITLE if any(panel.title for panel in panels) else 0)
+    height = (size[1] - legends) / rows - margins if size else AXES_HEIGHT
+    _require_room(height, size)
+    figure.set_figheight(size[1] if size else rows * (height + margins) + legends)
 
-    left = 0.32 + LETTER * max((len(text) for plot in plots for text in plot.y.ticks.values()), default=1)
-    for index, plot in enumerate(plots):
-        row, column = divmod(index, columns)
-        corner = (column * cell_width + left, (rows - 1 - row) * cell_height + BELOW)
-        axes = add_axes(figure, *corner, cell_width - left - RIGHT, AXES_HEIGHT)
-        _draw_frame(axes, plot)
-        axes.yaxis.set_label_coords((0.18 - left) / (cell_width - left - RIGHT), 0.5)
+    for plot, y, met in zip(plots, y_axes, trails, strict=True):
+        axes = add_axes(figure, 0, 0, cell_width - LEFT - RIGHT, height)
+        draw_frame(axes, plot.panel, plot.x, y, math)
         for order, (key, band) in enumerate(plot.bands.items()):
-            _draw_curve(axes, plot, band, looks[key], phase=(order + 0.5) / len(plot.bands))
-        mark_events(axes, plot.trails, [looks[key].colour for key in plot.bands], events)
+            _draw_curve(axes, plot.x, y, band, looks[key], phase=(order + 0.5) / len(plot.bands))
+        if not plot.bands:
+            axes.text(0.5, 0.5, "not measured", ha="center", va="center", color="#666666", transform=axes.transAxes)
+        mark_events(axes, met, [looks[key].colour for key in plot.bands], events)
+
+    left = LEFT + max(map(tick_width, figure.axes))
+    width = cell_width - left - RIGHT
+    _require_room(width, size)
+    for index, axes in enumerate(figure.axes):
+        row, column = divmod(index, columns)
+        place(axes, column * cell_width + left, (rows - 1 - row) * (height + margins) + BELOW, width, height)
+        axes.xaxis.set_label_coords(0.5, -0.27 / height)
+        axes.yaxis.set_label_coords((0.18 - left) / width, 0.5)
     return figure
 
 
+def _require_room(inches: float, size: tuple[float, float] | None) -> None:
+    if size and not inches >= SMALLEST_AXES:
+        raise InputError(f"a size of {size} inches leaves no room for the panels beside their legend and labels")
+
+
+def _legend_text(key: Key, plots: Sequence[Plot]) -> str | None:
+    drawn = [(plot.panel, plot.series[key]) for plot in plots if key in plot.bands]
+    if not drawn:
+        return None
+    panel, first = drawn[0]
+    runs = [run for series in {id(series): series for _, series in drawn}.values() for run in series.runs]
+    diverged = sum(run.get("status") == "diverged" for run in runs)
+    remark = " (diverged)" if diverged == len(runs) else f" ({diverged} of {len(runs)} diverged)"
+    return panel.renamed(key[0], first) + remark * bool(diverged)
+
+
 def _plan(panel: Panel) -> Plot:
-    shown, bands, diverged, from_start = panel.shown(), {}, [], set()
-    for label, series in shown.items():
+    shown = {(label, series.name): series for label, series in panel.shown().items()}
+    bands, from_start = {}, set()
+    for key, series in shown.items():
         band = series.trace(panel.column, panel.against)
         if panel.column == "consensus_gap" and len(band.x) > 1 and band.y[0] < 1e-4 * band.y[1]:
             band = Trace(*(part[1:] for part in band))  # agents start together: this is zero, or round-off
         if len(band.x):
-            bands[label, series.name] = _thinned(band)
-            diverged.append(series.diverged)
-            if (
-                len(band.x) > 2
-                and band.x[0] == series.band(panel.against, "step").y[0]
-                and series.seeds[0][0]["step"] == 0
-            ):
-                from_start.add(label)
-    x = x_axis(describe(panel.against), [band.x for band in bands.values()], diverged, panel.x_scale)
+            bands[key] = _thinned(band) if tuple(panel.x_limits) == (None, None) else band
+        if len(band.x) > 2 and band.x[0] == series.band(panel.against, "step").y[0] and series.seeds[0][0]["step"] == 0:
+            from_start.add(key)
+    cost, diverged = describe(panel.against), [shown[key].diverged for key in bands]
+    x = x_axis(cost, [band.x for band in bands.values()], diverged, panel.x_scale, panel.x_limits)
     if x.log:  # the start lies at or near zero, and a line from it would suggest progress that was never measured
-        bands = {key: Trace(*(part[key[0] in from_start :] for part in band)) for key, band in bands.items()}
-        x = x_axis(describe(panel.against), [band.x for band in bands.values()], diverged, "log")
-    parts = [part[band.x > 0] if x.log else part for band in bands.values() for part in (band.y, band.low, band.high)]
-    in_view = values_in_view(parts, [flagged for flagged in diverged for _ in range(3)])
-    y = y_axis(describe(panel.column), in_view, panel.y_scale)
-    trails = [trail_of(band, shown[label].events, x, y) for (label, _), band in bands.items()]
-    return Plot(panel.title, bands, x, y, trails)
+        bands = {key: Trace(*(part[key in from_start :] for part in band)) for key, band in bands.items()}
+        x = x_axis(cost, [band.x for band in bands.values()], diverged, "log", panel.x_limits)
+    parts = [part[x.shows(band.x)] for band in bands.values() for part in (band.y, band.low, band.high)]
+    return Plot(panel, shown, bands, x, values_in_view(parts, [flagged for flagged in diverged for _ in range(3)]))
 
 
 def _thinned(band: Trace) -> Trace:
@@ -122,34 +159,21 @@ def _line(look: Look) -> Line2D:
     )
 
 
-def _draw_frame(axes: Axes, plot: Plot) -> None:
-    axes.set(xscale="log" if plot.x.log else "linear", yscale="log" if plot.y.log else "linear")
-    axes.set(xlim=(plot.x.low, plot.x.high), ylim=(plot.y.low, plot.y.high))
-    for side, axis, letters in ((axes.xaxis, plot.x, 34), (axes.yaxis, plot.y, 28)):
-        side.set_minor_locator(NullLocator())
-        side.set_ticks(list(axis.ticks), list(axis.ticks.values()))
-        side.set_label_text(fit_text(axis.title, letters))
-    axes.xaxis.set_label_coords(0.5, -0.25 / AXES_HEIGHT)
-    axes.set_title(fit_text(plot.title, 34), y=1)
-    axes.grid(True)
-    if not plot.bands:
-        axes.text(0.5, 0.5, "not measured", ha="center", va="center", color="#666666", transform=axes.transAxes)
-
-
-def _draw_curve(axes: Axes, plot: Plot, band: Trace, look: Look, phase: float) -> None:
-    x, y = plot.x.clip(band.x), plot.y.clip(band.y)
+def _draw_curve(axes: Axes, across: Axis, up: Axis, band: Trace, look: Look, phase: float) -> None:
+    x, y = across.clip(band.x), up.clip(band.y)
     if (band.low < band.high).any():
-        low, high = np.fmax(plot.y.clip(band.low), plot.y.low), plot.y.clip(band.high)
-        axes.fill_between(x, low, high, color=look.colour, alpha=0.16, linewidth=0)
+        axes.fill_between(
+            x, np.fmax(up.clip(band.low), up.low), up.clip(band.high), color=look.colour, alpha=0.16, linewidth=0
+        )
     line = _line(look)
     line.set_data(x, y)
-    line.set_markevery(_marker_places(np.log(x) if plot.x.log else x, y, phase))
+    line.set_markevery(_marker_places(across.share(band.x), across.shows(band.x) & np.isfinite(y), phase))
     axes.add_line(line)
 
 
-def _marker_places(x: np.ndarray, y: np.ndarray, phase: float) -> list[int]:
+def _marker_places(x: np.ndarray, is_drawn: np.ndarray, phase: float) -> list[int]:
     """Evenly along the curve, from a different start for each method, so that coinciding curves both show."""
-    drawn = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
+    drawn = np.flatnonzero(is_drawn)
     if len(drawn) < 2:
         return drawn.tolist()
     x = x[drawn]

@@ -35,7 +35,7 @@ def trail_of(band: Trace, events: Sequence[Event], x: Axis, y: Axis) -> Trail:
             ends = after - 1 + np.argsort(across[after - 1 : after + 1])
             place = float(x.share(np.interp([event.step], band.step, band.x))[0])
             places[event] = place, float(np.interp(place, across[ends], up[ends]))
-    return Trail({event: at for event, at in places.items() if np.isfinite(at[0])}, np.fmax.reduce(across, initial=0))
+    return Trail({event: at for event, at in places.items() if 0 <= at[0] <= 1}, np.fmax.reduce(across, initial=0))
 
 
 def key_entries(events: Sequence[Event]) -> list[tuple[Line2D, str]]:

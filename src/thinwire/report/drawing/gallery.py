@@ -11,9 +11,10 @@ from thinwire.report.drawing.canvas import paper_style, render
 from thinwire.report.drawing.curves import figure_of
 from thinwire.report.files import KINDS, figure_stems
 from thinwire.report.panel import Panel
-from thinwire.report.results import Results, labelled_series
+from thinwire.report.results import Results, folder_names, labelled_series
 
 AGAINST = ("bytes_per_agent", "samples_per_agent", "step", "seconds")
+MOST_CASES = 12
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,32 @@ def metric_pictures(results: Sequence[Results]) -> list[Picture]:
     """One figure for each metric, with a panel for each cost."""
     methods = labelled_series(results).values()
     costs = [cost for cost in AGAINST if any(series.has(cost) for series in methods)]
+    built_in = {column for result in results for column in result.built_in}
     pictures = []
     with paper_style():
-        for column, stem in figure_stems(_worth_drawing(results)).items():
-            figure = figure_of([Panel(results, column, cost) for cost in costs])
-            pictures.append(Picture(describe(column).title, meaning(column, results), stem, _rendered(figure)))
+        for column, stem in figure_stems(_worth_drawing(results), built_in).items():
+            caption = meaning(column, results)
+            if choice := results[0].choice:
+                caption += f" Each method is at its best setting by the final {choice.column}."
+            if _has_panel_per_case(results):
+                figure = _case_by_case(results[:MOST_CASES], column)
+                caption += f" These are the first {MOST_CASES} of {len(results)} cases." * (len(results) > MOST_CASES)
+            else:
+                figure = figure_of([Panel(results, column, cost) for cost in costs])
+            pictures.append(Picture(describe(column).title, caption.strip(), stem, _rendered(figure)))
     return pictures
+
+
+def _has_panel_per_case(results: Sequence[Results]) -> bool:
+    """The cases of a sweep are overlaid only if each has a single curve."""
+    return len(results) > 1 and all(result.sweep for result in results) and any(len(r.series) > 1 for r in results)
+
+
+def _case_by_case(results: Sequence[Results], column: str) -> Figure:
+    """A panel for each case, first against bytes and then against steps."""
+    cases = list(zip(results, folder_names(results), strict=True))
+    panels = [Panel(result, column, cost, name) for cost in ("bytes_per_agent", "step") for result, name in cases]
+    return figure_of(panels, len(cases) if len(cases) <= 4 else 3, same_y=True)
 
 
 def agent_pictures(results: Results, suffix: str) -> list[Picture]:

@@ -1,13 +1,15 @@
 """Each method's colour, dashes and marker, which follow from its name and so hold across experiments."""
 
+import itertools
 import zlib
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import numpy as np
 from matplotlib.colors import to_hex, to_rgb
 
 from thinwire.report.panel import REFERENCE
+from thinwire.report.results import split_label
 
 # From the colour-blind-safe palettes of Okabe and Ito, and of Paul Tol.
 COLOURS = {
@@ -35,6 +37,7 @@ SPARE_COLOURS = ("#56B4E9", "#AA4499", "#332288", "#009E73", "#888888", "#0072B2
 DASHES = ((), (4, 1.5), (5, 1.2, 1, 1.2), (1, 1.2), (8, 2), (4, 1.2, 1, 1.2, 1, 1.2), (2.2, 2.2))
 MARKERS = "os^DvPX<>*h"
 SHADES = (0.0, -0.34, 0.36, -0.55, 0.18)  # towards black below zero, towards white above
+SWEEP_SHADES = (0.45, -0.5)
 
 
 @dataclass(frozen=True)
@@ -50,27 +53,43 @@ def look_of(name: str, variant: int = 0) -> Look:
         return Look("#888888", DASHES[1 + variant % (len(DASHES) - 1)], "")
     index = list(COLOURS).index(name) if name in COLOURS else zlib.crc32(name.encode(errors="replace"))
     colour = COLOURS.get(name, OTHER_COLOURS[index % len(OTHER_COLOURS)])
-    shade = SHADES[variant % len(SHADES)]
     return Look(
-        to_hex(tuple(part * (1 - abs(shade)) + max(shade, 0) for part in to_rgb(colour))),  # type: ignore[arg-type]
+        _shaded(colour, SHADES[variant % len(SHADES)]),
         DASHES[(index + variant) % len(DASHES)],
         MARKERS[(index + 4 * variant) % len(MARKERS)],  # out of step with the dashes, so as not to mimic another name
     )
 
 
 def assign_looks(methods: Iterable[tuple[str, str]]) -> dict[tuple[str, str], Look]:
-    """A look for each (label, name). Labels that share a name become its variants, in order.
+    """A look for each (label, name). Labels that share a name are its variants, and a sweep goes from light to dark.
 
-    Many shades are hard to tell apart, so unless they are a sweep, three or more variants take spare colours.
+    Other shades would be hard to tell from a sweep's, or from two more, so those variants take spare colours.
     """
-    methods, seen, looks = list(dict.fromkeys(methods)), Counter[str](), {}
-    unswept = Counter(name for label, name in methods if "=" not in label and name != REFERENCE)
+    methods = list(dict.fromkeys(methods))
     taken = {look_of(name).colour for _, name in methods}
     spare = (colour for colour in map(to_hex, SPARE_COLOURS) if colour not in taken)
+    looks = {}
+    for name, groups in _grouped(methods).items():
+        variants = itertools.count()
+        is_crowded = name != REFERENCE and (len(groups) > 2 or any(len(group) > 1 for group in groups))
+        for place, group in enumerate(groups):
+            colour = look_of(name, place).colour
+            colour = next(spare, colour) if place and is_crowded else colour
+            shades = np.linspace(*SWEEP_SHADES, len(group)) if len(group) > 1 else [0]
+            for label, shade in zip(group, shades, strict=True):
+                looks[label, name] = replace(look_of(name, next(variants)), colour=_shaded(colour, shade))
+    return {key: looks[key] for key in methods}
+
+
+def _grouped(methods: Iterable[tuple[str, str]]) -> dict[str, list[list[str]]]:
+    """Each name's labels, with those of one sweep together."""
+    groups: dict[str, dict[tuple[str, bool], list[str]]] = {}
     for label, name in methods:
-        look = look_of(name, seen[name])
-        if seen[name] and unswept[name] > 2:
-            look = replace(look, colour=next(spare, look.colour))
-        looks[label, name] = look
-        seen[name] += 1
-    return looks
+        method, settings = (label, "") if name == REFERENCE else split_label(label)
+        groups.setdefault(name, {}).setdefault((method, bool(settings)), []).append(label)
+    return {name: list(sweeps.values()) for name, sweeps in groups.items()}
+
+
+def _shaded(colour: str, shade: float) -> str:
+    red, green, blue = (part * (1 - abs(shade)) + max(shade, 0) for part in to_rgb(colour))
+    return to_hex((red, green, blue))

@@ -1,0 +1,47 @@
+"""A panel's axes, with their titles and the units of their ticks."""
+
+from matplotlib import axis as sides
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+
+from thinwire.report.drawing.canvas import LETTER, fit_text, write
+from thinwire.report.drawing.scales import Axis
+from thinwire.report.panel import Panel
+
+
+def draw_frame(axes: Axes, panel: Panel, x: Axis, y: Axis, math: bool) -> None:
+    axes.set(xscale="log" if x.log else "linear", yscale="log" if y.log else "linear")
+    axes.set(xlim=(x.low, x.high), ylim=(y.low, y.high))
+    across, up = (max(8, int(1.25 * pixels / axes.figure.dpi / LETTER)) for pixels in axes.bbox.size)
+    for side, axis, label, letters in ((axes.xaxis, x, panel.x_label, across), (axes.yaxis, y, panel.y_label, up)):
+        _use_unit(side, axis)
+        title = axis.column.title + " (s)" * (axis.column.unit == "seconds")
+        write(side.label, fit_text(title, letters) if label is None else label, math and label is not None)
+    if x.log:  # side by side, the labels of minor ticks would overlap
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_title("", y=1)
+    write(axes.title, panel.title if math else fit_text(panel.title, across), math)
+    axes.grid(True)
+
+
+def tick_width(axes: Axes) -> float:
+    """Of the widest label on the y axis, in inches."""
+    labels = [label for label in axes.get_yticklabels(which="both") if label.get_text()]
+    return max((label.get_window_extent().width for label in labels), default=0) / axes.figure.dpi
+
+
+def _use_unit(side: sides.Axis, axis: Axis) -> None:
+    unit = axis.column.unit
+    is_whole, is_narrow = unit in ("bytes", "count"), axis.high < 100 * axis.low
+    if not axis.log:
+        side.set_major_locator(
+            MaxNLocator(5 if side is side.axes.yaxis else 4, steps=[1, 2, 2.5, 5, 10], integer=is_whole)
+        )
+    elif is_narrow and (is_whole or side is side.axes.xaxis):
+        side.set_major_locator(LogLocator(subs=(1, 3), numticks=20))
+        side.set_major_formatter("{x:g}")
+        side.set_minor_formatter(NullFormatter())
+    if is_whole:
+        side.set_major_formatter(EngFormatter("B") if unit == "bytes" else EngFormatter(sep=""))
+    elif unit == "fraction" and not axis.log:
+        side.set_major_formatter(PercentFormatter(1))
