@@ -1,8 +1,8 @@
 """Log each evaluation to TensorBoard, and stop when the test accuracy is high enough.
 
-    pip install tensorboard
-    python examples/log_to_tensorboard.py
-    tensorboard --logdir runs/tensorboard
+pip install tensorboard
+python examples/log_to_tensorboard.py
+tensorboard --logdir runs/tensorboard
 """
 
 import torch

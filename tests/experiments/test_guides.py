@@ -1,8 +1,12 @@
 import os
 import re
+import runpy
+import shutil
 import sys
 from pathlib import Path
 
+import pandas as pd
+import pytest
 import torch
 from sites.setting import events, free_address, saved_model
 from support import ROOT, finish
@@ -23,11 +27,33 @@ def follow(page, folder):
 
 
 def test_the_guides_commands(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     output = follow((ROOT / "docs" / "guide.md").read_text(), tmp_path)
-    assert [int(share) > 93 for share in re.findall(r"(\d+)% correct", output)] == [True, True]
+    assert "Test AUC" in output
     for name in ("patients", "network", "python"):
-        assert "<img" in (tmp_path / "runs" / name / "report.html").read_text()
-        assert read_results(tmp_path / "runs" / name).rows[-1]["accuracy"] > 0.9
+        page = (tmp_path / "runs" / name / "report.html").read_text()
+        assert all(part in page for part in ("<img", "Confusion matrix", "no better than always naming"))
+        last = read_results(tmp_path / "runs" / name).rows[-1]
+        assert last.get("test_auc", last["auc"]) > 0.7
+    answers = pd.read_csv(tmp_path / "answers.csv")
+    assert (list(answers), len(answers)) == (["prediction", "probability_no", "probability_yes"], 8)
+    assert answers["prediction"].tolist() == ["yes" if p > 0.5 else "no" for p in answers["probability_yes"]]
+    assert answers["probability_yes"][1] > answers["probability_yes"][6]  # an emergency at 66, and a plan at 28
+
+
+def test_the_quadratic_example(capsys):
+    runpy.run_path(ROOT / "examples" / "quadratic.py")
+    dsgd, docom = map(float, re.findall(r"gap (\S+),", capsys.readouterr().out))
+    assert 0 < docom < dsgd / 100
+
+
+def test_the_tensorboard_example(tmp_path, monkeypatch):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    monkeypatch.chdir(tmp_path)
+    rows = runpy.run_path(ROOT / "examples" / "log_to_tensorboard.py")["result"].metrics
+    logged = reader.EventAccumulator("runs/tensorboard").Reload().Scalars("docom/test_accuracy")
+    assert {each.step: each.value for each in logged} == pytest.approx({r["step"]: r["test_accuracy"] for r in rows})
+    assert rows[-2]["test_accuracy"] < 0.93 <= rows[-1]["test_accuracy"]
 
 
 def test_from_nothing_to_three_sites(tmp_path):

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from matplotlib.colors import to_rgb
 
 from thinwire.errors import InputError
 from thinwire.report import Panel, draw_panels, read_results
@@ -59,8 +60,8 @@ def test_long_curves_are_thinned_and_axes_carry_units(draw):
     x, y = axes.lines[0].get_data()
     assert len(x) <= MOST_POINTS
     assert (x[0], y[0], x[-1], y[-1]) == (0, 2, 5e9, 1)
-    assert axes.get_xlabel() == "Sent per agent (GB)"
-    assert [text.get_text() for text in axes.get_xticklabels()] == ["0", "2", "4"]
+    assert axes.get_xlabel() == "Sent per agent"
+    assert {"0 B", "2 GB", "4 GB"} <= {text.get_text() for text in axes.get_xticklabels()}
 
 
 def test_coinciding_curves_put_their_markers_in_different_places(draw):
@@ -70,7 +71,7 @@ def test_coinciding_curves_put_their_markers_in_different_places(draw):
 
 def test_looks_follow_the_name():
     looks = assign_looks([("other", "beer"), *((f"lr={lr}", "docom") for lr in range(10))])
-    assert looks["lr=0", "docom"] == look_of("docom")
+    assert looks["other", "beer"] == look_of("beer")
     assert look_of("docom").colour == "#d55e00"
     assert len({look.marker for (_, name), look in looks.items() if name == "docom"}) == 10
     assert len({look_of(name).colour for name in COLOURS}) == len(COLOURS)
@@ -113,3 +114,79 @@ def test_class_shares():
     assert axes.images[0].get_array().tolist() == [[75, 0, 0], [25, 0, 100]]
     assert [text.get_text() for text in axes.get_yticklabels()] == ["cat", "dog"]
     assert classes_figure([[1] * 62] * 10_000, None).axes[0].get_xlabel() == "Agent (200 of 10,000 shown)"
+
+
+def legend_of(figure):
+    return [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+@pytest.fixture
+def sweep(write_folder):
+    methods = {f"a lr={lr}": [[{"loss": 100}, {"loss": 10 * lr}, {"loss": lr}]] * 3 for lr in (0.5, 2)}
+    about = {"a lr=2": {"runs": [{"status": status} for status in ("finished", "diverged", "finished")]}}
+    about["b"] = {"name": "beer", "runs": [{"status": "diverged"}]}
+    return read_results(write_folder(methods | {"b": [[{"loss": 100}, {"loss": 90}]]}, about=about))
+
+
+def test_a_sweep_goes_from_light_to_dark_and_a_second_takes_another_colour():
+    looks = assign_looks((f"{method} lr={lr}", "docom") for method in "ab" for lr in range(7))
+    first, second = (
+        np.array([to_rgb(looks[f"{method} lr={lr}", "docom"].colour) for lr in range(7)]) for method in "ab"
+    )
+    assert (np.diff([first.sum(1), second.sum(1)]) < 0).all()
+    assert (set(first.argmax(1)), set(second.argmax(1))) == ({0}, {2})  # reds, and blues
+
+
+def test_the_legend_marks_diverged_runs(sweep):
+    assert legend_of(draw_panels([Panel(sweep, "loss")] * 2)) == [
+        "a lr=0.5",
+        "a lr=2 (1 of 3 diverged)",
+        "b (diverged)",
+    ]
+
+
+def test_a_caller_sets_labels_limits_and_size(sweep, tmp_path):
+    panel = Panel(
+        sweep, "loss", labels={"a": "Ours"}, x_label="t", y_label="f", x_limits=(100, 200), y_limits=(0, None)
+    )
+    figure = draw_panels([panel], tmp_path / "figure.svg", size=(5, 2.5))
+    (axes,) = figure.axes
+    assert (axes.get_xlabel(), axes.get_ylabel(), figure.get_size_inches().tolist()) == ("t", "f", [5, 2.5])
+    assert (axes.get_xlim(), axes.get_yscale(), axes.get_ylim()[0]) == ((100, 200), "linear", 0)
+    assert 5 < axes.get_ylim()[1] < 30  # the start, at 100, is out of view
+    assert legend_of(figure) == ["Ours lr=0.5", "Ours lr=2 (1 of 3 diverged)"]
+    assert "<svg" in (tmp_path / "figure.svg").read_text()
+    axes.set_xlim(0, 1e4)
+    assert 5000 in axes.get_xticks()
+
+
+def test_a_best_setting_goes_by_its_methods_name(sweep):
+    best = read_results(sweep.folder, best="loss")
+    assert legend_of(draw_panels([Panel(best, "loss", labels=["a"])])) == ["a"]
+    assert legend_of(draw_panels([Panel(best, "loss", labels={"a lr=0.5": "Ours"})])) == ["Ours"]
+
+
+def test_formulas_are_set_only_when_asked(sweep):
+    panel = Panel(sweep, "loss", title=r"$\alpha$", y_label=r"$\alpha$", labels={"a lr=0.5": r"$\alpha$"})
+    widths = []
+    for figure in (draw_panels([panel]), draw_panels([panel], math=True)):
+        texts = figure.axes[0].title, figure.axes[0].yaxis.label, figure.legends[0].get_texts()[0]
+        widths.append(np.array([max(text.get_window_extent().size) for text in texts]))
+    assert (widths[0] > 3 * widths[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("panel", "options", "cause"),
+    [
+        ({"title": r"$\frac$"}, {"math": True}, "cannot set the formula"),
+        ({"x_limits": (2, 1)}, {}, "x_limits should be"),
+        ({"y_limits": (math.nan, None)}, {}, "y_limits should be"),
+        ({"y_limits": (0, 1), "y_scale": "log"}, {}, "above 0 on a log scale"),
+        ({"labels": {"c": "C"}}, {}, "method label"),
+        ({}, {"size": (3, 0.5)}, "leaves no room"),
+        ({}, {"size": (-3, 3)}, "leaves no room"),
+    ],
+)
+def test_a_figure_that_cannot_be_drawn_names_the_cause(sweep, panel, options, cause):
+    with pytest.raises(InputError, match=cause):
+        draw_panels([Panel(sweep, "loss", **panel)], **options)

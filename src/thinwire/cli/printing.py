@@ -12,6 +12,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from thinwire.report import Link, Target
+    from thinwire.report import Table as ReportTable
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -48,10 +49,15 @@ def report(
     results = read_for_report(folders, best)
     for table in tables(results, target, link):
         if findings or table not in findings_tables(results):
-            cells = (zip(row, table.spreads_of(place), strict=True) for place, row in enumerate(table.rows))
-            print_table(
-                table.title, table.header, ([f"{cell}\n{spread}".strip() for cell, spread in row] for row in cells)
-            )
+            print_table(table.title, table.header, _with_spreads(table))
     for caution in cautions(results):
         print(f"note: {caution}", file=sys.stderr)
     print(f"Report: {page}")
+
+
+def _with_spreads(table: "ReportTable") -> Iterable[list[str]]:
+    """Under each median. A wide table has room for only one number on a line."""
+    comma = ",\n " if len(table.header) > 6 else ", "
+    for place, row in enumerate(table.rows):
+        spreads = (spread.replace(", ", comma) for spread in table.spreads_of(place))
+        yield [f"{cell}\n{spread}".strip() for cell, spread in zip(row, spreads, strict=True)]

@@ -46,8 +46,9 @@ def numeric_table(name: str, title: str, columns: Mapping[str, Column], entries:
     table.records = [{heading.lower(): text for heading, text in entry.texts.items()} for entry in entries]
     for key, column in columns.items():
         ranges = [_range(entry.numbers.get(key, ())) for entry in entries]
-        sound = [each for each, entry in zip(ranges, entries, strict=True) if entry.is_sound] or ranges
-        write = format_for(column.unit, (value for each in sound for value in each))
+        sound = [abs(v) for each, entry in zip(ranges, entries, strict=True) for v in each if v and entry.is_sound]
+        largest = max(filter(np.isfinite, sound), default=np.inf)  # what has blown up has no say in the format
+        write = format_for(column.unit, (v for each in ranges for v in each if v and abs(v) <= largest))
         for row, spreads, record, values in zip(table.rows, table.spreads, table.records, ranges, strict=True):
             middle, low, high = map(write, values)
             row.append(middle)

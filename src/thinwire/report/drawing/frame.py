@@ -12,9 +12,11 @@ from thinwire.report.panel import Panel
 def draw_frame(axes: Axes, panel: Panel, x: Axis, y: Axis, math: bool) -> None:
     axes.set(xscale="log" if x.log else "linear", yscale="log" if y.log else "linear")
     axes.set(xlim=(x.low, x.high), ylim=(y.low, y.high))
-    across, up = (max(8, int(1.25 * pixels / axes.figure.dpi / LETTER)) for pixels in axes.bbox.size)
+    width, height = (pixels / axes.figure.dpi for pixels in axes.bbox.size)
+    _use_unit(axes.xaxis, x, room=int(width / 0.55))
+    _use_unit(axes.yaxis, y, room=int(height / 0.28))
+    across, up = (max(8, int(1.25 * inches / LETTER)) for inches in (width, height))
     for side, axis, label, letters in ((axes.xaxis, x, panel.x_label, across), (axes.yaxis, y, panel.y_label, up)):
-        _use_unit(side, axis)
         title = axis.column.title + " (s)" * (axis.column.unit == "seconds")
         write(side.label, fit_text(title, letters) if label is None else label, math and label is not None)
     if x.log:  # side by side, the labels of minor ticks would overlap
@@ -30,18 +32,19 @@ def tick_width(axes: Axes) -> float:
     return max((label.get_window_extent().width for label in labels), default=0) / axes.figure.dpi
 
 
-def _use_unit(side: sides.Axis, axis: Axis) -> None:
+def _use_unit(side: sides.Axis, axis: Axis, room: int) -> None:
+    """`room` is for so many ticks."""
     unit = axis.column.unit
     is_whole, is_narrow = unit in ("bytes", "count"), axis.high < 100 * axis.low
     if not axis.log:
-        side.set_major_locator(
-            MaxNLocator(5 if side is side.axes.yaxis else 4, steps=[1, 2, 2.5, 5, 10], integer=is_whole)
-        )
+        side.set_major_locator(MaxNLocator(max(room, 2), steps=[1, 2, 5, 10], integer=is_whole))
     elif is_narrow and (is_whole or side is side.axes.xaxis):
         side.set_major_locator(LogLocator(subs=(1, 3), numticks=20))
         side.set_major_formatter("{x:g}")
         side.set_minor_formatter(NullFormatter())
-    if is_whole:
-        side.set_major_formatter(EngFormatter("B") if unit == "bytes" else EngFormatter(sep=""))
+    if unit == "bytes":
+        side.set_major_formatter(EngFormatter("B"))
+    elif unit == "count":
+        side.set_major_formatter("{x:z,.0f}" if axis.high < 1e5 else EngFormatter(sep=""))
     elif unit == "fraction" and not axis.log:
         side.set_major_formatter(PercentFormatter(1))
