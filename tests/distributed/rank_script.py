@@ -41,6 +41,20 @@ def every_model():
     return found
 
 
+def pooled_measures():
+    """Each agent has one class, so nothing here can be had from one rank's rows."""
+    inputs = torch.randn(3, 40, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    data = [
+        (x[: 40 - 9 * agent] + agent / 2, torch.full((40 - 9 * agent,), agent % 2)) for agent, x in enumerate(inputs)
+    ]
+    options = {"l2": 0.1, "metrics": ["auc", "f1"], "class_weight": "balanced", "optimum": "solve"}
+    problem = tw.Problem("softmax", None, data, test=data[::-1], **options)
+    result = tw.run(
+        problem, DOCOM, "path", steps=50, eval_every=2, dtype="float64", callback=lambda row: row["step"] == 4
+    )
+    return result.metrics, result.summary["methods"]["docom"]["runs"][0]["assessment"]
+
+
 def one_rank_diverges():
     inputs = [torch.full((4, 1), value) for value in (0.1, 0.1, 1e15)]
     problem = tw.Problem(nn.Linear(1, 1), F.mse_loss, [(x, 0 * x) for x in inputs])
@@ -145,6 +159,6 @@ def every_loop():
 if __name__ == "__main__":
     found = {"models": every_model(), "divergence": one_rank_diverges(), "loops": every_loop() if SIZE != 2 else {}}
     found["refusal"], found["bad row"] = states_of_different_steps(), bad_row_at_the_last_rank()
-    found["wrong"] = loops_that_go_wrong()
+    found["pooled"], found["wrong"] = pooled_measures(), loops_that_go_wrong()
     if RANK == 0:
         torch.save(found, sys.argv[1])

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from distributed import rank_script
-from support import ROOT, start_rank, wait_for
+from support import ROOT, start_rank, timeless, wait_for
 
 from thinwire.testing.processes import require_same_metrics
 
@@ -14,6 +14,7 @@ from thinwire.testing.processes import require_same_metrics
 def test_run_and_optimizer_on_real_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     models, loops = rank_script.every_model(), rank_script.every_loop()
+    rows, assessment = rank_script.pooled_measures()
     for size in (2, 3):
         command = [sys.executable, rank_script.__file__, tmp_path / "found.pt"]
         for status, errors in wait_for([start_rank(command, rank, size, tmp_path / str(size)) for rank in range(size)]):
@@ -23,6 +24,8 @@ def test_run_and_optimizer_on_real_processes(tmp_path, monkeypatch):
             require_same_metrics(expected["metrics"], found["models"][name]["metrics"], f"with {name} on {size}")
             torch.testing.assert_close(found["models"][name]["weights"], expected["weights"], rtol=1e-9, atol=1e-12)
             assert found["models"][name]["asked"] == ([0, 1] if size == 2 else [0])
+        assert timeless(found["pooled"][0]) == [pytest.approx(row, rel=1e-7) for row in timeless(rows)]
+        assert (rows[-1]["step"], found["pooled"][1]) == (4, assessment)
         assert [message[:26] for message in found["divergence"]] == ["agent 2 diverged at step 3", "finished"]
         assert "All must load the same step" in found["refusal"]
         assert "row 3 of agent 2's data has NaN" in found["bad row"]

@@ -67,6 +67,20 @@ def test_every_method_gets_the_simulators_weights(world, tmp_path, method):
     assert sum(sent) / len(sent) == pytest.approx(simulated.metrics[-1]["bytes_per_agent"])
 
 
+def test_sites_balance_the_classes_of_all_and_measure_on_their_own(world, tmp_path):
+    def classifying(agents):
+        data = [(shard(agent)[0], (torch.arange(len(shard(agent)[0])) <= 2 * agent).long()) for agent in agents]
+        return tw.Problem("logistic", None, data, class_weight="balanced", metrics=["auc"])
+
+    sites = Sites(world, tmp_path, LINE, steps=10, dtype="float64")
+    processes = [sites.start(name, problem_=classifying([agent])) for agent, name in enumerate(LINE)]
+    world.run()
+    simulated = tw.run(classifying(range(len(LINE))), EXACT, graph_of(LINE), steps=10, dtype="float64")
+    assert_at(processes, simulated.model.weight, 1e-12)
+    by_site = simulated.summary["methods"]["docom"]["runs"][0]["assessment"]["sites"]
+    assert [result.metrics[-1]["auc"] for result in results(*processes)] == [site["auc"] for site in by_site]
+
+
 def test_frozen_weights_are_the_first_sites_and_statistics_are_pooled(world, tmp_path):
     def normalised(agents, seed):
         torch.manual_seed(seed)
