@@ -203,3 +203,4 @@ def test_the_command_writes_no_formula_and_replaces_nothing_unasked(cli, tmp_pat
     assert "take the place" in cli(*arguments, "--out", tmp_path / "old.csv", "--overwrite")[2]
     assert cli(*arguments, "--set", "data.missing=drop")[1].count("\n,,,") == 2
     assert "data.decimal" in cli(*arguments, "--set", "steps=3")[2]
+    assert "Name a .csv file" in cli(*arguments, "--out", tmp_path / "answers.xlsx")[2]

@@ -1,4 +1,5 @@
 import csv
+import shutil
 
 import pytest
 from support import ROOT, timeless, train_file, write_experiment
@@ -16,7 +17,7 @@ def test_sweeps_outside_the_methods_make_cases(tmp_path):
     path = write_experiment(tmp_path, data={"agents": sweep(4, 2)}, network={"topology": sweep("ring", "complete")})
     found = load_experiments(path)
     assert list(found) == [f"agents-{n}+topology-{graph}" for n in (4, 2) for graph in ("ring", "complete")]
-    assert found["agents-2+topology-ring"].sweep == {"place": 2, "name": "agents=2 topology=ring"}
+    assert found["agents-2+topology-ring"].sweep["name"] == "agents=2 topology=ring"
     alone = train_file(path, "data.agents=2", "network.topology=ring")
     assert timeless(train_file(path, case="agents-2+topology-ring").rows) == timeless(alone.rows)
 
@@ -48,11 +49,25 @@ def test_a_bad_sweep_is_refused(tmp_path, changes, cause):
         load_experiments(write_experiment(tmp_path, **changes))
 
 
-def test_a_sweep_does_not_mix_with_an_earlier_run(cli, tmp_path, no_report):
-    path = write_experiment(tmp_path)
-    assert cli("run", path, "--out", tmp_path / "out")[0] == 0
-    status, _, errors = cli("run", path, "--out", tmp_path / "out", "--set", "steps={sweep=[1, 2]}", "--overwrite")
-    assert (status, "without these sweeps" in errors) == (2, True)
+def test_runs_of_different_sweeps_never_share_a_folder_unnoticed(cli, tmp_path, no_report):
+    path, out = write_experiment(tmp_path), tmp_path / "out"
+
+    def run(agents, *options):
+        status, _, errors = cli("run", path, "--out", out, "--set", f"data.agents={agents}", *options)
+        return status, errors, sorted(str(file.parent.relative_to(out)) for file in out.rglob("metrics.csv"))
+
+    assert run(2)[::2] == (0, ["."])
+    assert run("{sweep=[2, 3]}")[::2] == (2, ["."])
+    assert run("{sweep=[2, 3]}", "--overwrite")[::2] == (0, ["agents-2", "agents-3"])
+    shutil.copytree(out / "agents-3", out / "mine")
+    assert "another sweep's cases: agents-2, agents-3." in run("{sweep=[4, 5]}")[1]
+    assert "also holds the cases agents-3," in run("{sweep=[2, 4]}", "--resume")[1]
+    assert run("{sweep=[2, 5]}", "--overwrite")[::2] == (0, ["agents-2", "agents-5", "mine"])
+    before = (out / "agents-2" / "metrics.csv").read_bytes()
+    for unsound in ("{sweep=[2, 10000]}", 10000):
+        assert run(unsound, "--overwrite")[::2] == (2, ["agents-2", "agents-5", "mine"])
+    assert (out / "agents-2" / "metrics.csv").read_bytes() == before
+    assert run(2, "--overwrite")[::2] == (0, [".", "mine"])
 
 
 def test_the_example_ends_in_one_figure_and_table_of_the_best_settings(cli, tmp_path):

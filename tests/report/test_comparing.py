@@ -50,7 +50,7 @@ def test_the_spread_runs_from_the_lowest_seed_to_the_highest(write_folder):
     assert (table.rows[0][-1], table.spreads[0]) == ("2.00e-05", ["", "", "", "", "[1.00e-05, 3.00e-05]"])
     (record,) = csv.DictReader(io.StringIO(to_csv(table).decode()))
     assert [float(record[key]) for key in ("loss_min", "loss", "loss_max")] == [1e-5, 2e-5, 3e-5]
-    assert r"[$1.00\times10^{-5}$, $3.00\times10^{-5}$]" in to_latex(table).decode()
+    assert r"[$1.00{\times}10^{-5}$, $3.00{\times}10^{-5}$]" in to_latex(table).decode()
 
 
 def test_labels_stay_text_in_exported_tables(write_folder):
@@ -75,6 +75,12 @@ def test_the_best_setting_is_by_the_median_and_a_diverged_seed_ranks_last(write_
     assert list(best.series) == ["a lr=2", "b"]
     assert [row[:3] for row in tables([best])[-1].rows] == [["a", "lr=2", "4.000"], ["b", "", "7.000"]]
     assert cautions([best]) == []
+    assert best.curve("a", "loss")[1].tolist() == [9, 4]
+
+
+def test_choosing_by_an_empty_column_is_noted(write_folder):
+    results = read_results(write_folder({f"a lr={lr}": [[{"loss": None}]] for lr in (1, 2)}), best="loss")
+    assert cautions([results]) == ["a lr=1, a lr=2: loss is empty, so no best setting could be chosen"]
 
 
 @pytest.mark.parametrize(

@@ -183,10 +183,12 @@ def test_formulas_are_set_only_when_asked(sweep):
         ({"y_limits": (math.nan, None)}, {}, "y_limits should be"),
         ({"y_limits": (0, 1), "y_scale": "log"}, {}, "above 0 on a log scale"),
         ({"labels": {"c": "C"}}, {}, "method label"),
+        ({"labels": "a"}, {}, "labels is a list"),
+        ({}, {"path": "figure.pgff"}, "Did you mean 'pgf'"),
         ({}, {"size": (3, 0.5)}, "leaves no room"),
         ({}, {"size": (-3, 3)}, "leaves no room"),
     ],
 )
 def test_a_figure_that_cannot_be_drawn_names_the_cause(sweep, panel, options, cause):
     with pytest.raises(InputError, match=cause):
-        draw_panels([Panel(sweep, "loss", **panel)], **options)
+        draw_panels(Panel(sweep, "loss", **panel), **options)

@@ -43,6 +43,7 @@ def test_the_last_row_has_the_mean_model_and_the_model_is_not_a_step_yet_to_be_d
     ("target", "options", "cause"),
     [
         ("los<=1", {}, "Did you mean 'loss'"),
+        ("f1>=0.9", {}, "f1 among the metrics"),
         ("loss<1", {}, "cannot read"),
         ("test_accuracy>=0.9", {}, "test data"),
         ("worst_loss<=1", {}, "worst_agent"),
@@ -54,7 +55,9 @@ def test_a_target_that_could_never_be_met_is_refused(target, options, cause):
         train(stop_at=target, **options)
 
 
-@pytest.mark.parametrize(("answer", "steps"), [(True, 10), (np.True_, 10), (None, 40), (17, 40), ("logged", 40)])
+@pytest.mark.parametrize(
+    ("answer", "steps"), [(True, 10), (np.True_, 10), (torch.tensor(True), 10), (None, 40), (17, 40), ("logged", 40)]
+)
 def test_a_callback_sees_every_row_and_ends_a_run_with_true_alone(answer, steps):
     seen = []
 
@@ -87,6 +90,22 @@ def test_a_warm_start_begins_where_the_saved_model_ended_even_in_its_own_folder(
     again = train_file(path, "model.init=first", "seeds=[0, 1]", out=tmp_path / "first", overwrite=True)
     assert again.rows[0]["loss"] == pytest.approx(first.rows[-1]["loss"])
     assert again.rows[0]["accuracy"] == again.rows[3]["accuracy"] == first.rows[-1]["accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_noted"), [((), False), (("seed=1",), True), (("seed=1", "data.seed=0"), False)]
+)
+def test_a_warm_start_that_holds_out_other_rows_is_noted(tmp_path, caplog, settings, is_noted):
+    path = write_experiment(tmp_path, data={"test_share": 0.3})
+    train_file(path, out=tmp_path / "first")
+    train_file(path, "model.init=first", *settings)
+    assert ("now held out" in caplog.text) == is_noted
+
+
+def test_a_folder_stands_for_its_best_setting(tmp_path):
+    path = write_experiment(tmp_path, report={"best": "loss"})
+    job = train_file(path, "method.lr={sweep=[1e-6, 0.05]}", out=tmp_path / "swept")
+    assert torch.equal(tw.load(tmp_path / "swept").model.weight, job.models[1].weight)
 
 
 def test_a_warm_start_keeps_the_meaning_of_inputs_and_classes(trained, tmp_path):

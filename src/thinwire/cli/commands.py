@@ -10,7 +10,7 @@ import typer
 
 from thinwire.cli import printing
 from thinwire.cli.place import Place
-from thinwire.cli.training import require_room_for_report, spread, train
+from thinwire.cli.training import spread, train
 from thinwire.errors import InputError
 
 app = typer.Typer(
@@ -76,6 +76,7 @@ def run(
     listen: Listen = None,
 ) -> None:
     """Run an experiment file. Under torchrun, join the job. With --site, be one site of a run."""
+    from thinwire.cli.other_runs import make_room
     from thinwire.experiments.experiment import load_experiments
 
     place = Place(sites, site, key, listen)
@@ -85,10 +86,9 @@ def run(
         raise InputError("a site is one process. Remove --processes")
     spread(processes)
     folders, is_sweep = [out / name for name in experiments], any(each.sweep for each in experiments.values())
-    if is_sweep:
-        require_room_for_report(out)
     finish = partial(printing.report, folders, out) if is_sweep else partial(printing.report_each, folders)
-    finished = train(experiments, out, resume, overwrite, finish, place)
+    room = partial(make_room, out, experiments, resume, overwrite, is_whole=not case)
+    finished = train(experiments, out, resume, overwrite, finish, place, room)
     raise typer.Exit(0 if finished else 1)
 
 
@@ -136,6 +136,8 @@ def inspect(
     if roster:
         print("Reading every site's data. With --site, this tries that site's links instead.")
     for experiment in experiments.values():
+        if experiment.sweep:
+            print(f"Case {experiment.sweep['name']}")
         with naming(file):
             for title, facts in inspect_experiment(experiment):
                 printing.print_table(title, ["", ""], facts.items())

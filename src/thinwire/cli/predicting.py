@@ -15,6 +15,8 @@ def write_answers(model: Path, file: Path, out: Path | None, assignments: Sequen
     given = overridden({"data": {}}, assignments)
     if given.keys() != {"data"} or not isinstance(given["data"], dict):
         raise InputError(f"here --set takes only {', '.join(f'data.{key}' for key in READING_KEYS)}")
+    if out and out.suffix.lower() not in (".csv", ".txt", ""):
+        raise InputError(f"the answers are written as CSV, so {out} would mislead. Name a .csv file")
     if out and out.exists():
         if not out.is_file() or any(other.exists() and out.samefile(other) for other in (file, model)):
             raise InputError(f"the answers cannot take the place of {out}. Name a new file")

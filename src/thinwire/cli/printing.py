@@ -42,6 +42,7 @@ def report(
     """Write the report, then print its tables and its path."""
     from thinwire.report import tables, write_report
     from thinwire.report.cautions import cautions
+    from thinwire.report.facts import notices
     from thinwire.report.reading import read_for_report
     from thinwire.report.tabulate import findings_tables
 
@@ -50,7 +51,8 @@ def report(
     for table in tables(results, target, link):
         if findings or table not in findings_tables(results):
             print_table(table.title, table.header, _with_spreads(table))
-    for caution in cautions(results):
+    ended_early = [f"{each.label}: {each.text}" for each in notices(results) if each.status == "finished"]
+    for caution in (*ended_early, *cautions(results)):
         print(f"note: {caution}", file=sys.stderr)
     print(f"Report: {page}")
 

@@ -25,16 +25,6 @@ def spread(processes: int) -> None:
         raise typer.Exit(launch([sys.executable, "-m", "thinwire", *sys.argv[1:]], processes))
 
 
-def require_room_for_report(out: Path) -> None:
-    """That of a sweep, which is written beside its cases' folders."""
-    from thinwire.folders import Folder
-    from thinwire.report.files import report_files
-
-    if (out / "metrics.csv").exists():
-        raise InputError(f"{out} holds the results of a run without these sweeps. Name another folder")
-    Folder(out).require_free(report_files(out))
-
-
 def train(
     experiments: Mapping[str, "Experiment"],
     out: Path,
@@ -42,8 +32,12 @@ def train(
     overwrite: bool,
     finish: Callable[[], None],
     place: Place | None = None,
+    make_room: Callable[[], None] | None = None,
 ) -> bool:
-    """Run each case in its own folder, then `finish` at rank 0. Tells every rank whether all runs finished."""
+    """Run each case in its own folder, then `finish` at rank 0. Tells every rank whether all runs finished.
+
+    `make_room` is called at rank 0 once every case has proved sound, and before any is trained.
+    """
     from thinwire.documents import naming
     from thinwire.experiments.staging import make_job
     from thinwire.training.job import Job
@@ -64,6 +58,14 @@ def train(
         jobs = {name: make_job(experiment, team, out / name, **options) for name, experiment in experiments.items()}
     for job in jobs.values():
         job.check_start()
+    if make_room:
+        is_plain = "" in jobs and not any(out.glob("*/summary.json"))  # then the job itself checks before it writes
+        for name in () if is_plain or (place and place.site) else jobs:
+            with naming(experiments[name].path):
+                jobs[name].rehearse()
+        with team.barrier():
+            if team.leads:
+                make_room()
     with ExitStack() as running:
         for name, job in jobs.items():
             running.callback(job.close)

@@ -27,7 +27,7 @@ from thinwire.settings import Settings, explain
 from thinwire.sites.roster import Roster
 from thinwire.sites.site import Patience
 from thinwire.training.models import SavedModel
-from thinwire.training.outputs import columns_with
+from thinwire.training.outputs import columns_with, require_column
 from thinwire.training.settings import RunSettings
 
 FORMAT = 1
@@ -113,7 +113,7 @@ class Experiment:
     roster: Roster | None = None
     """The sites file, which then gives the agents and the graph."""
     sweep: dict[str, Any] | None = None
-    """Its `place` and `name` among the cases, if a sweep made them."""
+    """Its `place`, `name` and `folder` among the cases, if a sweep made them."""
 
     @property
     def described(self) -> dict[str, Any]:
@@ -184,8 +184,7 @@ def make_experiment(document: Table, path: Path, case: str = "", roster: Roster 
 
 
 def _require_measured(key: str, column: str, model: ModelSettings, settings: RunSettings) -> None:
-    if column not in (columns := columns_with(model.metrics, model.optimum is not None)[2:]):
-        raise unknown(f"metric in {key}", column, columns)
+    require_column(key, column, columns_with(model.metrics, model.optimum is not None))
     if column.startswith("worst_") and column.removeprefix("worst_") not in settings.worst_agent:
         raise InputError(f'{key} needs worst_agent = ["{column.removeprefix("worst_")}"]')
 

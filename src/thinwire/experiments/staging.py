@@ -1,5 +1,6 @@
 """From an experiment's settings to its data, model and graph, and to a job that runs it."""
 
+import logging
 import math
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,8 @@ from thinwire.training.at_site.stage import stage_for
 from thinwire.training.job import Job
 from thinwire.training.stage import Stage, require_room
 from thinwire.transport.collectives import Collectives
+
+log = logging.getLogger("thinwire")
 
 MANY_SITES = 1000
 
@@ -65,10 +68,27 @@ def make_stage(experiment: Experiment, seed: int, team: Collectives) -> Stage:
             require_room(_model(experiment, one.schema, seed)[0], one.agents, experiment.methods, team)
         saved = experiment.start.schema if experiment.start else None
         data = load_data(settings, folder, seed, lambda agents: team.place(agents).local, team.gather, sites, saved)
+        _warn_of_seen_test_rows(experiment, seed)
         task = _task(experiment, data, seed, team)
         graph = _graph(experiment, data.agents, seed, data.schema.sites)
     conditions = experiment.network and experiment.network.conditions
     return stage_for(team)(task, graph, experiment.settings, seed, team, conditions)
+
+
+def _warn_of_seen_test_rows(experiment: Experiment, seed: int) -> None:
+    recipe, ours = experiment.start.recipe if experiment.start else {}, experiment.data.model_dump(mode="json")
+    theirs = recipe.get("data") or {}
+
+    def split(data: dict[str, Any], seed: int | None) -> list[Any]:
+        keys = ("test_share", "agents", "partition", "site")
+        return [seed if data.get("seed") is None else data["seed"], *map(data.get, keys)]
+
+    is_same_file = Path(theirs.get("source", "")).name == Path(ours["source"]).name
+    if ours["test_share"] and is_same_file and split(ours, seed) != split(theirs, recipe.get("seed")):
+        log.warning(
+            "the model in model.init may have trained on rows that are now held out, which flatters the test results. "
+            "Keep its test_share and partition, and give its seed as data.seed"
+        )
 
 
 def _task(experiment: Experiment, data: Data, seed: int, team: Collectives) -> Task:

@@ -48,8 +48,9 @@ def swept_cases(cases: Mapping[str, Table]) -> dict[str, Case]:
             ]
             words = [f"{key}={_written(value)}" for key, value in zip(keys, chosen.values(), strict=True)]
             folder = "+".join(filter(None, [origin, *map(_plain, words)]))[:150]
-            sweep = {"place": len(found), "name": " ".join(filter(None, [origin, *words]))} if words else None
-            found[f"{folder}+{len(found)}" if folder in found else folder] = Case(table | methods, origin, sweep)
+            folder += f"+{len(found)}" * (folder in found)
+            sweep = {"place": len(found), "name": " ".join(filter(None, [origin, *words])), "folder": folder}
+            found[folder] = Case(table | methods, origin, sweep if words else None)
     return found
 
 

@@ -27,7 +27,8 @@ def to_latex(table: Table) -> bytes:
     texts = table.text_columns
     lines = [
         f"% {_printable(table.title)}. Needs \\usepackage{{booktabs}}.",
-        f"\\begin{{tabular}}{{{'l' * texts}{'r' * (len(table.header) - texts)}}}",
+        r"{\setlength{\tabcolsep}{4pt}%",
+        f"\\begin{{tabular}}{{@{{}}{'l' * texts}{'r' * (len(table.header) - texts)}@{{}}}}",
         r"\toprule",
         _line(list(map(_text, table.header))),
         r"\midrule",
@@ -37,7 +38,7 @@ def to_latex(table: Table) -> bytes:
         if any(spreads := table.spreads_of(place)):
             lines[-1] += "[-0.4ex]"
             lines.append(_line([spread and f"\\scriptsize {_numbers(spread)}" for spread in spreads]))
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""]).encode("utf-8", "replace")
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", ""]).encode("utf-8", "replace")
 
 
 def _line(cells: list[str]) -> str:
@@ -60,6 +61,6 @@ def _greek(letter: str) -> str:
 
 def _numbers(text: str) -> str:
     def typeset(number: re.Match[str]) -> str:
-        return f"${number[1]}" + (f"\\times10^{{{int(number[2])}}}" if number[2] else "") + "$"
+        return f"${number[1]}" + (f"{{\\times}}10^{{{int(number[2])}}}" if number[2] else "") + "$"
 
     return re.sub(r"(-?\d+\.\d+)(?:e([-+]\d+))?(?=[],]|$)", typeset, _text(text)).replace("inf", r"$\infty$")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def draw_panels(
-    panels: Sequence[Panel],
+    panels: Panel | Sequence[Panel],
     path: Path | str | None = None,
     columns: int | None = None,
     *,
@@ -29,6 +29,7 @@ def draw_panels(
     """
     from thinwire.report.drawing import canvas, curves
 
+    panels = [panels] if isinstance(panels, Panel) else panels
     _check(panels)
     with canvas.paper_style():
         figure = curves.figure_of(panels, columns, size, math)
@@ -64,6 +65,8 @@ def _check_names(panel: Panel) -> None:
     for column in (panel.column, panel.against):
         if columns and column not in columns:
             raise unknown("column", column, columns)
+    if isinstance(panel.labels, str):
+        raise InputError(f"labels is a list, as in labels=[{panel.labels!r}]")
     for label in panel.labels or ():
         if label not in known:
             raise unknown("method label", label, known)

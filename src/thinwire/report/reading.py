@@ -119,6 +119,8 @@ def read_results(folder: Path, best: str | None = None) -> Results:
     `best` keeps only each method's best setting, by that column. Before a column of your own, put `max:` or `min:`.
     """
     folder = Path(folder)
+    if not (folder / "summary.json").exists() and (cases := sorted(folder.glob("*/summary.json"))):
+        raise InputError(f"{folder} holds several runs. Name one: {', '.join(path.parent.name for path in cases[:20])}")
     summary, rows = _read_summary(folder / "summary.json"), _read_rows(folder / "metrics.csv")
     is_site = (summary.get("settings") or {}).get("site") and (folder / EVENTS).exists()
     results = Results(folder, summary, rows, _read_link_events(folder / EVENTS) if is_site else ())

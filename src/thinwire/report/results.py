@@ -184,6 +184,8 @@ class Results:
 
     def curve(self, label: str, column: str, against: str = "step") -> tuple[np.ndarray, np.ndarray]:
         """`against` and `column` at each evaluation, as medians over the seeds. Empty cells are left out."""
+        if label not in self.series and len(own := [s for s in self.series if split_label(s)[0] == label]) == 1:
+            label = own[0]  # the method's best setting
         if label not in self.series:
             raise unknown("method label", label, self.series)
         band = self.series[label].band(column, against)

@@ -83,6 +83,16 @@ class Job:
             elif self.resume:
                 raise InputError("resume=True needs out=, the folder that holds the checkpoints")
 
+    def rehearse(self) -> None:
+        """Refuse what `train` would before its first step, and write nothing."""
+        log.addFilter(silence := Notes(shown=False))
+        try:
+            stage = self._checked_stage(self.settings.seeds[0])
+            for method in self.methods:
+                stage.prepare(method)
+        finally:
+            log.removeFilter(silence)
+
     def train(self) -> Iterator[tuple[str, int, nn.Module | None]]:
         """Yields each run's label, seed and model as it ends. A run that diverged has no model."""
         if self.out and self.resume:
@@ -90,10 +100,7 @@ class Job:
         log.addFilter(self._notes)
         try:
             for seed in self.settings.seeds:
-                stage = self.stage(seed, self._setting_up())
-                self.columns = outputs.columns_of(stage.task)
-                self._stopping.require_measured(self.columns, stage)
-                stage.check_data()
+                stage = self._checked_stage(seed)
                 prepared = self._prepare(stage)
                 if seed == self.settings.seeds[0]:
                     self._open(stage, [method for method, _ in prepared])
@@ -113,6 +120,13 @@ class Job:
         with self._lock, suppress(RunError):  # only an error leaves something unwritten, and that one is to be shown
             if self._outputs:
                 self._outputs.flush()
+
+    def _checked_stage(self, seed: int) -> Stage:
+        stage = self.stage(seed, self._setting_up())
+        self.columns = outputs.columns_of(stage.task)
+        self._stopping.require_measured(self.columns, stage)
+        stage.check_data()
+        return stage
 
     def _setting_up(self) -> Collectives:
         return self.team
@@ -195,7 +209,7 @@ class Job:
     def _write_model(self, run: str, model: nn.Module, stage: Stage) -> str | None:
         """Returns its place in the folder."""
         if self._outputs:
-            recipe = {key: self._given[key] for key in ("model", "data")}
+            recipe = {key: self._given[key] for key in ("model", "data")} | {"seed": stage.seed}
             if self.base:
                 recipe["folder"] = os.path.relpath(self.base.resolve(), self._outputs.folder.path.resolve() / "models")
             self._outputs.write_model(model_name(run), model, stage.task.schema, recipe)

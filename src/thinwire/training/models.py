@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from thinwire.data import Schema
 from thinwire.errors import InputError
+from thinwire.report import read_results
 from thinwire.training.files import save_tensors
 
 log = logging.getLogger("thinwire")
@@ -30,7 +31,7 @@ class SavedModel:
     tensors: dict[str, Tensor]
     schema: Schema | None
     recipe: dict[str, Any]
-    """The run's `model` and `data` tables, and as `folder` the way from here to where their paths start."""
+    """The run's `model` and `data` tables, its `seed`, and as `folder` the way from here to where their paths start."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -69,7 +70,10 @@ def _summary(folder: Path) -> dict[str, Any]:
 
 
 def _first_model(folder: Path) -> Path:
-    methods = (_summary(folder).get("methods") or {}).values()
+    """Of the methods that its report shows, which may be only the best settings."""
+    summary = _summary(folder)
+    best = ((summary.get("settings") or {}).get("report") or {}).get("best")
+    methods = ((read_results(folder, best).summary if best else summary).get("methods") or {}).values()
     models = [folder / run["model"] for method in methods for run in method["runs"] if run.get("model")]
     models = models or sorted(folder.glob("models/*.safetensors"))
     if not models:

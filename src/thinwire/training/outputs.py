@@ -12,10 +12,11 @@ from typing import Any
 from torch import nn
 
 from thinwire.data import Schema
-from thinwire.errors import InputError
+from thinwire.errors import InputError, unknown
 from thinwire.folders import Folder
 from thinwire.folders.writing import writing
 from thinwire.objectives.problem import Task
+from thinwire.report.columns import ON_REQUEST
 from thinwire.spreadsheets import as_text, csv_lines
 from thinwire.training import optimum
 from thinwire.training.evaluation import Metrics
@@ -38,6 +39,14 @@ def columns_with(metrics: Iterable[str], has_optimum: bool) -> list[str]:
         if columns.count(name) > 1 or name != name.strip():
             raise InputError(f"a metric cannot be called {name!r}, as that column is taken or has spaces around it")
     return columns
+
+
+def require_column(key: str, column: str, columns: Sequence[str]) -> None:
+    if column in ON_REQUEST and column not in columns:
+        need = "an optimum" if column in optimum.COLUMNS else f"{column.removeprefix('test_')} among the metrics"
+        raise InputError(f"{key} needs {column}, which is measured only with {need}")
+    if column not in columns[2:]:
+        raise unknown(f"metric in {key}", column, columns[2:])
 
 
 def columns_of(task: Task) -> list[str]:

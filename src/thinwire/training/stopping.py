@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
-from thinwire.errors import InputError, RunError, unknown
+from thinwire.errors import InputError, RunError
 from thinwire.report import Target
 from thinwire.training.evaluation import Metrics
+from thinwire.training.outputs import require_column
 from thinwire.training.stage import Stage
 from thinwire.transport.collectives import Collectives
 
@@ -39,15 +41,15 @@ class Stopping:
     def ask_callback(self, row: Metrics) -> str | None:
         """Only True stops, as a callback may well return whatever its logger does."""
         answer = self._callback(row) if self._callback and self._team.leads else None
-        stops = self._team.gather(isinstance(answer, bool | np.bool_) and bool(answer))[0]
+        is_flag = isinstance(answer, bool) or getattr(answer, "dtype", None) in (np.dtype(bool), torch.bool)
+        stops = self._team.gather(is_flag and bool(answer))[0]
         return f"the callback ended it at step {row['step']:,}" if stops else None
 
     def require_measured(self, columns: Sequence[str], stage: Stage) -> None:
         if not self.target:
             return
         column, settings = self.target.column, stage.settings
-        if column not in columns[2:]:
-            raise unknown("metric in stop_at", column, columns[2:])
+        require_column("stop_at", column, columns)
         lacks = {
             "test data": column.removeprefix("worst_").removeprefix("local_").startswith("test_")
             and not stage.task.test,

@@ -14,7 +14,7 @@ from matplotlib.font_manager import fontManager
 from matplotlib.mathtext import MathTextParser
 from matplotlib.text import Text
 
-from thinwire.errors import InputError
+from thinwire.errors import InputError, unknown
 
 DPI = 200
 FONT_SIZE = 9
@@ -96,6 +96,8 @@ def write(artist: Text, text: str, math: bool) -> None:
 
 def render(figure: Figure, kind: str) -> bytes:
     """In memory, as Matplotlib's writers do not survive a full disk."""
+    if kind not in (kinds := figure.canvas.get_supported_filetypes()):
+        raise unknown("kind of figure file", kind, kinds)
     file = io.BytesIO()
     # Without a date, the same results give the same file.
     figure.savefig(file, format=kind, dpi=DPI, metadata={"CreationDate": None} if kind == "pdf" else None)

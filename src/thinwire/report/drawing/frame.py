@@ -1,8 +1,17 @@
 """A panel's axes, with their titles and the units of their ticks."""
 
+from math import inf
+
 from matplotlib import axis as sides
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import (
+    EngFormatter,
+    LogFormatterSciNotation,
+    LogLocator,
+    MaxNLocator,
+    NullFormatter,
+    PercentFormatter,
+)
 
 from thinwire.report.drawing.canvas import LETTER, fit_text, write
 from thinwire.report.drawing.scales import Axis
@@ -19,8 +28,6 @@ def draw_frame(axes: Axes, panel: Panel, x: Axis, y: Axis, math: bool) -> None:
     for side, axis, label, letters in ((axes.xaxis, x, panel.x_label, across), (axes.yaxis, y, panel.y_label, up)):
         title = axis.column.title + " (s)" * (axis.column.unit == "seconds")
         write(side.label, fit_text(title, letters) if label is None else label, math and label is not None)
-    if x.log:  # side by side, the labels of minor ticks would overlap
-        axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_title("", y=1)
     write(axes.title, panel.title if math else fit_text(panel.title, across), math)
     axes.grid(True)
@@ -28,8 +35,7 @@ def draw_frame(axes: Axes, panel: Panel, x: Axis, y: Axis, math: bool) -> None:
 
 def tick_width(axes: Axes) -> float:
     """Of the widest label on the y axis, in inches."""
-    labels = [label for label in axes.get_yticklabels(which="both") if label.get_text()]
-    return max((label.get_window_extent().width for label in labels), default=0) / axes.figure.dpi
+    return max((label.get_window_extent().width for label in axes.get_yticklabels()), default=0) / axes.figure.dpi
 
 
 def _use_unit(side: sides.Axis, axis: Axis, room: int) -> None:
@@ -38,10 +44,11 @@ def _use_unit(side: sides.Axis, axis: Axis, room: int) -> None:
     is_whole, is_narrow = unit in ("bytes", "count"), axis.high < 100 * axis.low
     if not axis.log:
         side.set_major_locator(MaxNLocator(max(room, 2), steps=[1, 2, 5, 10], integer=is_whole))
-    elif is_narrow and (is_whole or side is side.axes.xaxis):
+    elif is_narrow:  # powers of ten would be too few
         side.set_major_locator(LogLocator(subs=(1, 3), numticks=20))
-        side.set_major_formatter("{x:g}")
-        side.set_minor_formatter(NullFormatter())
+        is_plain = axis.low > 1e-4 and axis.high < 1e4
+        side.set_major_formatter("{x:g}" if is_plain else LogFormatterSciNotation(minor_thresholds=(inf, inf)))
+    side.set_minor_formatter(NullFormatter())
     if unit == "bytes":
         side.set_major_formatter(EngFormatter("B"))
     elif unit == "count":
