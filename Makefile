@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test test-slow bench
 
 demo: .venv/.package
 	$(BIN)/thinwire demo
@@ -10,7 +10,10 @@ test: .venv/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/.development
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 bench: .venv/.package
 	$(BIN)/python benchmarks/speed.py

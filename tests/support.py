@@ -37,7 +37,9 @@ def write_experiment(folder, **changes):
         "method": [{"name": "docom", "lr": 0.05, "batch_size": 4, "compressor": "top-k:3"}],
     }
     for key, value in changes.items():
-        document[key] = document.get(key, {}) | value if isinstance(value, dict) else value
+        document[key] = (
+            document[key] | value if isinstance(value, dict) and isinstance(document.get(key), dict) else value
+        )
     path = folder / "experiment.toml"
     path.write_text(tomli_w.dumps({key: value for key, value in document.items() if value is not None}))
     return path

@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import load_file
 from support import ROOT, finish, torchrun
 
+pytestmark = pytest.mark.slow
+
 GOSSIP = ROOT / "examples" / "gossip"
 # 60 rounds of two streams to one neighbour, with 7,510 values in 30 blocks.
 SIXTY_ROUNDS = round(60 * 2 * (7510 * 2 / 8 + 30 * 4) / 1e6, 2)

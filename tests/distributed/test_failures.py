@@ -26,6 +26,8 @@ from thinwire.exchange.channel import Channel
 from thinwire.report import read_results
 from thinwire.testing.processes import require_same_metrics
 
+pytestmark = pytest.mark.slow
+
 FAULTY = {"name": f"{Path(__file__).with_name('faults.py')}:Faulty", "lr": 0.05, "compressor": "qsgd:4"}
 
 

@@ -11,6 +11,8 @@ from torch.nn.functional import cross_entropy
 
 import thinwire as tw
 
+pytestmark = pytest.mark.slow
+
 CLOSE = {"rtol": 1e-9, "atol": 1e-12}
 
 

@@ -10,6 +10,8 @@ from support import ROOT, start_rank, timeless, wait_for
 
 from thinwire.testing.processes import require_same_metrics
 
+pytestmark = pytest.mark.slow
+
 
 def test_run_and_optimizer_on_real_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)

@@ -74,6 +74,7 @@ def test_a_terminal_gets_a_bar(cli, tmp_path, monkeypatch, no_report):
     assert ("━" in errors, "20/20" in errors, "loss 0." in errors) == (True, True, True)
 
 
+@pytest.mark.slow
 def test_the_demo(cli, tmp_path, monkeypatch, no_report):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs" / "demo").mkdir(parents=True)

@@ -117,5 +117,6 @@ def test_the_examples_are_valid(path):
     assert all(experiment.methods for experiment in load_experiments(path).values())
 
 
+@pytest.mark.slow
 def test_the_own_parts_example_keeps_the_contract():
     assert "Both keep the contract" in finish([sys.executable, ROOT / "examples" / "own_parts.py"])

@@ -56,6 +56,7 @@ def test_the_tensorboard_example(tmp_path, monkeypatch):
     assert rows[-2]["test_accuracy"] < 0.93 <= rows[-1]["test_accuracy"]
 
 
+@pytest.mark.slow
 def test_from_nothing_to_three_sites(tmp_path):
     page = (ROOT / "docs" / "sites.md").read_text().replace("127.0.0.1:7400", free_address())
     assert re.search(r"middle\s+works", follow(page, tmp_path))

@@ -29,6 +29,7 @@ def test_a_compressor_with_state_and_varying_length_keeps_the_contract():
     check_method(tw.DoCoM(lr=0.1, consensus_step=0.2, compressor=Ragged()), steps=1500)
 
 
+@pytest.mark.slow
 def test_one_two_and_three_processes_agree():
     compressors = ("top-k:3", "top-k:3,16-bit", "sign-top-k:3", "sign,dct", "qsgd:2,per-tensor", "none", Ragged())
     check_processes(
@@ -68,6 +69,7 @@ def test_users_methods_keep_the_contract_on_changing_links():
         check_conditions(kind(lr=0.02, consensus_step=0.8, compressor="top-k:6"), steps=1000, tolerance=0.1)
 
 
+@pytest.mark.slow
 def test_processes_agree_on_changing_links():
     methods = [method for name, (method, _) in ON_CHANGING_LINKS.items() if name != "dmfw"]
     check_processes(*methods, tw.DoCoM(lr=0.05, compressor=Ragged()), processes=(3,), steps=40, conditions=UNRELIABLE)
@@ -124,6 +126,7 @@ def test_a_method_that_is_wrong_only_in_float32_is_caught():
         check_method(Coarse(lr=0.1), steps=500, tolerance=1e-3)
 
 
+@pytest.mark.slow
 def test_processes_that_differ_only_in_float32_are_caught():
     with pytest.raises(AssertionError, match="in float32 on 2 processes"):
         check_processes(Wary(lr=0.5), processes=(2,), steps=8)

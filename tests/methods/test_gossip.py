@@ -110,6 +110,7 @@ def test_dmfw_stays_in_the_l1_ball():
 
 
 @pytest.mark.parametrize("running_sum", [False, True])
+@pytest.mark.slow
 def test_float32_does_not_drift(real_data, running_sum, tmp_path, monkeypatch):
     from support import train_file, write_experiment
 

@@ -82,6 +82,7 @@ def test_draws_survive_a_resume(tmp_path, no_report):
     assert timeless(resumed.metrics) == timeless(tw.run(problem(), Noisy(), "ring", steps=8, eval_every=4).metrics)
 
 
+@pytest.mark.slow
 def test_draws_survive_another_number_of_processes(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))  # the processes import this file
     check_processes(Noisy())

@@ -93,6 +93,7 @@ def test_server_and_gossip_methods_share_an_experiment(tmp_path):
     assert server["bytes_down_per_agent"] == 21 * 12 * 4
 
 
+@pytest.mark.slow
 def test_the_figures_on_a1a(real_data):
     path, quick = PAPERS["cfgd-distributed"].path, ["eval_every=10000"]
     skipped = [f"method.{label}.steps=1" for label in ("DCFGD scalar", "det-CGD 2", "DCFGD 2", "DAG-GT", "DMFW")]

@@ -139,6 +139,7 @@ def test_the_plain_path_gives_the_same_storm(monkeypatch):
     require_same_metrics(compiled, train(METHODS, 30, **STORM).metrics, "on the plain path")
 
 
+@pytest.mark.slow
 def test_processes_give_the_simulators_storm_and_resume_in_other_numbers(tmp_path):
     ragged = f"{inspect.getfile(Ragged)}:Ragged"
     methods = [

@@ -118,6 +118,7 @@ def test_asking_for_positions_changes_no_draw():
     assert sent[0] == sent[2] != sent[1] == sent[3]
 
 
+@pytest.mark.slow
 def test_processes_agree_on_all_of_these():
     check_processes(
         Assorted(width=1),

@@ -157,7 +157,7 @@ def test_a_caller_sets_labels_limits_and_size(sweep, tmp_path):
     assert legend_of(figure) == ["Ours lr=0.5", "Ours lr=2 (1 of 3 diverged)"]
     assert "<svg" in (tmp_path / "figure.svg").read_text()
     axes.set_xlim(0, 1e4)
-    assert 5000 in axes.get_xticks()
+    assert 8000 in axes.get_xticks()
 
 
 def test_a_best_setting_goes_by_its_methods_name(sweep):

@@ -107,6 +107,7 @@ def test_nothing_is_handed_on_unless_the_link_is_open(site, pieces):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_a_peer_whose_frames_are_garbled_for_a_while_stops_nobody(monkeypatch, tmp_path, no_report, seed):
     """Cuts, garbage and repeats, in frames of any kind, while the link opens again and again."""
     (world := World(seed)).serve_sites(monkeypatch)

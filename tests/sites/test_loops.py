@@ -82,6 +82,7 @@ def test_the_optimizer_gets_the_simulators_weights(world, tmp_path, method):
 
 @pytest.mark.parametrize("loop", [with_gossip, with_optimizer])
 @pytest.mark.parametrize(("lag", "states"), [(0, None), (0, {}), (1, None)])
+@pytest.mark.slow
 def test_a_loop_outlives_a_restart_and_a_cut(world, tmp_path, loop, lag, states):
     path, states = write_sites(tmp_path, RING | {"e": ["c"]}), copy.copy(states)
     processes = start(world, loop, path, "abcde", 1600, lag, states)
@@ -93,6 +94,7 @@ def test_a_loop_outlives_a_restart_and_a_cut(world, tmp_path, loop, lag, states)
 
 
 @pytest.mark.parametrize("loop", [with_gossip, with_optimizer])
+@pytest.mark.slow
 def test_all_go_on_from_states_of_different_steps(world, tmp_path, loop):
     path, states = write_sites(tmp_path, LINE), {}
     for process in start(world, loop, path, LINE, 1600, 0, states).values():

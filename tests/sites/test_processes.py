@@ -14,6 +14,8 @@ from support import finish, linked_hosts, wait_for
 
 import thinwire as tw
 
+pytestmark = pytest.mark.slow
+
 CAPTURE = """
 import socket, sys
 tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))

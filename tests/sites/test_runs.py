@@ -98,6 +98,7 @@ def test_frozen_weights_are_the_first_sites_and_statistics_are_pooled(world, tmp
 @pytest.mark.parametrize(
     "method", [EXACT, tw.GNSD(lr=0.05, batch_size="full"), tw.LocalGossip(lr=0.03, batch_size="full", local_steps=2)]
 )
+@pytest.mark.slow
 def test_survivors_reach_their_own_optimum(world, tmp_path, method, caplog):
     processes = Sites(world, tmp_path, RING, method, steps=1300).start_all()
     world.at(5, processes.pop("b").kill)
@@ -110,6 +111,7 @@ def test_survivors_reach_their_own_optimum(world, tmp_path, method, caplog):
 
 
 @pytest.mark.parametrize("again", ["resume", "overwrite"])
+@pytest.mark.slow
 def test_a_site_comes_back_at_its_neighbours_step(world, tmp_path, again):
     sites = Sites(world, tmp_path, RING, steps=1400, checkpoint_every=20, eval_every=20)
     processes = sites.start_all()
@@ -123,6 +125,7 @@ def test_a_site_comes_back_at_its_neighbours_step(world, tmp_path, again):
 
 
 @pytest.mark.parametrize("lag", [0, 2])
+@pytest.mark.slow
 def test_a_site_that_is_cut_off_waits_and_then_takes_a_point(world, tmp_path, lag):
     processes = Sites(world, tmp_path, LINE, EXACT.model_copy(update={"lr": tw.Schedule(value=0.02)}), 2000)
     processes = processes.start_all(lag=lag)
@@ -136,6 +139,7 @@ def test_a_site_that_is_cut_off_waits_and_then_takes_a_point(world, tmp_path, la
     assert samples[0] < samples[1] == samples[2]
 
 
+@pytest.mark.slow
 def test_a_site_is_added_in_mid_run(world, tmp_path):
     sites = Sites(
         world, tmp_path, LINE, EXACT.model_copy(update={"consensus_step": tw.DoCoM(lr=1).consensus_step}), 1500
@@ -178,6 +182,7 @@ def test_a_site_that_missed_the_end_is_told_where_the_model_is(world, tmp_path):
     assert "if the others have finished, copy the model" in str(late.error)
 
 
+@pytest.mark.slow
 def test_sites_left_alone_stop_with_their_models_and_all_resume(world, tmp_path):
     sites = Sites(world, tmp_path, LINE, steps=1400, checkpoint_every=50)
     first = sites.start_all()
@@ -280,6 +285,7 @@ def spoil_value(value):
         (lambda payload: payload[:4] + b"\xff" + payload[5:], "damaged round"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_frame_costs_only_its_link(world, tmp_path, damage, cause):
     def tamper(sender, receiver, kind, payload):
         is_hit = (sender, receiver, kind) == ("a", "b", Kind.ROUND) and 3 < world.now < 5
@@ -302,6 +308,7 @@ def test_sites_that_diverge_say_so(world, tmp_path):
     assert "finished" not in outcomes
 
 
+@pytest.mark.slow
 def test_a_ring_of_six_learns_digits_through_seeded_faults(world, cli, tmp_path):
     """The short form of `benchmarks/chaos.py`."""
     names, file, steps = "abcdef", ROOT / "benchmarks" / "chaos.toml", 1500

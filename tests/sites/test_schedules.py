@@ -131,6 +131,7 @@ class Schedule:
 
 
 @pytest.mark.parametrize("first", range(0, 2000, 100))
+@pytest.mark.slow
 def test_no_schedule_deadlocks_or_spoils_a_trackers_sum(first, caplog):
     caplog.set_level(logging.ERROR)
     parts_checked = 0

@@ -8,6 +8,7 @@ import itertools
 import random
 import threading
 from collections import deque
+from queue import SimpleQueue
 
 from thinwire.sites.frames import chunks, frame_limits
 from thinwire.sites.life import Dial, HangUp, LinkLife, Send
@@ -62,7 +63,7 @@ class World:
             action(*arguments)
         if self.running is process:
             return True
-        self.running.turn.release()
+        self.running.turn.put(None)
         return False
 
     def peers(self, read_file, hello):
@@ -106,7 +107,7 @@ class Process:
         self.world, self.name, self.pace, self.host, self.thaws = world, name, pace, None, 0.0
         self.result = self.error = None
         self.has_ended = self.is_killed = False
-        self.turn, self.naps = threading.Semaphore(0), 0
+        self.turn, self.naps = SimpleQueue(), 0
         self._thread = threading.Thread(target=self._live, args=(program,), daemon=True)
         self._thread.start()
 
@@ -124,7 +125,7 @@ class Process:
         self.naps += 1
         self.world.at(self.world.now + seconds, self.wake, self.naps)
         if not (self.is_killed or self.world.pass_on(self)):
-            self.turn.acquire()
+            self.turn.get()
         if self.is_killed:
             raise Killed
 
@@ -137,11 +138,11 @@ class Process:
 
     def end(self):
         self.is_killed = True
-        self.turn.release()
+        self.turn.put(None)
         self._thread.join()
 
     def _live(self, program):
-        self.turn.acquire()
+        self.turn.get()
         try:
             self.result = None if self.is_killed else program()
         except (Killed, Exception) as error:

@@ -125,6 +125,16 @@ def test_a_report_replaces_its_own_figures_only(cli, results, out, kind, has_rec
     assert "loss&lt;=0.5" in write_report([results], out, Target.parse("loss<=0.5")).read_text()
 
 
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_table_that_was_edited_is_not_replaced(results, out, has_record):
+    write_report([results], out)
+    if not has_record:
+        shutil.rmtree(out / ".thinwire")
+    (out / "tables" / "final.tex").write_text("mine")
+    with pytest.raises(tw.InputError, match=r"final\.tex is in the way"):
+        write_report([results], out)
+
+
 def test_a_disk_that_fills_during_the_report_leaves_the_old_one(cli, results, out, monkeypatch):
     def fill_up(path, content, write=Path.write_bytes):
         write(path, content[:9])

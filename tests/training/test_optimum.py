@@ -18,9 +18,9 @@ def shards(targets):
     return list(zip(np.split(INPUTS, 3), np.split(targets, 3), strict=True))
 
 
-def quadratics(**options):
+def quadratics(start=0.0, **options):
     functions = [lambda x, a=a, c=c: (a * (x - c) ** 2).sum() / 2 for a, c in zip(SCALES, CENTRES, strict=True)]
-    return tw.Problem.from_functions(functions, np.zeros(3), **options)
+    return tw.Problem.from_functions(functions, np.full(3, start), **options)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -70,7 +70,7 @@ def test_noise_has_the_stated_size_and_the_loss_has_it_too():
 
 @pytest.mark.parametrize("method", [tw.DoCoM(lr=0.1), tw.CFGD1(), tw.CFGD2(), tw.FedAvg(lr=0.1), tw.DetMARINA()])
 def test_functions_serve_every_family_and_resume(method, tmp_path, no_report):
-    problem = quadratics(noise=0.01, optimum=LEAST_AT)
+    problem = quadratics(start=5.0, noise=0.01, optimum=LEAST_AT)
     tw.run(problem, method, "ring", steps=40, eval_every=20, out=tmp_path, stop_at="step>=20")
     resumed = tw.run(problem, method, "ring", steps=40, eval_every=20, out=tmp_path, resume=True)
     assert timeless(resumed.metrics) == timeless(tw.run(problem, method, "ring", steps=40, eval_every=20).metrics)

@@ -2,11 +2,13 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
 from support import THINWIRE, finish, write_experiment
 
 import thinwire
 
 
+@pytest.mark.slow
 def test_a_run_needs_to_write_neither_to_the_install_nor_to_a_home(tmp_path):
     install = tmp_path / "install" / "thinwire"
     shutil.copytree(Path(thinwire.__file__).parent, install, ignore=shutil.ignore_patterns("__pycache__"))

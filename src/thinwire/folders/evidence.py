@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,9 @@ def _report(folder: Path) -> Iterator[str]:
             yield f"{stem}.png"
         if _is_undated_figure(folder / f"{stem}.pdf"):
             yield f"{stem}.pdf"
+    for name, checksum in re.findall(rb'<meta name="(tables/\w+\.\w+)" content="sha256:(\w+)">', page):
+        if sha256(_read(folder / name.decode())).hexdigest() == checksum.decode():
+            yield name.decode()
 
 
 def _tuning(folder: Path) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,9 @@ def write_report(
     files = {f"figures/{picture.stem}.{kind}": data for picture in pictures for kind, data in picture.contents.items()}
     for table in (table for table in (*content["tables"], content["other_values"]) if table.name):
         files |= {f"tables/{table.name}.csv": to_csv(table), f"tables/{table.name}.tex": to_latex(table)}
+    content["checksums"] = {
+        name: sha256(data).hexdigest() for name, data in files.items() if name.startswith("tables/")
+    }
     files["report.html"] = _render(content).encode("utf-8", "replace")
     try:
         _write(files, out)
