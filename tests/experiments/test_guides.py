@@ -34,11 +34,11 @@ def test_the_guides_commands(tmp_path):
         page = (tmp_path / "runs" / name / "report.html").read_text()
         assert all(part in page for part in ("<img", "Confusion matrix", "no better than always naming"))
         last = read_results(tmp_path / "runs" / name).rows[-1]
-        assert last.get("test_auc", last["auc"]) > 0.7
+        assert last["auc" if name == "python" else "test_auc"] > 0.7
     answers = pd.read_csv(tmp_path / "answers.csv")
     assert (list(answers), len(answers)) == (["prediction", "probability_no", "probability_yes"], 8)
     assert answers["prediction"].tolist() == ["yes" if p > 0.5 else "no" for p in answers["probability_yes"]]
-    assert answers["probability_yes"][1] > answers["probability_yes"][6]  # an emergency at 66, and a plan at 28
+    assert answers["prediction"][[1, 6]].tolist() == ["yes", "no"]  # a frail emergency of 81, and a fit patient of 28
 
 
 def test_the_quadratic_example(capsys):

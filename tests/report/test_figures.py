@@ -8,8 +8,9 @@ from thinwire.errors import InputError
 from thinwire.report import Panel, draw_panels, read_results
 from thinwire.report.drawing.agents import classes_figure, graph_figure
 from thinwire.report.drawing.canvas import paper_style
-from thinwire.report.drawing.curves import MOST_POINTS, figure_of
+from thinwire.report.drawing.curves import figure_of
 from thinwire.report.drawing.looks import COLOURS, assign_looks, look_of
+from thinwire.report.drawing.plots import MOST_POINTS
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -33,12 +33,11 @@ def write_report(
     results = read_for_report(folders, best)
     content, out = _content(results, tables(results, target, link)), Path(out)
     pictures = [*content["curves"], *(picture for each in content["experiments"] for picture in each["pictures"])]
-    files = {f"figures/{picture.stem}.{kind}": data for picture in pictures for kind, data in picture.contents.items()}
+    files = {}
     for table in (table for table in (*content["tables"], content["other_values"]) if table.name):
         files |= {f"tables/{table.name}.csv": to_csv(table), f"tables/{table.name}.tex": to_latex(table)}
-    content["checksums"] = {
-        name: sha256(data).hexdigest() for name, data in files.items() if name.startswith("tables/")
-    }
+    content["checksums"] = {name: sha256(data).hexdigest() for name, data in files.items()}
+    files |= {f"figures/{each.stem}.{kind}": data for each in pictures for kind, data in each.contents.items()}
     files["report.html"] = _render(content).encode("utf-8", "replace")
     try:
         _write(files, out)

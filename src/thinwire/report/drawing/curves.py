@@ -1,7 +1,6 @@
 """A grid of panels of curves under one legend."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import ceil
 
 import numpy as np
@@ -17,30 +16,16 @@ from thinwire.report.drawing.events import key_entries, mark_events, trail_of
 from thinwire.report.drawing.frame import draw_frame, tick_width
 from thinwire.report.drawing.legend import add_legend
 from thinwire.report.drawing.looks import Look, assign_looks
-from thinwire.report.drawing.scales import Axis, values_in_view, x_axis, y_axis
+from thinwire.report.drawing.plots import Key, Plot, plan
+from thinwire.report.drawing.scales import Axis, y_axis
 from thinwire.report.panel import Panel
-from thinwire.report.results import Series, Trace
+from thinwire.report.results import Trace
 
-MOST_POINTS = 400
 MARKERS_PER_CURVE = 5
 
 # In inches. One panel fills a column of a two-column paper, and two the text width of a one-column paper.
 SINGLE_WIDTH, CELL_WIDTH, AXES_HEIGHT, SMALLEST_AXES = 3.4, 2.8, 1.7, 0.4
-BELOW, ABOVE, LEFT, RIGHT, TITLE, UNDER_LEGEND = 0.47, 0.16, 0.34, 0.22, 0.16, 0.02
-
-Key = tuple[str, str]
-"""A curve's label, and its method's name."""
-
-
-@dataclass(frozen=True)
-class Plot:
-    """A panel's curves, the x axis that suits them, and the values that its y axis should show."""
-
-    panel: Panel
-    series: dict[Key, Series]
-    bands: dict[Key, Trace]
-    x: Axis
-    values: np.ndarray
+BELOW, ABOVE, LEFT, RIGHT, TITLE, UNDER_LEGEND = 0.47, 0.16, 0.34, 0.24, 0.16, 0.02
 
 
 def figure_of(
@@ -50,7 +35,7 @@ def figure_of(
     math: bool = False,
     same_y: bool = False,
 ) -> Figure:
-    plots = [_plan(panel) for panel in panels]
+    plots = [plan(panel) for panel in panels]
     pooled = np.concatenate([plot.values for plot in plots])
     y_axes = [
         y_axis(describe(panel.column), pooled if same_y else plot.values, panel.y_scale, panel.y_limits)
@@ -112,36 +97,6 @@ def _legend_text(key: Key, plots: Sequence[Plot]) -> str | None:
     diverged = sum(run.get("status") == "diverged" for run in runs)
     remark = " (diverged)" if diverged == len(runs) else f" ({diverged} of {len(runs)} diverged)"
     return panel.renamed(key[0], first) + remark * bool(diverged)
-
-
-def _plan(panel: Panel) -> Plot:
-    shown = {(label, series.name): series for label, series in panel.shown().items()}
-    bands, from_start = {}, set()
-    for key, series in shown.items():
-        band = series.trace(panel.column, panel.against)
-        if panel.column == "consensus_gap" and len(band.x) > 1 and band.y[0] < 1e-4 * band.y[1]:
-            band = Trace(*(part[1:] for part in band))  # agents start together: this is zero, or round-off
-        if len(band.x):
-            bands[key] = _thinned(band) if tuple(panel.x_limits) == (None, None) else band
-        if len(band.x) > 2 and band.x[0] == series.band(panel.against, "step").y[0] and series.seeds[0][0]["step"] == 0:
-            from_start.add(key)
-    cost, diverged = describe(panel.against), [shown[key].diverged for key in bands]
-    x = x_axis(cost, [band.x for band in bands.values()], diverged, panel.x_scale, panel.x_limits)
-    if x.log:  # the start lies at or near zero, and a line from it would suggest progress that was never measured
-        bands = {key: Trace(*(part[key in from_start :] for part in band)) for key, band in bands.items()}
-        x = x_axis(cost, [band.x for band in bands.values()], diverged, "log", panel.x_limits)
-    parts = [part[x.shows(band.x)] for band in bands.values() for part in (band.y, band.low, band.high)]
-    return Plot(panel, shown, bands, x, values_in_view(parts, [flagged for flagged in diverged for _ in range(3)]))
-
-
-def _thinned(band: Trace) -> Trace:
-    """Evenly spaced points, and more near the start, where curves are steep and a log axis is wide."""
-    count = len(band.x)
-    if count <= MOST_POINTS:
-        return band
-    places = np.concatenate([np.linspace(1, count, MOST_POINTS * 3 // 4), np.geomspace(1, count, MOST_POINTS // 4)])
-    kept = np.unique(places.round().astype(int)) - 1
-    return Trace(*(part[kept] for part in band))
 
 
 def _line(look: Look) -> Line2D:

@@ -54,4 +54,4 @@ def _use_unit(side: sides.Axis, axis: Axis, room: int) -> None:
     elif unit == "count":
         side.set_major_formatter("{x:z,.0f}" if axis.high < 1e5 else EngFormatter(sep=""))
     elif unit == "fraction" and not axis.log:
-        side.set_major_formatter(PercentFormatter(1))
+        side.set_major_formatter(PercentFormatter(1, decimals=0 if axis.high - axis.low > 0.06 else None))
