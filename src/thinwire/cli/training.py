@@ -59,7 +59,8 @@ def train(
     for job in jobs.values():
         job.check_start()
     if make_room:
-        is_plain = "" in jobs and not any(out.glob("*/summary.json"))  # then the job itself checks before it writes
+        # With one job and nothing else to remove, that job's own checks come in time.
+        is_plain = "" in jobs and not any(team.gather(any(out.glob("*/summary.json"))))
         for name in () if is_plain or (place and place.site) else jobs:
             with naming(experiments[name].path):
                 jobs[name].rehearse()

@@ -33,7 +33,7 @@ def write_report(
     results = read_for_report(folders, best)
     content, out = _content(results, tables(results, target, link)), Path(out)
     pictures = [*content["curves"], *(picture for each in content["experiments"] for picture in each["pictures"])]
-    files = {}
+    files: dict[str, bytes] = {}
     for table in (table for table in (*content["tables"], content["other_values"]) if table.name):
         files |= {f"tables/{table.name}.csv": to_csv(table), f"tables/{table.name}.tex": to_latex(table)}
     content["checksums"] = {name: sha256(data).hexdigest() for name, data in files.items()}
