@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from distributed import rank_script
-from support import ROOT, start_rank, timeless, wait_for
+from support import ROOT, start_rank, wait_for
 
 from thinwire.testing.processes import require_same_metrics
 
@@ -26,7 +26,7 @@ def test_run_and_optimizer_on_real_processes(tmp_path, monkeypatch):
             require_same_metrics(expected["metrics"], found["models"][name]["metrics"], f"with {name} on {size}")
             torch.testing.assert_close(found["models"][name]["weights"], expected["weights"], rtol=1e-9, atol=1e-12)
             assert found["models"][name]["asked"] == ([0, 1] if size == 2 else [0])
-        assert timeless(found["pooled"][0]) == [pytest.approx(row, rel=1e-7) for row in timeless(rows)]
+        require_same_metrics(rows, found["pooled"][0], f"with pooled measures on {size}")
         assert (rows[-1]["step"], found["pooled"][1]) == (4, assessment)
         assert [message[:26] for message in found["divergence"]] == ["agent 2 diverged at step 3", "finished"]
         assert "All must load the same step" in found["refusal"]
