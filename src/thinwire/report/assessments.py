@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from thinwire.report.columns import Column, describe
-from thinwire.report.results import Results, labelled_series
+from thinwire.report.results import Results, owned_series
 from thinwire.report.table import Entry, Table, numeric_table
 
 MOST_ASSESSED = 12
@@ -13,13 +13,12 @@ MOST_ASSESSED = 12
 
 def assessment_tables(results: Sequence[Results]) -> list[Table]:
     """Of each method's first seed. There are none for a large sweep."""
-    methods, found = labelled_series(results), list[Table]()
-    owners = (result for result in results for _ in result.series)
-    for (label, series), result in zip(methods.items(), owners, strict=False):
+    methods, found = owned_series(results), list[Table]()
+    for label, series, result in methods if len(methods) <= MOST_ASSESSED else ():
         for run in [run for run in series.runs if run.get("assessment")][:1]:
             who = f"{label}, seed {run.get('seed')}" if len(series.runs) > 1 else label
             found += _tables(who, run["assessment"], result)
-    return found if len(methods) <= MOST_ASSESSED else []
+    return found
 
 
 def class_name(results: Results, place: int) -> str:

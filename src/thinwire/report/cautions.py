@@ -4,16 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from thinwire.plugins import is_plugin
 from thinwire.report.assessments import class_name
-from thinwire.report.results import Results, Series, labelled_series, split_label
+from thinwire.report.results import Results, Series, owned_series, split_label
 
 MOST_NAMED = 3
 _IF_RARE = "If a class is rare, judge by the metrics auc or recall, and see class_weight"
 
 
 def cautions(results: Sequence[Results]) -> list[str]:
-    owners = [result for result in results for _ in result.series]
     about: dict[str, list[str]] = {}
-    for (label, series), result in zip(labelled_series(results).items(), owners, strict=False):
+    for label, series, result in owned_series(results):
         for text in (*_no_better(series, result), *_poorly_chosen(series, result)):
             about.setdefault(text, []).append(label)
     general = dict.fromkeys(text for result in results for text in (*_redrawn(result), *_positive(result)))

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from thinwire.errors import InputError, unknown
 from thinwire.folders.writing import writing
 from thinwire.report.panel import Limits, Panel, Scale
-from thinwire.report.results import split_label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,8 +59,8 @@ def _check(panels: Sequence[Panel]) -> None:
 
 def _check_names(panel: Panel) -> None:
     columns = dict.fromkeys(column for results in panel.sources for column in results.columns if column != "method")
-    labels = [label for results in panel.sources for label in results.series]
-    known = dict.fromkeys([*labels, *(split_label(label)[0] or label for label in labels)])
+    series = [each for results in panel.sources for each in results.series.values()]
+    known = dict.fromkeys([*(each.label for each in series), *(each.method for each in series)])
     for column in (panel.column, panel.against):
         if columns and column not in columns:
             raise unknown("column", column, columns)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from thinwire.report.results import Results, Series, labelled_series, split_label
+from thinwire.report.results import Results, Series, labelled_series
 
 Scale = Literal["auto", "linear", "log"]
 Limits = tuple[float | None, float | None]
@@ -40,7 +40,7 @@ class Panel:
         found = labelled_series(self.sources)
         if not all(results.choice for results in self.sources):
             return found
-        short = {label: label.replace(each.label, _method(each), 1) for label, each in found.items()}
+        short = {label: label.replace(each.label, each.method, 1) for label, each in found.items()}
         uses = Counter(short.values())
         return {short[label] if uses[short[label]] == 1 else label: each for label, each in found.items()}
 
@@ -48,14 +48,10 @@ class Panel:
         return {
             label: each
             for label, each in self.methods().items()
-            if self.labels is None or each.label in self.labels or _method(each) in self.labels
+            if self.labels is None or each.label in self.labels or each.method in self.labels
         }
 
     def renamed(self, label: str, series: Series) -> str:
         names = self.labels if isinstance(self.labels, Mapping) else {}
-        old = series.label if series.label in names and label.startswith(series.label) else _method(series)
+        old = series.label if series.label in names and label.startswith(series.label) else series.method
         return label.replace(old, names.get(series.label, names.get(old, old)), 1)
-
-
-def _method(series: Series) -> str:
-    return split_label(series.label)[0] or series.label

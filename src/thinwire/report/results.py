@@ -80,6 +80,11 @@ class Series:
     """How many an agent has, on average."""
 
     @property
+    def method(self) -> str:
+        """The label without its swept settings."""
+        return split_label(self.label)[0] or self.label
+
+    @property
     def diverged(self) -> bool:
         return any(run.get("status") == "diverged" for run in self.runs)
 
@@ -212,3 +217,9 @@ def labelled_series(results: Sequence[Results]) -> dict[str, Series]:
         for result, folder in zip(results, folder_names(results), strict=True)
         for label, series in result.series.items()
     }
+
+
+def owned_series(results: Sequence[Results]) -> list[tuple[str, Series, Results]]:
+    """As `labelled_series`, each with the results that it is from."""
+    owners = (result for result in results for _ in result.series)
+    return [(*labelled, owner) for labelled, owner in zip(labelled_series(results).items(), owners, strict=False)]
