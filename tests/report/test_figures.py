@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from matplotlib.colors import to_rgb
 from thinwire.errors import InputError
 from thinwire.report import Panel, draw_panels, read_results
 from thinwire.report.drawing.agents import classes_figure, graph_figure
-from thinwire.report.drawing.canvas import paper_style
+from thinwire.report.drawing.canvas import DPI, LETTER, paper_style
 from thinwire.report.drawing.curves import figure_of
 from thinwire.report.drawing.looks import COLOURS, assign_looks, look_of
 from thinwire.report.drawing.plots import MOST_POINTS
@@ -68,6 +69,23 @@ def test_long_curves_are_thinned_and_axes_carry_units(draw):
 def test_coinciding_curves_put_their_markers_in_different_places(draw):
     first, second = draw({"a": range(50), "b": range(50)}).axes[0].lines
     assert not set(first.get_markevery()) & set(second.get_markevery())
+
+
+def test_each_of_a_few_points_has_a_marker(draw):
+    assert draw({"a": range(7)}).axes[0].lines[0].get_markevery() == list(range(7))
+
+
+@pytest.mark.parametrize("decades", [0.8, 1.3, 1.8, 2.5, 3.5, 4.2, 5, 7, 11])
+@pytest.mark.parametrize("first", [9, 2e2, 9e4])
+def test_the_labels_of_a_log_axis_of_bytes_stand_apart(write_folder, first, decades):
+    rows = [{"loss": loss, "bytes_per_agent": first * 10 ** (decades * (1 - loss))} for loss in (1, 1e-3)]
+    panel = Panel(read_results(write_folder({"a": [rows]})), "loss", "bytes_per_agent", x_scale="log")
+    with paper_style():
+        axes = figure_of([panel, panel]).axes[0]
+        low, high = axes.get_xlim()
+        boxes = [text.get_window_extent() for text in axes.get_xticklabels() if low <= text.get_position()[0] <= high]
+    assert len(boxes) >= 2
+    assert min(right.x0 - left.x1 for left, right in pairwise(boxes)) > LETTER * DPI
 
 
 def test_looks_follow_the_name():

@@ -22,6 +22,7 @@ from thinwire.report.panel import Panel
 from thinwire.report.results import Trace
 
 MARKERS_PER_CURVE = 5
+FEW_POINTS = 8  # each of so few gets a marker, to show where the line rests on a measurement
 
 # In inches. One panel fills a column of a two-column paper, and two the text width of a one-column paper.
 SINGLE_WIDTH, CELL_WIDTH, AXES_HEIGHT, SMALLEST_AXES = 3.4, 2.8, 1.7, 0.4
@@ -129,7 +130,7 @@ def _draw_curve(axes: Axes, across: Axis, up: Axis, band: Trace, look: Look, pha
 def _marker_places(x: np.ndarray, is_drawn: np.ndarray, phase: float) -> list[int]:
     """Evenly along the curve, from a different start for each method, so that coinciding curves both show."""
     drawn = np.flatnonzero(is_drawn)
-    if len(drawn) < 2:
+    if len(drawn) <= FEW_POINTS:
         return drawn.tolist()
     x = x[drawn]
     wanted = x[0] + (x[-1] - x[0]) * (np.arange(MARKERS_PER_CURVE) + phase) / MARKERS_PER_CURVE
