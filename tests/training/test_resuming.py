@@ -73,6 +73,15 @@ class Rising(Falling):
         return 1 - super().factor(t)
 
 
+@pytest.mark.parametrize("rates", [[0.1], [0.1, 0.2, 0.3], [0.05, 0.1, 0.2]])
+def test_a_sweep_that_gains_or_loses_a_value_is_refused_as_such(tmp_path, rates):
+    path = write_experiment(tmp_path, method=[{"name": "dsgd", "lr": {"sweep": [0.1, 0.2]}}])
+    train_file(path, out=tmp_path / "out")
+    write_experiment(tmp_path, method=[{"name": "dsgd", "lr": {"sweep": rates}}])
+    with pytest.raises(tw.InputError, match=f"with each swept value, were 2 and are now {len(rates)}"):
+        train_file(path, out=tmp_path / "out", resume=True)
+
+
 def test_a_schedule_of_ones_own_is_recorded_and_compared(tmp_path):
     first = run(tw.DSGD(lr=Falling(value=0.1)), 5, out=tmp_path)
     assert first.summary["methods"]["dsgd"]["settings"]["lr"].items() >= {"class": "Falling", "power": 1.0}.items()

@@ -107,8 +107,13 @@ def require_unchanged(
     given = given | {"method": by_place(given["method"])}
     if isinstance(saved["method"], dict):  # a checkpoint has only its own method, under its place
         given["method"] = {place: given["method"].get(place) for place in saved["method"]}
+    elif len(saved["method"]) != len(given["method"]):
+        raise InputError(
+            f"cannot resume: the methods, with each swept value, were {len(saved['method'])} and are now "
+            f"{len(given['method'])}. Undo that, and run new ones in another folder. `thinwire report` compares several"
+        )
     else:
-        saved = saved | {"method": dict.fromkeys(given["method"]) | by_place(saved["method"])}
+        saved = saved | {"method": by_place(saved["method"])}
     # A fingerprint has no default: one that was not taken cannot be compared.
     defaults = defaults | {"method": by_place(defaults["method"]), "problem": given["problem"]}
     for key, before, now in differences(_filled(saved, given, defaults), given):
