@@ -46,6 +46,7 @@ def _use_unit(side: sides.Axis, axis: Axis, room: int) -> None:
         side.set_major_locator(MaxNLocator(max(room, 2), steps=[1, 2, 5, 10], integer=is_whole))
     elif is_whole and (decades_a_tick := log10(axis.high / axis.low) / max(room, 2)) > log10(3):  # its labels are long
         side.set_major_locator(LogLocator(10.0 ** ceil(decades_a_tick), numticks=20))
+        side.set_minor_locator(LogLocator(subs="all"))
     elif is_narrow:  # powers of ten would be too few
         side.set_major_locator(LogLocator(subs=(1, 3), numticks=20))
         is_plain = axis.low > 1e-4 and axis.high < 1e4
