@@ -94,7 +94,7 @@ def femnist(cases: dict[str, Results]) -> Findings:
         ),
         Verdict(
             "beta = 0.1 is unstable",
-            f"its loss ends at {ended:.3g}, and never exceeds {rise:.3g} times its lowest until then",
+            f"its loss ends at {ended:.3g}, and its largest rise from an earlier low is {rise - 1:.0%}",
             rise > 1.5 or (False if has_learnt else None),
         ),
     ]
