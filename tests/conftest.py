@@ -1,3 +1,4 @@
+import faulthandler
 import os
 
 # The suite runs several processes at once, and OpenMP's idle threads would spin against each other.
@@ -8,6 +9,19 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+TERMINAL = pytest.StashKey[int]()
+
+
+def pytest_configure(config):
+    config.stash[TERMINAL] = os.dup(2)  # the standard error that is not captured
+
+
+def pytest_runtest_teardown(item):
+    """Give the teardown a time limit of its own, as pytest lifts a test's limit once the test has failed."""
+    seconds = float(item.config.getini("faulthandler_timeout"))
+    if seconds and not item.config.getoption("usepdb"):
+        faulthandler.dump_traceback_later(seconds, exit=True, file=item.config.stash[TERMINAL])
 
 
 @pytest.fixture
