@@ -62,7 +62,7 @@ class Gloo(Transport):
 
         def wait() -> dict[int, bytes]:
             with self._naming_the_lost():
-                for work in works:
+                for work in works:  # Gloo shows no progress, so the timeout must cover a whole frame
                     work.wait(timedelta(seconds=self.timeout))
             for rank in (rank for rank, box in inbox.items() if not box.startswith(header)):
                 raise _lost(f"rank {rank} sent another frame where round {label.round} of {label.stream} was due")
@@ -165,7 +165,9 @@ class Gloo(Transport):
         silent = [rank for rank, answer in enumerate(self._read(self._store, "alive")) if not answer]
         time.sleep(ROLL_CALL_SECONDS / 3)  # the store may live in this process, and others are still reading
         if not silent:
-            return f"all ranks are alive, but a link between them failed or took over {self.timeout:g} s"
+            return (
+                f"all ranks are alive, but a link between them failed or took over {self.timeout:g} s for one message"
+            )
         return f"{_ranks(silent)} died, or did not answer within {self.timeout:g} s"
 
 
