@@ -84,6 +84,12 @@ class World:
         monkeypatch.setattr("thinwire.sites.site.start_peers", start_peers)
         monkeypatch.setattr("atexit.register", lambda close: None)
 
+    def host_at(self, name):
+        """Who takes a call to this site's address: the newest of its processes that is up, if any is."""
+        hosts = (process.host for process in reversed(self.processes) if process.name == name)
+        up = [host for host in hosts if host and host.is_up]
+        return max(up, key=lambda host: host.started_at, default=None)
+
     def carry(self, end, action, *arguments):
         """In order, to the other end of a connection."""
         end.under_way.append((action, arguments))
@@ -91,7 +97,7 @@ class World:
         self.at(end.last_arrival, self._arrive, end)
 
     def _arrive(self, end):
-        far = self.hosts.get(end.neighbour)
+        far = end.far.host if end.far else self.host_at(end.neighbour)
         held_until = max(
             self._mended_at.get(frozenset((end.host.name, end.neighbour)), 0), far.process.thaws if far else 0
         )
@@ -117,6 +123,12 @@ class Process:
         if self.host:
             self.host.vanish()
         self.wake(self.naps)
+
+    def lose_power(self):
+        """As `kill`, but nobody closes its connections, so they only fall silent."""
+        if self.host:
+            self.host.is_up = False
+        self.kill()
 
     def freeze(self, seconds):
         self.thaws = self.world.now + seconds
@@ -166,7 +178,8 @@ class Host:
         self.process, self.world, self.name = process, process.world, process.name
         self._read_file, self._hello, self._limits = read_file, hello, limits
         self.lives, self._actions, self._events = {}, [], deque()
-        self._is_up, self._is_leaving, self._is_waiting, self._ticks = True, False, False, 0
+        self.is_up, self._is_leaving, self._is_waiting, self._ticks = True, False, False, 0
+        self.started_at = self.world.now
         process.host = self.world.hosts[self.name] = self
         self._tick()
 
@@ -188,21 +201,20 @@ class Host:
 
     def close(self, cause):
         self._is_leaving = True
-        for name, life in self.lives.items():
-            for end, call in list(life.calls.items()):
-                self.apply(name, LinkLife.leave if call.hello else LinkLife.ended, end, cause if call.hello else "")
-        while self._is_up and any(life.calls for life in self.lives.values()):
+        for name in self.lives:
+            self.apply(name, LinkLife.part, cause)
+        while self.is_up and any(life.calls for life in self.lives.values()):
             self.process.sleep(TICK)
         self.vanish()
 
     def vanish(self):
-        for life in self.lives.values() if self._is_up else ():
+        for life in self.lives.values() if self.is_up else ():
             for end in life.calls:
                 self.world.carry(end, _hang_up, end)
-        self._is_up = False
+        self.is_up = False
 
     def apply(self, name, input, *arguments):
-        if not self._is_up:
+        if not self.is_up:
             return
         input(self.lives[name], *arguments, self.world.now)
         while self._actions:
@@ -221,8 +233,8 @@ class Host:
                         self.world.at(self.world.now, self.process.wake, self.process.naps)
 
     def _ring(self, end):
-        far = self.world.hosts.get(end.neighbour)
-        if far and far._is_up and not far._is_leaving and self.name in far.neighbours:
+        far = self.world.host_at(end.neighbour)
+        if far and not far._is_leaving and self.name in far.neighbours:
             end.far = End(far, self.name)
             end.far.far = end
             far.apply(self.name, LinkLife.connected, end.far, False)
@@ -230,7 +242,7 @@ class Host:
             self.apply(end.neighbour, LinkLife.ended, end, "nobody is listening")
 
     def _tick(self):
-        if not self._is_up:
+        if not self.is_up:
             return
         if self._ticks % 4 == 0:
             self.sites, self.neighbours = self._read_file()

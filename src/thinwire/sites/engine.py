@@ -1,93 +1,75 @@
-"""Each neighbour's `LinkLife`, run over gRPC with mutual TLS. A connection is one stream of raw bytes in both ways.
+"""The engine runs each neighbour's `LinkLife` on real connections and a real clock, and follows the sites file.
 
 All of it runs on one background thread, so a site stays alive to its neighbours however long a step takes.
 """
 
 import asyncio
 import logging
-import os
 import queue
-import socket
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import partial
 from typing import Any
 
-from cryptography import x509
-
 from thinwire.errors import InputError
-from thinwire.sites.frames import CHUNK, HEADER, Kind, Limits, chunks
-from thinwire.sites.keys import TLS_NAME, Certificate
+from thinwire.sites.connections import Listener, Pipe, Talk, dial
+from thinwire.sites.dial_faults import BROKE
+from thinwire.sites.frames import Kind, Limits
+from thinwire.sites.keys import Certificate, Identity
 from thinwire.sites.life import Action, Dial, Event, HangUp, LinkLife, Send
 from thinwire.sites.messages import Hello
-from thinwire.sites.roster import Neighbour, Roster
-
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or each stranger's connection prints a line
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # its handlers hang DataLoader workers, which never use it
-import grpc
+from thinwire.sites.roster import Neighbour, Roster, require_reachable
 
 log = logging.getLogger("thinwire.sites")
 
 TICK = 0.1
-TICKS_BETWEEN_READINGS = 20
-SERVICE, CALL = "thinwire", "link"
-OPTIONS = [
-    ("grpc.max_receive_message_length", CHUNK + HEADER.size),
-    ("grpc.http2.bdp_probe", 0),  # its pings queue behind bulk data, and then time out
-    ("grpc.http2.lookahead_bytes", 2**22),  # which fills 300 Mbit/s at a round trip of 100 ms
-]
-LISTENING = [*OPTIONS, ("grpc.so_reuseport", 0)]
-DIALLING = [
-    *OPTIONS,
-    ("grpc.ssl_target_name_override", TLS_NAME),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-]
-NOT_ACCEPTED = "we do not accept the certificate shown at {address}, as it is not the one that our sites file names"
-OURS_REFUSED = (
-    "{address} refused our certificate: it hung up once it had seen it. Its sites file must name this site as a "
-    "neighbour, with this certificate"
-)
-DIAL_FAULTS = {
-    "Connection refused": "nobody is listening at {address}",
-    "certificate has expired": "the certificate shown at {address} has expired",
-    "CERTIFICATE_VERIFY_FAILED": NOT_ACCEPTED,
-    "Socket closed": OURS_REFUSED,
-    "Connection reset": OURS_REFUSED,
-    "Broken pipe": OURS_REFUSED,
-    "WRONG_VERSION_NUMBER": "what listens at {address} is no thinwire site",
-    "errors resolving": "the host name of {address} is unknown",
-}
+READ_FILE_EVERY = 2.0
+GRACE = 3.0
+"""The seconds that gRPC gets to shut down, once no link is left to wait for."""
+
+_loop_lock = threading.Lock()
+_running_loop: asyncio.AbstractEventLoop | None = None
 
 
-class Pipe:
-    """One connection. Frames wait here for their turn."""
-
-    def __init__(self) -> None:
-        self.frames = asyncio.Queue[Send]()
-        self.hung_up = asyncio.Event()
+def _loop() -> asyncio.AbstractEventLoop:
+    """The event loop of all engines, which the first call starts. gRPC supports only one in a process."""
+    global _running_loop
+    with _loop_lock:
+        if _running_loop is None:
+            _running_loop = asyncio.new_event_loop()
+            threading.Thread(target=_running_loop.run_forever, name="thinwire-links", daemon=True).start()
+        return _running_loop
 
 
 class Engine:
-    """Its public methods are for the training thread."""
+    """One site's links. The public methods are for the training thread, and all others run on the event loop."""
 
     now = staticmethod(time.monotonic)
 
     def __init__(self, roster: Roster, name: str, key: bytes, listen: str | None, hello: Hello, limits: Limits) -> None:
-        self._path, self._name, self._hello, self._limits = roster.path, name, hello, limits
-        self._certificate = roster.certificate(name)
-        self._identity = key, self._certificate.pem
-        self.sites, self.neighbours = roster.names, dict[str, Neighbour]()
-        self._lives, self._actions = dict[str, LinkLife](), list[Action]()
-        self._events, self._tasks = queue.SimpleQueue[Event](), set[asyncio.Task]()
-        self._server: grpc.aio.Server | None = None
-        self._file_fault, self._is_leaving = "", False
-        self._wait_for(self._start(roster.neighbours(name), listen))
+        self.sites = roster.names
+        self.neighbours: dict[str, Neighbour] = {}
+        self._path = roster.path
+        self._name = name
+        self._identity = Identity(key, roster.certificate(name))
+        self._hello = hello
+        self._limits = limits
+        self._lives: dict[str, LinkLife] = {}
+        self._actions: list[Action] = []
+        self._events = queue.SimpleQueue[Event]()
+        self._listener: Listener | None = None
+        self._talks: dict[Pipe, asyncio.Task[None]] = {}
+        self._timers: list[asyncio.Task[None]] = []
+        self._is_leaving = False
+        self._stop_by = 0.0
+        if listen:
+            require_reachable(listen)
+        asyncio.run_coroutine_threadsafe(self._start(roster.neighbours(name), listen), _loop()).result()
 
     def poll(self, seconds: float) -> Event | None:
+        """The next event, or None if there is none within `seconds`."""
         with suppress(queue.Empty):
             return self._events.get(timeout=seconds)
         return None
@@ -99,162 +81,147 @@ class Engine:
         _loop().call_soon_threadsafe(self._apply, neighbour, LinkLife.leave, connection, cause)
 
     def close(self, cause: str) -> None:
-        """Returns once the neighbours have all that was sent, or are silent."""
-        self._wait_for(self._stop(cause))
+        """Hang up. Returns once each neighbour has all that was sent, or has taken none of it for `patience`.
 
-    def _wait_for(self, work: Coroutine[Any, Any, None]) -> None:
-        asyncio.run_coroutine_threadsafe(work, _loop()).result()
+        This thread keeps the deadline, so that a site can exit whatever has become of gRPC or of the event loop. The
+        loop moves it on while links still deliver.
+        """
+        self._stop_by = self.now() + self._hello.patience + GRACE
+        stopping = asyncio.run_coroutine_threadsafe(self._stop(cause), _loop())
+        while self.now() < self._stop_by:
+            with suppress(TimeoutError):
+                return stopping.result(TICK)
+
+    # Starting and stopping
 
     async def _start(self, neighbours: dict[str, Neighbour], listen: str | None) -> None:
         self._meet(neighbours)
         if listen:
-            self._server = grpc.aio.server(options=LISTENING)
-            handlers = {CALL: grpc.stream_stream_rpc_method_handler(self._answer)}
-            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
-            credentials = grpc.dynamic_ssl_server_credentials(self._trust(), self._trust, True)
-            try:
-                self._server.add_secure_port(listen, credentials)
-            except RuntimeError:
-                raise InputError(
-                    f"cannot listen on {listen}: {_why_not(listen)}. If that is the address of a router in front of "
-                    "this machine, give the machine's own with --listen"
-                ) from None
-            await self._server.start()
-        self._spawn(self._keep_time())
+            self._listener = Listener(self._identity, _certificates(neighbours), self._answer)
+            await self._listener.start(listen)
+        self._timers = [asyncio.create_task(self._keep_time()), asyncio.create_task(self._follow_file())]
 
     async def _stop(self, cause: str) -> None:
         self._is_leaving = True
         for name in self._lives:
-            self._part_from(name, cause)
-        while any(life.calls for life in self._lives.values()):
+            self._apply(name, LinkLife.part, cause)
+        while calls := [call for life in self._lives.values() for call in life.calls.values()]:
+            self._stop_by = max(call.expires for call in calls) + GRACE
             await asyncio.sleep(TICK / 10)
-        if self._server:
-            await self._server.stop(None)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._stop_by = self.now() + GRACE
+        for timer in self._timers:
+            timer.cancel()
+        if self._listener:
+            await self._listener.stop()  # which waits for TCP, if a write is stuck on a cut link
+        await asyncio.gather(*self._timers, *self._talks.values(), return_exceptions=True)
+
+    # Driving the lives
 
     async def _keep_time(self) -> None:
         while True:
-            for _ in range(TICKS_BETWEEN_READINGS):
-                for name in self._lives:
-                    self._apply(name, LinkLife.tick)
-                await asyncio.sleep(TICK)
-            self._read_file()
-
-    def _read_file(self) -> None:
-        try:
-            roster = Roster(self._path)
-            is_listed = self._name in roster.names and roster.certificate(self._name) == self._certificate
-            self._meet(roster.neighbours(self._name) if is_listed else {})
-            fault = "" if is_listed else f"{self._path} no longer has this site with the certificate that it runs with"
-            for name in (name for name in self.sites if name in roster.names):
-                fault = fault or roster.renumbering(name, self.sites.index(name))
-            self.sites = roster.names
-        except (InputError, OSError) as error:
-            fault = f"{error}. The links stay as they were"
-        if fault and fault != self._file_fault:
-            log.warning("%s", fault)
-        self._file_fault = fault
-
-    def _meet(self, neighbours: dict[str, Neighbour]) -> None:
-        for name, known in self.neighbours.items():
-            if name not in neighbours or neighbours[name].certificate != known.certificate:
-                self._part_from(name, "the sites file no longer has this link, or these certificates")
-        self.neighbours = neighbours
-        for name, neighbour in neighbours.items():
-            life = self._lives.setdefault(name, LinkLife(self._name, name, self._hello, self._limits, self._actions))
-            life.can_dial = bool(neighbour.address or neighbour.certificate.lapse) and not self._is_leaving
-
-    def _part_from(self, name: str, cause: str) -> None:
-        life = self._lives[name]
-        life.can_dial = False
-        for pipe, call in list(life.calls.items()):
-            self._apply(name, LinkLife.leave if call.hello else LinkLife.ended, pipe, cause if call.hello else "")
-
-    def _trust(self) -> Any:
-        """Asked for at each handshake. With no neighbour, the list holds a certificate whose key is ours alone."""
-        trusted = [neighbour.certificate for neighbour in self.neighbours.values()] or [self._certificate]
-        return grpc.ssl_server_certificate_configuration([self._identity], b"".join(each.pem for each in trusted))
+            for name in self._lives:
+                self._apply(name, LinkLife.tick)
+            await asyncio.sleep(TICK)
 
     def _apply(self, name: str, input: Callable[..., None], *arguments: Any) -> None:
-        input(self._lives[name], *arguments, time.monotonic())
+        """Give a neighbour's life one input, and carry out the actions that follow."""
+        input(self._lives[name], *arguments, self.now())
         while self._actions:
             match action := self._actions.pop(0):
                 case Send():
                     action.connection.frames.put_nowait(action)
                 case HangUp():
-                    action.connection.hung_up.set()
+                    self._talks[action.connection].cancel()
                 case Dial():
-                    self._lives[name].connected(pipe := Pipe(), True, time.monotonic())
-                    self._spawn(self._dial(name, self.neighbours[name], pipe))
+                    self._connect(name, partial(self._dial, self.neighbours[name]), is_ours=True)
                 case _:
                     self._events.put(action)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
+    def _connect(self, name: str, talk: Talk, is_ours: bool) -> asyncio.Task[None]:
+        """Run a new connection as a task of its own, and tell the neighbour's life what happens on it."""
 
-    async def _dial(self, name: str, neighbour: Neighbour, pipe: Pipe) -> None:
-        if lapse := neighbour.certificate.lapse:
-            return self._apply(name, LinkLife.ended, pipe, f"its certificate {lapse}")
-        credentials = grpc.ssl_channel_credentials(neighbour.certificate.pem, *self._identity)
-        async with grpc.aio.secure_channel(f"dns:///{neighbour.address}", credentials, DIALLING) as channel:
-            await self._carry(name, pipe, channel.stream_stream(f"/{SERVICE}/{CALL}")(), neighbour.address)
+        async def run() -> None:
+            cause = await talk(pipe)
+            self._apply(name, LinkLife.ended, pipe, cause)
 
-    async def _answer(self, _: object, stream: Any) -> None:
-        shown = Certificate(x509.load_pem_x509_certificate(stream.auth_context()["x509_pem_cert"][0]))
-        for name, neighbour in self.neighbours.items():
-            if neighbour.certificate == shown and not self._is_leaving:
-                self._apply(name, LinkLife.connected, pipe := Pipe(), False)
-                return await self._carry(name, pipe, stream, None)
+        def forget(_: object) -> None:
+            self._apply(name, LinkLife.ended, pipe, BROKE)  # if gRPC cancelled the task, or it failed
+            del self._talks[pipe]
 
-    async def _carry(self, name: str, pipe: Pipe, stream: Any, address: str | None) -> None:
-        async def write() -> None:
-            with suppress(Exception):  # reading fails too, and says why
-                while frame := await pipe.frames.get():
-                    for chunk in chunks(frame.kind, frame.payload):
-                        await stream.write(chunk)
+        pipe = Pipe(hear=partial(self._apply, name, LinkLife.received))
+        task = self._talks[pipe] = asyncio.create_task(run())
+        task.add_done_callback(forget)
+        self._apply(name, LinkLife.connected, pipe, is_ours)
+        return task
 
-        async def read() -> None:
-            cause, has_heard = "the connection broke", False
-            try:
-                while (chunk := await stream.read()) is not grpc.aio.EOF:
-                    self._apply(name, LinkLife.received, pipe, chunk)
-                    has_heard = True
-            except grpc.aio.AioRpcError as error:
-                cause = cause if has_heard else _dial_fault(str(error.details()), address)
-            finally:
-                self._apply(name, LinkLife.ended, pipe, cause)
+    async def _dial(self, neighbour: Neighbour, pipe: Pipe) -> str:
+        lapse = self._lapse(neighbour)
+        if lapse or neighbour.address is None:
+            return lapse
+        return await dial(self._identity, neighbour.address, neighbour.certificate, pipe)
 
-        tasks = asyncio.create_task(write()), asyncio.create_task(read())
+    async def _answer(self, name: str, talk: Talk) -> None:
+        if name in self.neighbours and not self._is_leaving:
+            with suppress(asyncio.CancelledError):  # which is how either end hangs up
+                await self._connect(name, talk, is_ours=False)
+
+    def _lapse(self, neighbour: Neighbour) -> str:
+        """Which end's certificate is not valid now, and why, or "" if both are."""
+        if ours := self._identity.certificate.lapse:
+            return f"this site's own certificate {ours}"
+        if theirs := neighbour.certificate.lapse:
+            return f"its certificate {theirs}"
+        return ""
+
+    # Following the sites file
+
+    async def _follow_file(self) -> None:
+        """Read the file again and again, and warn once of each thing that is wrong."""
+        known: list[str] = []
+        while True:
+            await asyncio.sleep(READ_FILE_EVERY)
+            faults = [self._read_file(), self._own_lapse()]
+            for fault in faults:
+                if fault and fault not in known:
+                    log.warning("%s", fault)
+            known = faults
+
+    def _own_lapse(self) -> str:
+        lapse = self._identity.certificate.lapse
+        return f"no new link can open, as this site's own certificate {lapse}" if lapse else ""
+
+    def _read_file(self) -> str:
+        """Take the neighbours that the file has now. Returns what is wrong with it, or ""."""
         try:
-            await pipe.hung_up.wait()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            roster = Roster(self._path)
+            is_listed = self._name in roster.names and roster.certificate(self._name) == self._identity.certificate
+            self._meet(roster.neighbours(self._name) if is_listed else {})
+        except (InputError, OSError) as error:
+            return f"{error}. The links stay as they were"
+        earlier = self.sites
+        self.sites = roster.names
+        if not is_listed:
+            return f"{self._path} no longer has this site with the certificate that it runs with"
+        for number, name in enumerate(earlier):
+            if name in roster.names and (fault := roster.renumbering(name, number)):
+                return fault
+        return ""
+
+    def _meet(self, neighbours: dict[str, Neighbour]) -> None:
+        """Make these the neighbours: part from those that are gone or have a new certificate, and dial the new."""
+        for name, known in self.neighbours.items():
+            if name not in neighbours or neighbours[name].certificate != known.certificate:
+                self._apply(name, LinkLife.part, "the sites file no longer has this link, or these certificates")
+        self.neighbours = neighbours
+        if self._listener:
+            self._listener.trusted = _certificates(neighbours)
+        for name, neighbour in neighbours.items():
+            if name not in self._lives:
+                self._lives[name] = LinkLife(self._name, name, self._hello, self._limits, self._actions)
+            # With a lapsed certificate a dial fails at once. That tells an end that only listens why nobody calls.
+            has_reason = bool(neighbour.address or self._lapse(neighbour))
+            self._lives[name].can_dial = has_reason and not self._is_leaving
 
 
-def _dial_fault(details: str, address: str | None) -> str:
-    known = next((words for sign, words in DIAL_FAULTS.items() if sign in details), None)
-    return known.format(address=address) if known else f"{address} cannot be reached: {details.rpartition(': ')[2]}"
-
-
-def _why_not(address: str) -> str:
-    """gRPC keeps the reason to itself."""
-    host, _, port = address.rpartition(":")
-    family = socket.AF_INET6 if "[" in host else socket.AF_INET
-    try:
-        socket.create_server((host.strip("[]"), int(port)), family=family).close()
-    except OSError as error:
-        return os.strerror(error.errno) if error.errno and error.errno > 0 else "its host name is unknown"
-    return "it was in use"
-
-
-@cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """gRPC supports one event loop in a process."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="thinwire-links", daemon=True).start()
-    return loop
+def _certificates(neighbours: dict[str, Neighbour]) -> dict[str, Certificate]:
+    return {name: neighbour.certificate for name, neighbour in neighbours.items()}

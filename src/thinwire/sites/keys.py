@@ -3,11 +3,12 @@
 import os
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
@@ -19,11 +20,18 @@ from thinwire.folders.writing import writing
 TLS_NAME = "thinwire"
 """The host name in every certificate, as a site is known by its certificate and not by its address."""
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
+SIGNATURE = ec.ECDSA(hashes.SHA256())
 
 
 @dataclass(frozen=True)
 class Certificate:
+    """A site's certificate. Two are equal only if all their bytes are."""
+
     parsed: x509.Certificate
+
+    @classmethod
+    def from_pem(cls, pem: bytes) -> "Certificate":
+        return cls(x509.load_pem_x509_certificate(pem))
 
     @classmethod
     def read(cls, path: Path) -> "Certificate":
@@ -33,9 +41,11 @@ class Certificate:
         try:
             parsed = x509.load_pem_x509_certificate(text.encode())
             names = parsed.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        except (ValueError, x509.ExtensionNotFound):
-            names = None
-        if names is None or TLS_NAME not in names.get_values_for_type(x509.DNSName):
+            has_our_name = TLS_NAME in names.get_values_for_type(x509.DNSName)
+            is_usable = has_our_name and isinstance(parsed.public_key(), ec.EllipticCurvePublicKey)
+        except (ValueError, x509.ExtensionNotFound, UnsupportedAlgorithm):
+            is_usable = False
+        if not is_usable:
             raise InputError(f"{path} is damaged, or is no certificate from `thinwire keygen`. Ask its site for it")
         return cls(parsed)
 
@@ -44,16 +54,45 @@ class Certificate:
         return self.parsed.public_bytes(Encoding.PEM)
 
     @property
+    def der(self) -> bytes:
+        return self.parsed.public_bytes(Encoding.DER)
+
+    @property
     def fingerprint(self) -> str:
         return self.parsed.fingerprint(hashes.SHA256()).hex()
 
     @property
     def lapse(self) -> str:
         """Why it is not valid now, if it is not."""
-        now, start, end = datetime.now(UTC), self.parsed.not_valid_before_utc, self.parsed.not_valid_after_utc
+        now = datetime.now(UTC)
+        start = self.parsed.not_valid_before_utc
+        end = self.parsed.not_valid_after_utc
         if now < start:
             return f"is not valid before {start:%Y-%m-%d %H:%M} UTC. Check this machine's clock"
         return f"expired on {end:%Y-%m-%d}. Make a new one with `thinwire keygen`" if now > end else ""
+
+    def has_signed(self, statement: bytes, signature: bytes) -> bool:
+        """Whether the holder of this certificate's key made this signature."""
+        key = self.parsed.public_key()
+        assert isinstance(key, ec.EllipticCurvePublicKey)
+        try:
+            key.verify(signature, statement, SIGNATURE)
+        except InvalidSignature:
+            return False
+        return True
+
+
+@dataclass(frozen=True)
+class Identity:
+    """This site's private key, as PEM, and the certificate that belongs to it."""
+
+    key: bytes = field(repr=False)
+    certificate: Certificate
+
+    def sign(self, statement: bytes) -> bytes:
+        key = serialization.load_pem_private_key(self.key, None)
+        assert isinstance(key, ec.EllipticCurvePrivateKey)
+        return key.sign(statement, SIGNATURE)
 
 
 def require_name(name: str) -> str:

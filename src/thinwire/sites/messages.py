@@ -1,5 +1,6 @@
 """What frames hold: checked JSON, fixed headers and safetensors. Nothing is unpickled."""
 
+import secrets
 import struct
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -34,8 +35,10 @@ class Hello(Note):
 
     settings: dict[str, Any]
     patience: float = Field(gt=0)
-    attempt: str = ""
-    """Changes when the sender restarts or loses the link."""
+    attempt: str = Field(default_factory=lambda: secrets.token_hex(8))
+    """Tells the processes that run as one site apart: one that restarts has another."""
+    links_lost: Number = 0
+    """How often that process has lost this link. It tells a call after a loss from one that is merely late."""
     is_probe: bool = False
 
 

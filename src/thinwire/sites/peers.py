@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-from thinwire.errors import InputError
+from thinwire.errors import InputError, RunError
 from thinwire.sites.frames import BadFrameError, Kind, Limits
-from thinwire.sites.life import Closed, Connection, Event, Opened, Received, Tried
+from thinwire.sites.life import Closed, Connection, Event, NameTaken, Opened, Received, Tried
 
 NAP = 0.2
 """The longest that `listen` waits, so that its caller can look at the clock and at signals."""
@@ -92,6 +92,11 @@ class Peers:
             case Tried() if event.cause != self.faults.get(name):
                 self.faults[name] = event.cause
                 self.on_fault(name, None)
+            case NameTaken():
+                raise RunError(
+                    f"another process already runs as this site, and {name} keeps its link to that one. Stop that "
+                    "process first, or check this site's name"
+                )
 
     def _forget(self, peer: Peer, cause: str) -> None:
         del self.connected[peer.name]

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from thinwire.errors import InputError
+from thinwire.sites.life import Tried
 from thinwire.sites.messages import Hello
 from thinwire.sites.site import Site, start_peers
 
@@ -17,20 +18,17 @@ def try_links(site: Site, settings: dict[str, Any]) -> dict[str, str]:
     """Why each neighbour cannot be trained with, or "" if it can. One that is not ready gets `SECONDS`."""
     hello = Hello(settings=settings, patience=SECONDS / 2, is_probe=True)
     try:
-        peers = start_peers(site, hello)
-    except InputError as error:
+        lines = start_peers(site, hello).lines
+    except InputError as error:  # the site may be running, and so have the port
         log.warning("%s", error)
-        peers = start_peers(site, hello, listens=False)
-    names, faults, until = list(peers.lines.neighbours), dict[str, str](), peers.now() + SECONDS
-
-    def note(name: str, _: object) -> None:
-        if faults.get(name) != "":  # a neighbour that has answered may leave
-            faults[name] = peers.faults[name]
-
-    peers.on_fault = note
+        lines = start_peers(site, hello, listens=False).lines
+    faults = dict.fromkeys(lines.neighbours, NOT_CALLED)
+    until = lines.now() + SECONDS
     try:
-        while peers.now() < until and any(faults.get(name) != "" for name in names):
-            peers.listen()
+        while any(faults.values()) and (seconds_left := until - lines.now()) > 0:
+            event = lines.poll(seconds_left)
+            if isinstance(event, Tried) and faults.get(event.neighbour):  # one that has answered may leave
+                faults[event.neighbour] = event.cause
     finally:
-        peers.lines.close("")
-    return {name: faults.get(name, NOT_CALLED) for name in names}
+        lines.close("")
+    return faults

@@ -1,8 +1,10 @@
 """The sites file: who the sites are, where they listen, and which are neighbours."""
 
 import re
+import socket
 from dataclasses import dataclass
 from functools import cached_property
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +123,32 @@ def require_address(address: str) -> str:
     if not match or not 0 < int(match[2]) < 2**16:
         raise InputError(f'an address is a host and a port, as in "10.0.0.1:7400" or "[::1]:7400", not {address!r}')
     return match[0]
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    """Split an address as the `socket` module wants it, with no brackets round an IPv6 host."""
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def require_reachable(address: str) -> None:
+    """Refuse to listen on a host name that means loopback here, where no other machine could call.
+
+    Many systems map their own name to 127.0.1.1. An address that plainly says loopback is taken at its word.
+    """
+    host, port = host_and_port(address)
+    try:
+        found = {str(entry[4][0]) for entry in socket.getaddrinfo(host, port)}
+    except (socket.gaierror, UnicodeError):
+        raise InputError(
+            f"cannot listen on {address}: its host name is unknown. Give this machine's own address with --listen"
+        ) from None
+    is_plain = ":" in host or host in found or host.lower().rpartition(".")[2] == "localhost"
+    if not is_plain and all(ip_address(each).is_loopback for each in found):
+        raise InputError(
+            f"cannot listen on {address}: on this machine {host} means {min(found)}, which no other machine can reach. "
+            f"Give the address that the neighbours reach with --listen (listen= in Python), or 0.0.0.0:{port} for all"
+        )
 
 
 def _read_sites(document: dict[str, Any]) -> dict[str, _Table]:
