@@ -27,6 +27,8 @@ class Evaluator:
     def __init__(self, stage: Stage, network: Network) -> None:
         self._objective, self._network, self._team, self._task = stage.objective, network, stage.reporters, stage.task
         self._agents, self._optimum = stage.reported_agents, stage.optimum
+        self._is_weighed_alone = stage.task.weighting == "size" and not stage.reports_all
+        """Whether this is a site whose `f_i` is scaled by its share of all rows. Its own metrics leave that out."""
 
     @property
     def agents(self) -> int:
@@ -42,7 +44,8 @@ class Evaluator:
 
     def gradient(self, x: Tensor) -> Tensor:
         """`∇f` at the mean point."""
-        return self._team.reduce(self._objective.full_gradient(*self.mean_model(x))) / self.agents
+        mean, buffers = self.mean_model(x)
+        return self._summed(self._objective.full_gradient(mean, buffers), mean) / self.agents
 
     def evaluate(self, x: Tensor, mean_model: bool, worst: Collection[str]) -> Metrics:
         task, metrics = self._task, {}
@@ -111,7 +114,7 @@ class Evaluator:
                 "loss": self._loss(scores.sums["loss"], x)
             }
             if scores.gradient is not None:
-                metrics["grad_norm"] = norms(self._team.reduce(scores.gradient)[None], 2).item() / self.agents
+                metrics["grad_norm"] = norms(self._summed(scores.gradient, x)[None], 2).item() / self.agents
         if test and task.test and (self._team.leads or not task.shared_test):
             counted = np.ones(1, bool) if task.shared_test else objective.present
             sums |= _totals(objective.scores(x, buffers, test=True), task.test.sizes, counted, "test_")
@@ -152,7 +155,15 @@ class Evaluator:
         """The sum of the local agents' `f_i`."""
         objective = self._objective
         penalties = objective.penalty(x).cpu().numpy() if self._task.l2 or self._task.nonconvex else 0.0
-        return float(np.sum((objective.weights * sums / objective.sizes + penalties)[objective.present]))
+        weights = 1.0 if self._is_weighed_alone else objective.weights
+        return float(np.sum((weights * sums / objective.sizes + penalties)[objective.present]))
+
+    def _summed(self, gradient: Tensor, x: Tensor) -> Tensor:
+        """The sum of the reported agents' `∇f_i` at `x`, from that of the local ones."""
+        if not self._is_weighed_alone:
+            return self._team.reduce(gradient)
+        of_penalty = torch.func.grad(self._objective.penalty)(x)  # which the share does not scale
+        return (gradient - of_penalty) / self._objective.weights.item() + of_penalty
 
     def _present(self, rows: Tensor) -> Tensor:
         present = self._objective.present
