@@ -180,6 +180,45 @@ def test_a_grad_scaler_is_refused_before_it_moves_a_weight():
     assert 0 < (model[0].weight - before["0.weight"]).abs().max() < 0.1
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_clips_in_bfloat16(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Classifier(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = network(torch.float32)
+
+        def training_step(self, batch, _):
+            return F.cross_entropy(self.model(INPUTS), LABELS)
+
+        def configure_optimizers(self):
+            return tw.Optimizer(self, tw.DSGD(lr=1.0))
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        precision="bf16-mixed",
+        gradient_clip_val=0.01,
+        max_epochs=1,
+        default_root_dir=tmp_path,
+        **quiet,
+    )
+    classifier = Classifier()
+    trainer.fit(classifier, [0])
+    start, end = (nn.utils.parameters_to_vector(model.parameters()) for model in (Classifier(), classifier))
+    assert (end - start).norm().item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_a_scaler_is_refused_even_if_it_would_skip_the_step():
+    model = network(torch.float32)
+    optimizer = tw.Optimizer(model, tw.DSGD(lr=0.1))
+    scaler = torch.amp.GradScaler("cpu", init_scale=torch.inf)
+    backward(model, scale=scaler.scale)
+    with pytest.raises(tw.InputError, match="GradScaler"):
+        scaler.step(optimizer)
+
+
 def test_steps_below_the_resolution_of_bfloat16_still_add_up():
     optimizer = tw.Optimizer(model := network(torch.bfloat16), tw.DSGD(lr=1e-3))
     for _ in range(200):

@@ -18,15 +18,19 @@ from thinwire.errors import InputError, RunError
 from thinwire.exchange.network import Network
 from thinwire.frontends.at_site import AtSite
 from thinwire.frontends.buckets import BUCKET
-from thinwire.frontends.loop_faults import refuse_ddp_beyond
+from thinwire.frontends.loop_faults import refuse_ddp_beyond, refuse_sharding
 from thinwire.frontends.model_rounds import ModelRounds
+from thinwire.frontends.point_copies import CarriedWeights, Findings, PointCopies
 from thinwire.frontends.ranks import Crew, graph_over, meet, require_alike, require_one_step
-from thinwire.frontends.step_hooks import StepHooks, innermost
+from thinwire.frontends.rehearsal import refuse_self_tuning, rehearse
+from thinwire.frontends.step_hooks import StepHooks, require_hookable
+from thinwire.frontends.unseen_steps import UnseenSteps
+from thinwire.frontends.wrappers import has_groups, innermost
 from thinwire.graphs.conditions import Conditions, Steps
 from thinwire.graphs.timetable import Timetable
 from thinwire.methods.gossip.local_gossip import LocalGossip
 from thinwire.methods.schedule import Schedule
-from thinwire.objectives.flat import Layout, require_usable, saved_buffers, trained_parameters
+from thinwire.objectives.flat import require_usable, saved_buffers, trained_parameters
 from thinwire.settings import Settings
 from thinwire.sites.site import Site, lag_of
 from thinwire.sites.team import SiteTeam
@@ -55,7 +59,7 @@ class Gossip:
 
     Args:
         model: its weights become rank 0's.
-        optimizer: any `torch.optim.Optimizer`. The parameters that it trains are exchanged.
+        optimizer: any `torch.optim.Optimizer`, or a wrapper of one. The parameters that it trains are exchanged.
         graph: a `Graph` over the sites, or anything that `Graph` takes. By default a ring. Or a `Site`.
         local_steps, compressor, consensus_step, tracking, outer_momentum: as in `LocalGossip`.
         lag: the steps that training runs on while a round travels.
@@ -88,7 +92,7 @@ class Gossip:
         if isinstance(graph, Site):
             lag = _lag_at(graph, lag, group)
         self._options = _Options(lag=lag, offload=offload, seed=seed, timeout=timeout)
-        if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
+        if not isinstance(model, nn.Module) or not has_groups(optimizer):
             raise InputError("Gossip takes the model, then its optimizer, such as torch.optim.AdamW")
         if lag >= local_steps:
             log.warning("a link carries one round at a time, so with lag = %d some are left out. Lower it", lag)
@@ -99,8 +103,14 @@ class Gossip:
         self._everyone = meet(graph, timeout, self._described, conditions)
         self._crew = Crew(group, self._everyone, timeout)
         kernels.share_threads()
+        has_rounds = self._crew.sites > 1 or outer_momentum > 0
         with self._everyone.barrier():
+            refuse_sharding(model, self._optimizer)
             self._trained, self._others = _split_parameters(model, self._optimizer)
+            require_hookable(self._optimizer)
+            self._copies = PointCopies(optimizer, rehearse(self._optimizer) if has_rounds else Findings())
+            if self._crew.sites > 1:
+                refuse_self_tuning(self._optimizer, self._copies.findings, tracking)
             refuse_ddp_beyond(self._crew.ranks, self._optimizer)
             if isinstance(self._everyone, SiteTeam):
                 self._graph = self._everyone.graph
@@ -110,16 +120,20 @@ class Gossip:
             self._method = self._prepared(self._given)
         self._described["shape of"] = {name: list(parameter.shape) for name, parameter in self._trained.items()}
         require_alike(self._everyone, self._described)
-        start_alike(model, self._everyone, sparing=self._others)
         self._site: AtSite | None = None
-        if isinstance(self._everyone, SiteTeam):
-            self._site = AtSite(self._everyone, Layout(self._trained), self._context().dtype)
+        if self._everyone.size > 1 or isinstance(self._everyone, SiteTeam):
+            with self._copies.carrying_the_start():
+                start_alike(model, self._everyone, sparing=self._others)
+                if isinstance(self._everyone, SiteTeam):
+                    weights = CarriedWeights(self._trained, self._copies)
+                    self._site = AtSite(self._everyone, weights, self._context().dtype)
+        self._unseen = UnseenSteps(self._optimizer, list(self._trained.values()))
         self._step, self._bytes_before = self._site.step if self._site else 0, 0
         self._has_stepped = self._is_corrected = False
         self._tensors: dict[str, list[Tensor]] = {}
         """The method's X, C and A, once training has begun. They are on the model's devices."""
         self._rounds: ModelRounds | None = None
-        if self._crew.sites > 1 or outer_momentum:
+        if has_rounds:
             StepHooks(self._optimizer, self._before_step, self._correct, self._after_step)
 
     @property
@@ -132,8 +146,18 @@ class Gossip:
         """Every model becomes the mean model. Every rank must call this, and training may go on after it."""
         if self._crew.sites == 1:
             return
-        if not self._step:
-            log.warning("the optimizer of this Gossip took no step, so the sites exchanged no round")
+        with _naming_uneven_steps(), self._everyone.barrier():
+            self._unseen.refuse_if_counted()
+            if not self._step:
+                refuse_sharding(self._model, self._optimizer)
+                self._unseen.refuse_if_trained()
+                log.warning("the optimizer of this Gossip took no step, so the sites exchanged no round")
+        with self._copies.carrying():
+            self._take_mean()
+        self._copies.settle()
+        self._unseen.note_weights()
+
+    def _take_mean(self) -> None:
         if not self._tensors:
             self._start()
         if self._site and self._rounds:
@@ -178,6 +202,8 @@ class Gossip:
             self._rounds.settle()
         for name, tensor in self._own_model().items():
             tensor.copy_(saved["model"][name])
+        self._copies.take_back_the_start()
+        self._unseen.note_weights()
         self._method = self._prepared(pinned(self._given, saved["automatic"]))
         self._step, self._tensors, self._rounds = saved["step"], {}, None
         self._bytes_before = 0
@@ -193,14 +219,19 @@ class Gossip:
 
     def _before_step(self) -> None:
         self._is_corrected = False
+        self._unseen.before_step()
+        self._copies.before_step()
         if not self._has_stepped:  # by now a framework has put on its wrappers
             with self._everyone.barrier():
+                refuse_sharding(self._model, self._optimizer)
                 refuse_ddp_beyond(self._crew.ranks, self._optimizer)
             self._has_stepped = True
         if self._tensors:
             return
         ranks = Collectives() if self._site else self._everyone
-        if changed := start_alike(self._model, ranks, only_if_weights_differ=True, sparing=self._others):
+        with self._copies.carrying():
+            changed = start_alike(self._model, ranks, only_if_weights_differ=True, sparing=self._others)
+        if changed:
             log.warning("the sites' weights have come to differ, as in %r, so all start from rank 0's", changed[0])
         self._start()
 
@@ -217,22 +248,30 @@ class Gossip:
 
     def _after_step(self) -> None:
         self._step += 1
+        self._unseen.after_step()
+        self._copies.after_step()
         t, every, lag = self._step, self._method.local_steps, self._options.lag
         sends, is_due = t % every == 0, t > lag and (t - lag) % every == 0
         if sends:
             self._refuse_new_parameters()
+            self._unseen.refuse_if_counted()
+        if sends or is_due:
+            with self._copies.carrying_a_round():
+                self._exchange(t, sends, is_due)
+        if self._site:
+            if self._site.keep_up(t):
+                self._bytes_before, self._tensors, self._rounds = self.bytes_sent, {}, None
+            self._step = self._site.step
+
+    def _exchange(self, t: int, sends: bool, is_due: bool) -> None:
+        """Send this step's round, apply the one that is due, and hand the result to the site's other ranks."""
         with _naming_uneven_steps():
             if self._rounds and sends:
                 self._rounds.send(t)
             if self._rounds and is_due:
                 self._rounds.pull(t)
-        if sends or is_due:
-            for tensor in (*self._tensors["x"], *self._tensors.get("c", ())):
-                self._crew.share(tensor)
-        if self._site:
-            if self._site.keep_up(t):
-                self._bytes_before, self._tensors, self._rounds = self.bytes_sent, {}, None
-            self._step = self._site.step
+        for tensor in (*self._tensors["x"], *self._tensors.get("c", ())):
+            self._crew.share(tensor)
 
     def _pull_last_round(self, rounds: ModelRounds) -> None:
         """After the mean, it would push the equal models apart."""
@@ -314,8 +353,6 @@ def _split_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> tup
     optimized, trainable = _optimized(optimizer), trained_parameters(model).tensors
     if not optimized or optimized - set(trainable.values()):
         raise InputError("the optimizer must train parameters of this model, and no others")
-    if any(hasattr(parameter, "device_mesh") for parameter in optimized):
-        raise InputError("the model is sharded, as by FSDP, and each rank needs all of it. Use DDP within a site")
     named = model.named_parameters(remove_duplicate=False)
     if others := [name for name, parameter in named if parameter.requires_grad and parameter not in optimized]:
         log.warning("%r is trainable but not in the optimizer, so this Gossip leaves it out", others[0])

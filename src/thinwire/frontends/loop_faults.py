@@ -13,6 +13,7 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.errors import InputError
+from thinwire.frontends.wrappers import parameters_of
 from thinwire.transport.gloo import is_grouped
 
 INSTEAD = "Or keep your loop and your optimizer, and add thinwire.Gossip"
@@ -46,6 +47,21 @@ def refuse_ddp_beyond(ranks: list[int], optimizer: torch.optim.Optimizer) -> Non
                 f"the model is wrapped in DistributedDataParallel over the ranks {theirs}, which sends whole gradients "
                 f"among them at every step, but this site is {ranks}. Remove the wrapper, or keep a framework from "
                 "adding it. If a site has several ranks, give their group both to DDP and to Gossip"
+            )
+
+
+def refuse_sharding(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """Refuse a model of which a rank holds only a part, as different parts would be averaged with each other.
+
+    FSDP marks the parameters that it has flattened, and FSDP2 replaces them with tensors on a mesh. So this works
+    even if we were given the module inside the wrapper.
+    """
+    for parameter in (*model.parameters(), *parameters_of(optimizer)):
+        is_on_mesh = hasattr(parameter, "device_mesh") and parameter.requires_grad
+        if is_on_mesh or getattr(parameter, "_fsdp_flattened", False):
+            raise InputError(
+                "the model is sharded, as by FSDP, and each rank needs all of it. Remove the wrapper. For a site with "
+                "several GPUs, use DDP within the site, and thinwire.Gossip with group="
             )
 
 

@@ -14,8 +14,9 @@ from thinwire.errors import InputError, RunError
 from thinwire.exchange.network import Network
 from thinwire.frontends.at_site import AtSite
 from thinwire.frontends.groups import Groups, group_defaults
-from thinwire.frontends.loop_faults import INSTEAD, SCALED, refuse_ddp, watched
+from thinwire.frontends.loop_faults import INSTEAD, SCALED, refuse_ddp, refuse_sharding, watched
 from thinwire.frontends.ranks import graph_over, meet, require_alike, require_one_step
+from thinwire.frontends.step_hooks import refuse_scalers
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
@@ -53,8 +54,6 @@ class Optimizer(torch.optim.Optimizer):
         timeout: the seconds after which a silent peer counts as lost.
     """
 
-    _step_supports_amp_scaling = True  # so that `GradScaler.step` shows itself, by setting `grad_scale`
-
     def __init__(
         self,
         model: nn.Module,
@@ -68,11 +67,13 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         _require_suited(model, method)
         super().__init__(model.parameters() if params is None else params, group_defaults(method))
+        refuse_scalers(self, SCALED)
         self._described: dict[str, Any] = {"method": describe_method(method), "seed": seed}
         conditions = Conditions(delay=lag_of(graph) if isinstance(graph, Site) else 0)
         self._model, self._seed, self._team = model, seed, meet(graph, timeout, self._described, conditions)
         kernels.share_threads()
         with self._team.barrier():
+            refuse_sharding(model, self)
             for module in model.modules():
                 refuse_ddp(module, self)
             self._layout = self._trained_parameters()
@@ -102,6 +103,7 @@ class Optimizer(torch.optim.Optimizer):
         """Take the method's first gradient from `closure`, usually on a large batch. Else the first step's serves."""
         if self._stepper:
             raise InputError("start comes once, before the first step, and not after load_state_dict")
+        refuse_sharding(self._model, self)
         if not self._site and (changed := start_alike(self._model, self._team, only_if_weights_differ=True)):
             log.warning("the ranks' weights have come to differ, as in %r, so all start from rank 0's", changed[0])
         self._start(closure)
@@ -231,9 +233,8 @@ class Optimizer(torch.optim.Optimizer):
             stepper.step = self._site.step
 
     def _require_steppable(self, closure: Closure | None) -> None:
-        if hasattr(self, "grad_scale"):
-            del self.grad_scale, self.found_inf  # type: ignore[attr-defined]
-            raise InputError(SCALED)
+        if self._is_watching:  # by now a framework has put on its wrappers
+            refuse_sharding(self._model, self)
         if closure is None:
             raise InputError(f"step needs a closure that computes this step's loss and calls backward(). {INSTEAD}")
         if self._is_midway:

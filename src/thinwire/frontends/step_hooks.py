@@ -9,8 +9,12 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from thinwire.errors import InputError
+from thinwire.frontends.wrappers import innermost
+
 _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
 _OURS = "_thinwire_hooks"
+_REFUSAL = "_thinwire_refuses_scalers"
 
 
 class StepHooks:
@@ -90,12 +94,19 @@ class StepHooks:
         return sum(frame.f_locals["self"] is self._optimizer for frame in steps) > 1
 
 
-def innermost(optimizer: Optimizer) -> Optimizer:
-    """Accelerate, Lightning and methods such as SAM wrap an optimizer, and hooks on their wrappers may never run."""
-    for name in ("optimizer", "base_optimizer"):
-        if isinstance(inner := getattr(optimizer, name, None), Optimizer):
-            return innermost(inner)
-    return optimizer
+def require_hookable(optimizer: Any) -> None:
+    """Refuse an optimizer whose steps would run no hooks. PyTorch prepares for them in `Optimizer.__init__`."""
+    if not isinstance(optimizer, Optimizer) or "_optimizer_step_pre_hooks" not in vars(optimizer):
+        raise InputError(
+            f"Gossip cannot see the steps of {type(optimizer).__name__}, which neither calls Optimizer.__init__ nor "
+            "holds one optimizer for all of its parameters. If it wraps several, give each of them its own Gossip"
+        )
+
+
+def refuse_scalers(optimizer: Optimizer, message: str) -> None:
+    """Let `GradScaler.step` raise an `InputError` for this optimizer, before it can skip a step."""
+    vars(optimizer)[_REFUSAL] = message
+    _listen_to_scalers()
 
 
 @cache
@@ -105,7 +116,10 @@ def _listen_to_scalers() -> None:
 
     @wraps(step)
     def stepping(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if hooks := vars(innermost(optimizer)).get(_OURS):
+        marks = vars(innermost(optimizer))
+        if _REFUSAL in marks and scaler.is_enabled():
+            raise InputError(marks[_REFUSAL])
+        if hooks := marks.get(_OURS):
             return hooks.at_least_once(lambda: step(scaler, optimizer, *args, **kwargs))
         return step(scaler, optimizer, *args, **kwargs)
 
