@@ -55,6 +55,24 @@ def load(tmp_path):
 
 
 @pytest.fixture
+def load_sites(write, tmp_path):
+    """Loads one table for each site, in one process. What that sends is added to `load_sites.sent`."""
+
+    def load_sites(*tables, saved=None, **keys):
+        for agent, text in enumerate(tables):
+            write(f"site-{agent}.csv", text)
+        settings = DataSettings(source="site-{agent}.csv", agents=len(tables), **keys)
+        return load_data(settings, tmp_path, 0, gather=gather, saved=saved)
+
+    def gather(value):
+        load_sites.sent.append(json.loads(json.dumps(value)))
+        return load_sites.sent[-1:]
+
+    load_sites.sent = []
+    return load_sites
+
+
+@pytest.fixture
 def load_apart(tmp_path):
     """Loads as several processes would, on a thread each. Returns their data, and the JSON that they exchanged."""
 

@@ -4,6 +4,11 @@ import gzip
 
 CLEAN = "site,age,größe,smoker,outcome\nZürich,34,1.5,yes,ill\nMalmö,51,-0.25,no,well\nZürich,47,1250.5,no,well\n"
 SEMICOLONS = CLEAN.replace(",", ";")
+R_TABLE = """"site" "age" "größe" "smoker" "outcome"
+"1" "Zürich" 34 1.5 "yes" "ill"
+"2" "Malmö" 51 -0.25 "no" "well"
+"7" "Zürich" 47 1250.5 "no" "well"
+"""
 FORMS = {
     "clean": CLEAN,
     "semicolons": SEMICOLONS,
@@ -30,6 +35,13 @@ FORMS = {
     "old Mac line ends": CLEAN.replace("\n", "\r"),
     "one longer row": CLEAN.replace("ill", "ill,,"),
     "header on two lines": CLEAN.replace("age", '"age\n"'),
+    "letter case": CLEAN.replace("Zürich,47,1250.5,no,well", "ZÜRICH,47,1250.5,no,well").replace(
+        "no,well", "no,wｅll\u200b", 1
+    ),
+    "R's table": R_TABLE,
+    "R's table with tabs": R_TABLE.replace(" ", "\t"),
+    "R's table with tabs and no quotes": R_TABLE.replace(" ", "\t").replace('"', ""),
+    "R's table with decimal commas": R_TABLE.replace(" ", ";").replace(".", ","),
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -46,6 +58,11 @@ def assert_clean(data):
 def table(header, cells):
     """One column of the given cells, beside labels that alternate."""
     return header + "".join(f'\n"{cell}",{row % 2}' for row, cell in enumerate(cells))
+
+
+def repeated(header, rows):
+    """A table in which each of the rows comes as often as it says."""
+    return "\n".join([header, *(row for row, times in rows.items() for _ in range(times))])
 
 
 def labelled(labels):

@@ -57,7 +57,7 @@ def test_sites_share_one_fill_for_any_number_of_processes(load_apart, write, key
     write("0.csv", "x,colour,label\n0.1371,red,a\n,blue,b\n7.7713,red,b\n")
     write("1.csv", "x,colour,label\nNA,red,a\nNA,red,b\n")
     write("2.csv", "x,colour,label\n3.1917,,a\n0.7193,,a\n9.1379,,b\n")
-    keys = {"source": "{agent}.csv", "agents": 3, "missing": "fill", **keys}
+    keys = {"source": "{agent}.csv", "agents": 3, "missing": "fill", "min_rows": 1, **keys}
     ([one], _), *others = (load_apart(processes, **keys) for processes in (1, 2, 3))
     for parts, sent in others:
         assert all(part.schema == one.schema for part in parts)
@@ -75,7 +75,7 @@ def test_sites_share_one_fill_for_any_number_of_processes(load_apart, write, key
         ("x,z,y\n,1,0\n,2,1\n", "drop", "every row is dropped.*'x' alone lacks 2"),
         ("x,y\n1,0\n,1\ninf,1\n", "fill", "line 4, column 'x': 'inf' is not a number"),
         ("x,y\n1,0\n,1\nold,1\n", "drop", "line 4, column 'x': 'old' is not a number"),
-        ("x,y\n,0\nred,0\nRed,1\n", "drop", "line 4, column 'x': 'Red' is another spelling"),
+        ("x,y\n,0\nred,0\nRed.,1\n", "drop", "line 4, column 'x': 'Red.' is another spelling"),
         ("1 1:1\n0 1:2\n", "drop", "data.missing are for tables"),
     ],
 )

@@ -33,7 +33,7 @@ def sites(write):
     ],
 )
 def test_the_number_of_processes_changes_no_bit(load_apart, keys):
-    one, *others = (load_apart(processes, agents=3, standardize=True, **keys)[0] for processes in (1, 2, 3))
+    one, *others = (load_apart(processes, agents=3, standardize=True, min_rows=1, **keys)[0] for processes in (1, 2, 3))
     for parts in others:
         assert all(part.schema == one[0].schema and not part.shared_test for part in parts)
         assert contents(parts, "train") == contents(one, "train")
@@ -42,7 +42,7 @@ def test_the_number_of_processes_changes_no_bit(load_apart, keys):
 
 def test_sites_that_share_no_disk_agree_without_sending_rows(load_apart, write, tmp_path):
     folders = [(tmp_path / write(f"host{a}/site-{a}.csv", text)).parent for a, text in enumerate(SITES)]
-    parts, sent = load_apart(3, folders, source="site-{agent}.csv", agents=3, standardize=True)
+    parts, sent = load_apart(3, folders, source="site-{agent}.csv", agents=3, standardize=True, min_rows=1)
     schema = parts[1].schema
     assert (schema.classes, schema.categories) == (("cat", "dog", "emu"), {"colour": ("blue", "green", "red")})
     assert parts[1].train.targets.tolist() == [1, 1, 1]
@@ -64,13 +64,13 @@ def test_libsvm_sites_agree_on_width_and_index_base(load_apart, write):
     [
         ("x,label\n1,cat\n", r"site-1\.csv lacks the column 'colour' that .*site-0\.csv has"),
         ("x,colour,label\nbig,red,cat\n", r"site-1\.csv, column 'x': this is text, but .*site-0\.csv has numbers"),
-        ("x,colour,label\n1,red,Cat\n", "is another spelling"),
+        ("x,colour,label\n1,red,Cat.\n", "is another spelling"),
     ],
 )
 def test_sites_that_disagree(load_apart, write, text, message):
     write("site-1.csv", text)
     with pytest.raises(InputError, match=message):
-        load_apart(3, source="site-{agent}.csv", agents=3)
+        load_apart(3, source="site-{agent}.csv", agents=3, min_rows=1)
 
 
 @pytest.mark.usefixtures("sites")

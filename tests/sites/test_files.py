@@ -136,16 +136,17 @@ def test_sites_agree_on_categories_and_scaling_as_the_simulator_does(world, cli,
 @pytest.mark.parametrize(
     ("header", "rows", "words"),
     [
-        ("ward,ill,age", ["x,yes,500", "y,no,600"], None),
-        ("age,ward,ill", ["1,w,yes", "2,x,no"], "'w'"),
-        ("age,ward,ill", ["1,x,maybe", "2,x,no"], "'maybe'"),
+        ("ward,ill,age", ["x,yes,50", "y,no,30"], None),
+        ("age,ward,ill", ["500,x,yes", "600,y,no"], "other units"),
+        ("age,ward,ill", ["10,w,yes", "20,x,no"], "'w'"),
+        ("age,ward,ill", ["10,x,maybe", "20,x,no"], "'maybe'"),
         ("years,ward,ill", ["1,x,yes", "2,x,no"], "age"),
     ],
 )
 def test_a_site_that_comes_later_takes_the_agreed_facts_or_is_refused(world, tmp_path, header, rows, words):
     tables = Tables(world, tmp_path, steps=400)
     founders = list(map(tables.start, LINE))
-    tables.write("d", rows, header)
+    tables.write("d", rows * 5, header)
     world.at(3, write_sites, tmp_path, LINE | {"d": ["c"]})
     late = tables.start("d", at=3.5)
     world.run()

@@ -121,7 +121,7 @@ def inspect(
 ) -> None:
     """Train nothing; show the shards, the graph, bytes, memory, and the step sizes that theory allows.
 
-    With --site, try each of that site's links instead.
+    With --site, show instead what that site would send about its data, and try each of its links.
     """
     from thinwire.documents import naming
     from thinwire.experiments.experiment import load_experiments
@@ -132,9 +132,11 @@ def inspect(
     if roster:
         printing.print_table("Sites", ["", ""], inspect_roster(roster).items())
     if site:
-        raise typer.Exit(0 if place.try_links(experiments) else 1)
+        is_readable = place.show_facts(experiments)
+        are_linked = place.try_links(experiments)
+        raise typer.Exit(0 if is_readable and are_linked else 1)
     if roster:
-        print("Reading every site's data. With --site, this tries that site's links instead.")
+        print("Reading every site's data. With --site, this reads only that site's, and tries its links.")
     for experiment in experiments.values():
         if experiment.sweep:
             print(f"Case {experiment.sweep['name']}")

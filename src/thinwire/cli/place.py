@@ -1,5 +1,6 @@
 """The options that say which site this is."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,11 +38,30 @@ class Place:
     def job(self, experiments: Mapping[str, "Experiment"], **options: Any) -> "SiteJob":
         from thinwire.experiments.staging import make_site_job
 
+        assert self.site
+        return make_site_job(self._only(experiments), self.site, self.key, self.listen, **options)
+
+    @staticmethod
+    def _only(experiments: Mapping[str, "Experiment"]) -> "Experiment":
         experiment, *others = experiments.values()
         if others:
             raise InputError(f"a site runs one case, and {experiment.path} has several. Choose it with --case")
+        return experiment
+
+    def show_facts(self, experiments: Mapping[str, "Experiment"]) -> bool:
+        """Print what this site would send about its data. Returns whether its files could be read."""
+        from thinwire.experiments.inspection import inspect_disclosure
+
         assert self.site
-        return make_site_job(experiment, self.site, self.key, self.listen, **options)
+        experiment = self._only(experiments)
+        self.job(experiments)  # refuses a site that the sites file lacks
+        try:
+            for title, facts in inspect_disclosure(experiment, self.site):
+                printing.print_table(title, ["", ""], facts.items())
+        except InputError as error:  # the links are worth trying before the table is ready
+            print(f"error: {error}", file=sys.stderr)
+            return False
+        return True
 
     def try_links(self, experiments: Mapping[str, "Experiment"]) -> bool:
         """Print what each link does. Returns whether all work."""

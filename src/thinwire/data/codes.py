@@ -2,8 +2,6 @@
 
 import re
 
-from thinwire.data.rows import Gather, gather_lists
-from thinwire.data.samples import Samples
 from thinwire.errors import InputError
 
 
@@ -20,13 +18,3 @@ def require_distinct_codes(codes: list[tuple[str, float, str]]) -> None:
                 'the column in data.text_columns. If not, spell them alike, or set data.task = "regression" for '
                 "measurements"
             )
-
-
-def agree_on_codes(files: list[Samples], gather: Gather) -> None:
-    """Hold the files of all sites to the rule for one file."""
-    ours = [
-        (text, value, f"{samples.origin}, column {samples.label!r}")
-        for samples in files
-        for text, value in sorted(samples.codes.items())
-    ]
-    require_distinct_codes(gather_lists(gather, ours))

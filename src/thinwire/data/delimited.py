@@ -20,6 +20,7 @@ from thinwire.data.header import (
     find_first_row,
     find_header,
     find_inputs,
+    has_unnamed_row_names,
     require_no_rows_above,
     split_cells,
 )
@@ -35,6 +36,7 @@ _BLOCK = 1 << 23  # the bytes that Arrow parses at once, unless a row is longer
 
 def parse_delimited(text: bytes, path: Path, settings: DataSettings, inputs: Sequence[str] = ()) -> Table:
     """`text` is UTF-8, which Arrow reads as it is. `inputs` are a trained model's, if the rows are to be answered."""
+    text = _with_tabs_for_spaces(text)
     top = [_composed(line.decode().removesuffix("\n")) for line in islice(io.BytesIO(text), LINES_SEARCHED)]
     given: Sequence[str] | None = settings.columns
     if inputs:
@@ -44,6 +46,9 @@ def parse_delimited(text: bytes, path: Path, settings: DataSettings, inputs: Seq
     where = f"{path}, line {above + 1}"
     first = _tidy_row(dict(enumerate(top, 1)), above + 1, delimiter, path)
     header = [" ".join(name.split()) for name in split_cells(first, delimiter)]
+    below = top[above + first.count("\n") + 1 :]
+    if not given and has_unnamed_row_names(below, delimiter, len(header)):
+        header.insert(0, "")
     width = len(header)
     while header and not header[-1]:
         header.pop()
@@ -72,6 +77,13 @@ def parse_delimited(text: bytes, path: Path, settings: DataSettings, inputs: Seq
             raise InputError(f"{where}, column {position + 1}: the column has no name. Give it one")
     named = {name: cells for name, cells in zip(names, columns, strict=False) if name}
     return Table(str(path), named, lines, "line", delimiter, mark)
+
+
+def _with_tabs_for_spaces(text: bytes) -> bytes:
+    """Read a table as R's `write.table` saves it by default: its header is quoted names with one space between them."""
+    if not re.match(rb'"[^"\n]*"( "[^"\n]*")+\n', text):
+        return text
+    return re.sub(rb'("[^"]*")| ', lambda match: match[1] or b"\t", text)
 
 
 def _composed(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Filling a table's missing numbers with the mean of every site's training rows."""
+"""Filling a table's gaps: with the mean of the training rows, the middle of a range, or a category."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,40 +6,44 @@ from dataclasses import replace
 import numpy as np
 
 from thinwire.data.rows import Gather, Rows, Schema, gather_lists
-from thinwire.data.samples import MISSING
+from thinwire.data.spellings import MISSING, OTHER
 from thinwire.errors import InputError
 
 
-def agree_on_fill(blocks: Iterable[np.ndarray], schema: Schema, gather: Gather) -> Schema:
-    """Pool the sums of each block of training inputs. They are added in agent order, so the layout changes no bit."""
-    positions = _numeric_positions(schema)
+def measure_fill(blocks: Iterable[np.ndarray], schema: Schema, gather: Gather) -> Schema:
+    """Take the means from blocks of encoded training rows. They are added in order, so the layout changes no bit."""
     ours = []
     for block in blocks:
         known = ~np.isnan(block)
         ours.append([block.sum(0, where=known).tolist(), known.sum(0).tolist()])
     sums, counts = np.sum(gather_lists(gather, ours), axis=0)
-    fill: dict[str, float | str] = {name: MISSING for name, texts in schema.categories.items() if MISSING in texts}
-    for name, position in positions.items():
-        if not counts[position]:
+    means = {}
+    for name, place in schema.places().items():
+        if name in schema.categories:
+            continue
+        if not counts[place.start]:
             raise InputError(f"no training row has a value in the column {name!r}. List it in data.ignore")
-        fill[name] = float(sums[position] / counts[position])
+        means[name] = float(sums[place.start] / counts[place.start])
+    return with_fill(schema, means)
+
+
+def with_fill(schema: Schema, means: dict[str, float]) -> Schema:
+    """The schema with what fills each column. `means` has those of the columns of numbers that have no range."""
+    fill: dict[str, float | str] = {}
+    for name in schema.columns or ():
+        if name not in schema.categories:
+            fill[name] = schema.dictionary[name].middle if schema.is_described(name) else means[name]
+        elif schema.is_described(name) or MISSING in schema.categories[name]:
+            fill[name] = MISSING
+        elif schema.has_other:
+            fill[name] = OTHER
     return replace(schema, fill=fill)
 
 
 def fill_in(rows: Rows, schema: Schema) -> None:
+    """Put the means into the gaps that encoding has left."""
     means = np.zeros(schema.input_shape)
-    for name, position in _numeric_positions(schema).items():
-        means[position] = schema.fill[name]
+    for name, place in schema.places().items():
+        if name not in schema.categories:
+            means[place] = schema.fill[name]
     np.copyto(rows.inputs, means, where=np.isnan(rows.inputs))
-
-
-def _numeric_positions(schema: Schema) -> dict[str, int]:
-    """Where each column of numbers lies among the inputs."""
-    positions, start = {}, 0
-    for name in schema.columns or ():
-        if name in schema.categories:
-            start += len(schema.categories[name])
-        else:
-            positions[name] = start
-            start += 1
-    return positions

@@ -42,6 +42,11 @@ def load_datasets(settings: DataSettings, folder: Path, seed: int, block: range,
     return Data(settings.agents or 0, train, test, shared_test, schema)
 
 
+def summarise_dataset(settings: DataSettings, folder: Path, agent: int) -> dict[str, Any]:
+    """What one agent tells the others about its Dataset."""
+    return _summarise(_call(settings.source, folder, agent), agent, settings)
+
+
 def _call(name: str, folder: Path, *agent: int) -> Any:
     function, call = load_plugin(name, folder), f"{name}({', '.join(map(str, agent))})"
     try:

@@ -91,6 +91,20 @@ def find_first_row(top: list[str], path: Path, width: int) -> tuple[int, str]:
     )
 
 
+def has_unnamed_row_names(lines: list[str], delimiter: str, width: int) -> bool:
+    """Whether the rows under a header of `width` cells begin with row names, as R's `write.table` saves them.
+
+    Every row is then one cell longer than the header. So it is if the last column lacks its name, and reading that
+    as row names would move every column. So they must be quoted, as R does by default, unless tabs separate the cells.
+    """
+    filled = [line for line in _join_wrapped(lines) if line.strip() and not line.count('"') % 2]
+    rows = [split_cells(line, delimiter) for line in filled]
+    if not rows or any(len(row) != width + 1 for row in rows) or not any(row[-1] for row in rows):
+        return False
+    are_distinct = len({row[0] for row in rows}) == len(rows)
+    return are_distinct and (delimiter == "\t" or all(line.startswith('"') for line in filled))
+
+
 def require_no_rows_above(lines: list[str], delimiter: str, width: int, path: Path) -> None:
     """A title is skipped, but nothing that could be a row of the table."""
     for number, line in enumerate(lines, 1):

@@ -1,6 +1,6 @@
-"""From the `[data]` table to this process's rows: read, agree, share out, fill, scale."""
+"""From the `[data]` table to this process's rows: read, agree, encode, share out, fill, scale."""
 
-import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,23 +8,30 @@ from typing import Any
 
 import numpy as np
 
-from thinwire.data.adopting import adopt_classes, adopt_inputs
+from thinwire.data.adopting import adopt_dictionary
+from thinwire.data.agreement import (
+    Agreement,
+    DisagreementError,
+    agree_on_schema,
+    exchange_facts,
+    from_shared_facts,
+    message_of,
+)
 from thinwire.data.arrow import release_memory
-from thinwire.data.codes import agree_on_codes
-from thinwire.data.features import agree_on_features, encode_inputs
-from thinwire.data.filling import agree_on_fill, fill_in
-from thinwire.data.labels import agree_on_classes, encode_labels, map_labels
+from thinwire.data.encoding import encode_inputs
+from thinwire.data.facts import describe_file
+from thinwire.data.files import DataFile, Files, read_files
+from thinwire.data.filling import fill_in, measure_fill
+from thinwire.data.labels import count_classes, encode_labels
 from thinwire.data.notes import note_tables
-from thinwire.data.partitions import count_agents, hold_out, partition_rows, partition_users
-from thinwire.data.rows import Data, Gather, Rows, Schema, alone
-from thinwire.data.samples import Samples, Split, factorize
-from thinwire.data.scaling import agree_on_scaling, apply_scaling
-from thinwire.data.settings import DataSettings
-from thinwire.data.sources import read_source
+from thinwire.data.partitions import hold_out, partition_rows, partition_users
+from thinwire.data.pooling import pool_fill, pool_scaling
+from thinwire.data.rows import FIRST_RULES, RULES, Data, Gather, Rows, Schema, alone
+from thinwire.data.samples import Samples, factorize
+from thinwire.data.scaling import apply_scaling, measure_scaling
+from thinwire.data.settings import SITE, DataSettings, is_own
 from thinwire.errors import InputError
 from thinwire.plugins import is_plugin
-
-AGENT, SITE = "{agent}", "{site}"
 
 
 def load_data(
@@ -35,23 +42,17 @@ def load_data(
     gather: Gather = alone,
     sites: Sequence[str] = (),
     saved: Schema | None = None,
+    rules: int = RULES,
 ) -> Data:
     """The data of this process's agents, the same to the last bit however many processes there are.
 
     Paths are relative to `folder`. `local` maps the number of agents to this process's block of them.
-    Every process makes the same calls to `gather`, which carries summaries and never rows. `sites` names the
-    agents, if a sites file does. `saved` is the schema of a model that is to be trained further.
+    Every process makes the same calls to `gather`, which carries the facts of `facts.py` and never rows. `sites` names
+    the agents, if a sites file does. `saved` is the schema of a model that is to be trained further. `rules` are those
+    with which a resumed run began.
     """
-    seed = (seed if settings.seed is None else settings.seed) % 2**64
-    own_files = _is_own(settings.source)
-    if sites:
-        if settings.agents not in (None, len(sites)):
-            raise InputError(f"data.agents is {settings.agents}, but the sites file has {len(sites)} sites. Remove it")
-        settings = settings.model_copy(update={"agents": len(sites)})
-    elif SITE in f"{settings.source} {settings.test}":
-        raise InputError(f"{SITE} in a path stands for a site's name, so it needs a sites file. Give one with --sites")
-    if (own_files or is_plugin(settings.source)) and settings.agents is None:
-        raise InputError(f"data.agents is missing. Say how many agents {settings.source} serves, as in agents = 10")
+    seed = _data_seed(settings, seed)
+    settings = _completed(settings, sites, saved)
     if is_plugin(settings.source):
         from thinwire.data.functions import load_datasets
 
@@ -60,72 +61,89 @@ def load_data(
             raise InputError(f"the saved model has the classes {saved.classes}. Give the same in data.classes")
         return data
 
-    files = _read_files(settings, folder, local, sites)
-    if sites and not own_files:
-        _require_one_source(files.train[0], settings, gather)
-    # Processes that all read the same files have nothing to tell each other.
-    peers = gather if own_files or files.own_tests else alone
-    train_peers = gather if own_files else alone
-    schema = agree_on_features(files.train + files.test, settings, peers)
-    if settings.label_map:
-        mapped = map_labels(files.train + files.test, settings, peers)
-        files = replace(files, train=mapped[: len(files.train)], test=mapped[len(files.train) :])
+    files = read_files(settings, folder, seed, local, sites, rules)
+    ours = [describe_file(file, settings, rules, saved is not None) for file in files.train + files.test]
+    if sites and not settings.has_own_source:
+        _require_one_source(files.checksum, settings, gather)
+    agreement = exchange_facts(ours, settings, rules, gather)
+    schema = agree_on_schema(agreement, files.train[0].samples, settings, saved)
     if schema.columns:
-        note_tables(files.train, files.test, schema, settings, peers)
-    schema = adopt_inputs(schema, saved, settings) if saved else schema
-    if settings.task == "classification":
-        classes = agree_on_classes(files.train, train_peers)
-        schema = replace(schema, classes=adopt_classes(classes, saved) if saved else classes)
-    train = _encode(files.train, schema)
-    test = _encode(files.test, schema) if files.test else None
-    if schema.columns and schema.classes:  # only now, so that no label leaves a site unless it stands for a class
-        agree_on_codes(files.train + files.test, peers)
+        note_tables([file.samples for file in files.train], [file.samples for file in files.test], schema, settings)
+    train = _encode(files.train, schema, settings)
+    test = _encode(files.test, schema, settings) if files.test else None
 
-    # `shards` holds the row numbers in `train` of each agent that this process has read, and `mine` picks its own.
-    block = local(files.agents)
-    agents_read, mine = (block, slice(None)) if own_files else (range(files.agents), slice(block.start, block.stop))
-    test_shards = None
-    if own_files:
-        shards = np.split(np.arange(len(train.targets)), np.cumsum(train.sizes)[:-1])
-    elif settings.partition == "by-user":
-        schema, shards, test_shards = _by_user(files, schema, sites)
+    if settings.has_own_source:
+        shards = _own_shards(files, agreement, settings)
     else:
-        shards = partition_rows(settings.partition, train.targets, files.agents, np.random.default_rng([seed, 0]))
+        shards = _shared_shards(files, train, settings, seed, sites)
+    schema = replace(schema, sites=shards.sites)
     if settings.test_share:
-        pairs = [hold_out(rows, settings.test_share, seed, a) for a, rows in zip(agents_read, shards, strict=True)]
-        test, shards, test_shards = train, [kept for kept, _ in pairs], [held for _, held in pairs]
-        if not any(peers(any(map(len, test_shards)))):
-            raise InputError(f"data.test_share = {settings.test_share} holds out no row of any agent. Raise it")
-    groups = shards if own_files else [np.sort(np.concatenate(shards))]
+        test = train
+
+    if settings.has_own_source and agreement.rules != FIRST_RULES:
+        schema = _pool_statistics(agreement, schema, settings, is_warm_start=saved is not None)
+    else:
+        schema = _measure_statistics(train, shards, schema, settings, gather, is_warm_start=saved is not None)
     if settings.missing == "fill":
-        blocks = (train.inputs if len(rows) == len(train.inputs) else train.inputs[rows] for rows in groups)
-        schema = schema if schema.fill else agree_on_fill(blocks, schema, train_peers)
         for part in filter(None, (train, test)):
             fill_in(part, schema)
-    if settings.standardize and not saved:
-        schema = agree_on_scaling([train.inputs[rows] for rows in groups], schema, train_peers)
 
+    block = local(files.agents)
+    mine = slice(None) if settings.has_own_source else slice(block.start, block.stop)
     if test is not None:
-        test = apply_scaling(_select(test, test_shards[mine] if test_shards else None), schema)
-    shared_test = not (test_shards or files.own_tests)
-    return Data(files.agents, apply_scaling(_select(train, shards[mine]), schema), test, shared_test, schema)
+        test = apply_scaling(_select(test, shards.test[mine] if shards.test else None), schema)
+    shared_test = not (shards.test or is_own(settings.test or ""))
+    return Data(files.agents, apply_scaling(_select(train, shards.train[mine]), schema), test, shared_test, schema)
 
 
 @dataclass(frozen=True)
-class _Files:
-    agents: int
-    train: list[Samples]  # one for all, or one per local agent
-    test: list[Samples]  # likewise, or none
-    own_tests: bool  # whether `test` is one per local agent
+class Preview:
+    """What one site would tell the others."""
+
+    facts: list[dict[str, Any]]  # about each file or Dataset, just as they would be sent
+    checksum: int | None = None  # of the labels of a training file that all sites read
+    class_rows: Counter[str] | None = None  # its training rows of each class, which only class weights need
 
 
-def _is_own(path: str) -> bool:
-    return AGENT in path or SITE in path
+def preview_facts(
+    settings: DataSettings, folder: Path, seed: int, sites: Sequence[str], site: str, saved: Schema | None = None
+) -> Preview:
+    """Read one site's files as `load_data` does, and stop where that would first send something."""
+    seed = _data_seed(settings, seed)
+    settings = _completed(settings, sites, saved)
+    agent = sites.index(site)
+    if is_plugin(settings.source):
+        from thinwire.data.functions import summarise_dataset
+
+        return Preview([summarise_dataset(settings, folder, agent)])
+    files = read_files(settings, folder, seed, lambda _: range(agent, agent + 1), sites, RULES)
+    ours = [describe_file(file, settings, RULES, saved is not None) for file in files.train + files.test]
+    facts = message_of(ours, settings, RULES)["files"] if settings.has_own_files else []
+    train = files.train[0]
+    if train.training_rows is None:
+        return Preview(facts, checksum=files.checksum)
+    return Preview(facts, class_rows=count_classes(train.samples.labels[train.training_rows]))
 
 
-def _require_one_source(samples: Samples, settings: DataSettings, gather: Gather) -> None:
+def _data_seed(settings: DataSettings, run_seed: int) -> int:
+    return (run_seed if settings.seed is None else settings.seed) % 2**64
+
+
+def _completed(settings: DataSettings, sites: Sequence[str], saved: Schema | None) -> DataSettings:
+    """The settings with the number of agents from the sites file, and the dictionary of a saved model."""
+    if sites:
+        if settings.agents not in (None, len(sites)):
+            raise InputError(f"data.agents is {settings.agents}, but the sites file has {len(sites)} sites. Remove it")
+        settings = settings.model_copy(update={"agents": len(sites)})
+    elif SITE in f"{settings.source} {settings.test}":
+        raise InputError(f"{SITE} in a path stands for a site's name, so it needs a sites file. Give one with --sites")
+    if (settings.has_own_source or is_plugin(settings.source)) and settings.agents is None:
+        raise InputError(f"data.agents is missing. Say how many agents {settings.source} serves, as in agents = 10")
+    return adopt_dictionary(settings, saved) if saved else settings
+
+
+def _require_one_source(checksum: int | None, settings: DataSettings, gather: Gather) -> None:
     """Each site would else take its own file for everyone's, and keep only a share of it."""
-    checksum = zlib.crc32(str(samples.labels.tolist()).encode())
     if set(gather(checksum)) != {checksum}:
         raise InputError(
             f"the sites are to share out the rows of {settings.source}, but their copies differ. If each has its own "
@@ -133,46 +151,100 @@ def _require_one_source(samples: Samples, settings: DataSettings, gather: Gather
         )
 
 
-def _read_files(settings: DataSettings, folder: Path, local: Callable[[int], range], sites: Sequence[str]) -> _Files:
-    def path_of(pattern: str, agent: int) -> str:
-        return pattern.replace(AGENT, str(agent)).replace(SITE, sites[agent] if sites else SITE)
+@dataclass(frozen=True)
+class _Shards:
+    """The row numbers of each agent whose rows this process has read."""
 
-    def read_each(pattern: str, agents: int, for_test: bool = False) -> list[Split]:
-        names = (path_of(pattern, agent) for agent in local(agents)) if _is_own(pattern) else [pattern]
-        return [read_source(name, settings, folder, for_test) for name in names]
+    train: list[np.ndarray]
+    test: list[np.ndarray] | None  # None if test rows are not shared out
+    sites: tuple[str, ...] | None = None  # the users or sites of `by-user`
 
-    agents = settings.agents or 0
-    splits = read_each(settings.source, agents)
-    train, built_in = [samples for samples, _ in splits], splits[0][1]
-    if _is_own(settings.source):
-        built_in = None  # another site's file might bring no test rows, so data.test has to ask for them
+
+def _own_shards(files: Files, agreement: Agreement, settings: DataSettings) -> _Shards:
+    """The shards where each agent has its own file, and the files lie one after another."""
+    train = []
+    held = []
+    start = 0
+    for file in files.train:
+        assert file.training_rows is not None
+        assert file.held_rows is not None
+        train.append(start + file.training_rows)
+        held.append(start + file.held_rows)
+        start += len(file.samples)
+    if settings.test_share and not any(file.holds_out for file in agreement.files):
+        raise _nothing_held_out(settings)
+    return _Shards(train, held if settings.test_share else None)
+
+
+def _shared_shards(files: Files, train: Rows, settings: DataSettings, seed: int, names: Sequence[str]) -> _Shards:
+    """The shards where one file is shared out among all agents."""
+    if settings.partition == "by-user":
+        shards = _by_user(files, names)
     else:
-        agents = count_agents(train[0], settings.partition, settings.agents)
-    if settings.test:
-        tests = [test or whole for whole, test in read_each(settings.test, agents, for_test=True)]
-        return _Files(agents, train, tests, own_tests=_is_own(settings.test))
-    return _Files(agents, train, [built_in] if built_in and not settings.test_share else [], own_tests=False)
+        rng = np.random.default_rng([seed, 0])
+        shards = _Shards(partition_rows(settings.partition, train.targets, files.agents, rng), None)
+    if not settings.test_share:
+        return shards
+    pairs = [hold_out(rows, settings.test_share, seed, agent) for agent, rows in enumerate(shards.train)]
+    if not any(len(held) for _, held in pairs):
+        raise _nothing_held_out(settings)
+    return replace(shards, train=[kept for kept, _ in pairs], test=[held for _, held in pairs])
 
 
-def _by_user(
-    files: _Files, schema: Schema, names: Sequence[str]
-) -> tuple[Schema, list[np.ndarray], list[np.ndarray] | None]:
+def _nothing_held_out(settings: DataSettings) -> InputError:
+    return DisagreementError(f"data.test_share = {settings.test_share} holds out no row of any agent. Raise it")
+
+
+def _by_user(files: Files, names: Sequence[str]) -> _Shards:
     """Training shards, and test shards too if every test row belongs to a known user."""
-    users = files.train[0].users
+    users = files.train[0].samples.users
     assert users is not None
     sites = factorize(users)[0]
     sites = list(names) if set(sites) == set(names) else sites
-    test_users = files.test[0].users if files.test and not files.own_tests else None
+    test_users = files.test[0].samples.users if files.test and files.test[0].agent is None else None
     test_shards = None if test_users is None else partition_users(test_users, sites, files.agents)
-    return replace(schema, sites=tuple(sites)), partition_users(users, sites, files.agents) or [], test_shards
+    return _Shards(partition_users(users, sites, files.agents) or [], test_shards, tuple(sites))
 
 
-def _encode(files: list[Samples], schema: Schema) -> Rows:
-    targets = np.concatenate([encode_labels(samples, schema.classes) for samples in files])
-    inputs = _stack([encode_inputs(samples, schema) for samples in files])
+def _pool_statistics(agreement: Agreement, schema: Schema, settings: DataSettings, is_warm_start: bool) -> Schema:
+    """The schema with the fill and the scaling that follow from the sites' facts. A saved model keeps its own."""
+    with from_shared_facts():
+        if settings.missing == "fill" and not schema.fill:
+            schema = pool_fill(agreement.files, schema, settings)
+        if settings.standardize and not is_warm_start:
+            schema = pool_scaling(agreement.files, schema, settings)
+    return schema
+
+
+def _measure_statistics(
+    train: Rows, shards: _Shards, schema: Schema, settings: DataSettings, gather: Gather, is_warm_start: bool
+) -> Schema:
+    """The schema with the fill and the scaling of the encoded training rows. A saved model keeps its own.
+
+    This is for a file that all read, and under the first rules for the sites' own files, whose sums then travel.
+    """
+    if settings.has_own_source:
+        groups = shards.train
+    else:
+        groups = [np.sort(np.concatenate(shards.train))]
+        gather = alone
+    if settings.missing == "fill" and not schema.fill:
+        blocks = (train.inputs if len(rows) == len(train.inputs) else train.inputs[rows] for rows in groups)
+        schema = measure_fill(blocks, schema, gather)
+    if settings.standardize and not is_warm_start:
+        if settings.missing == "fill":
+            fill_in(train, schema)
+        schema = measure_scaling([train.inputs[rows] for rows in groups], schema, gather)
+    return schema
+
+
+def _encode(files: list[DataFile], schema: Schema, settings: DataSettings) -> Rows:
+    parts = [file.samples for file in files]
+    targets = np.concatenate([encode_labels(samples, schema.classes, bool(settings.classes)) for samples in parts])
+    inputs = _stack([encode_inputs(samples, schema, settings.missing == "fill") for samples in parts])
     if schema.columns:
-        _free_columns(files)
-    return Rows(inputs, targets, np.array([len(samples) for samples in files], np.int64))
+        _free_columns(parts)
+    return Rows(inputs, targets, np.array([len(samples) for samples in parts], np.int64))
 
 
 def _free_columns(tables: list[Samples]) -> None:

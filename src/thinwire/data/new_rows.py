@@ -6,20 +6,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from scipy import sparse
 
 from thinwire.data.delimited import parse_delimited
-from thinwire.data.features import encode_inputs
+from thinwire.data.encoding import encode_inputs
+from thinwire.data.frames import frame_table
 from thinwire.data.libsvm import parse_libsvm
 from thinwire.data.new_table import encode_table
 from thinwire.data.npz import read_npz_inputs
 from thinwire.data.parquet import read_parquet_table
 from thinwire.data.rows import Rows, Schema
-from thinwire.data.samples import column_key
 from thinwire.data.scaling import apply_scaling
 from thinwire.data.settings import DataSettings
-from thinwire.data.sources import PARQUET, suffix_of
+from thinwire.data.sources import PANDAS_TABLES, PARQUET, read_with_pandas, suffix_of
 from thinwire.data.table import Table
 from thinwire.data.text import read_utf8
 from thinwire.errors import InputError
@@ -42,7 +41,10 @@ def _read_table(path: Path, schema: Schema, settings: DataSettings) -> Table:
         return read_parquet_table(path)
     if suffix in (".npz", ".json", ".libsvm", ".svm"):
         raise InputError(f"the model was trained on a table, and {path} is none. Give a CSV or Parquet file")
-    settings = settings.model_copy(update={"text_columns": tuple(schema.categories), "label": schema.label})
+    as_text = {*schema.categories, *schema.dictionary}
+    settings = settings.model_copy(update={"text_columns": tuple(as_text), "label": schema.label})
+    if suffix in PANDAS_TABLES:
+        return read_with_pandas(path, suffix, settings, schema.columns or ())
     return parse_delimited(read_utf8(path, settings.encoding), path, settings, schema.columns or ())
 
 
@@ -52,18 +54,13 @@ def _as_table(given: Any, schema: Schema) -> Table:
             "the model was trained on a table. Give a file's path, or a DataFrame with the columns "
             + ", ".join(schema.columns or ())
         )
-    wanted, columns = set(map(column_key, schema.columns or ())), dict[str, pa.ChunkedArray]()
-    for name, cells in given.items():
-        if column_key(str(name)) in wanted & set(map(column_key, columns)):
-            raise InputError(f"the DataFrame has two columns called {name!r}. Rename one")
-        columns[str(name)] = pa.chunked_array(pa.array(cells if cells.dtype.kind in "iuf" else cells.astype("string")))
-    return Table("the DataFrame", columns, np.arange(len(given)), "row")
+    return frame_table(given, "the DataFrame", first_row=0, needed=schema.columns)
 
 
 def _read_array(path: Path, schema: Schema, settings: DataSettings) -> Any:
     if (suffix := suffix_of(path)) == ".npz":
         return read_npz_inputs(path)
-    if schema.index_base is None or suffix in (*PARQUET, ".csv", ".tsv"):
+    if schema.index_base is None or suffix in (*PARQUET, *PANDAS_TABLES, ".csv", ".tsv"):
         kinds = "a LIBSVM file, or " * (schema.index_base is not None) + "an .npz file with the array x"
         raise InputError(f"the model was not trained on a table, and so cannot read {path}. Give {kinds}")
     return encode_inputs(parse_libsvm(read_utf8(path, settings.encoding).decode(), path), schema)

@@ -8,42 +8,58 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from thinwire.data.features import encode_inputs
-from thinwire.data.numbers import NO_NUMBER, decimal_mark, first_true, parse_numbers, plain_numbers
+from thinwire.data.described import apply_entry
+from thinwire.data.dictionary import Entry
+from thinwire.data.encoding import encode_inputs
+from thinwire.data.numbers import decimal_mark, first_true
 from thinwire.data.rows import Schema
-from thinwire.data.samples import MISSING, Categories, Samples, spelling_key
+from thinwire.data.samples import Categories, Samples
 from thinwire.data.settings import DataSettings
-from thinwire.data.table import MARKS_OF_MISSING, Table, as_stored, tidy_texts
+from thinwire.data.spellings import MARKS_OF_MISSING, Spellings, loose_key
+from thinwire.data.table import Table, as_stored, numbers_only, tidy_texts
 from thinwire.errors import InputError
 
 log = logging.getLogger("thinwire")
 
-_MARKS = f"{MARKS_OF_MISSING}|(?-i:NA)"
+_GAP = -1  # the code of a missing value
 
 
 def encode_table(table: Table, schema: Schema, settings: DataSettings) -> tuple[np.ndarray, np.ndarray]:
     """The inputs of the rows that can be answered, and for every row whether it is one of them."""
-    answered, table = ~_are_blank(table), _own_columns(table, schema)
+    answered = ~_are_blank(table)
+    table = _own_columns(table, schema)
     spelled = {name: cells for name, cells in table.columns.items() if name not in schema.categories}
     spelled = {name: cells for name, cells in spelled.items() if cells.type == pa.string()}
     mark = settings.decimal or table.mark or decimal_mark(spelled, table.delimiter, table.where)
-    values = table.by_column(
-        lambda name: (
-            _codes(table, name, known) if (known := schema.categories.get(name)) else _numbers(table, name, mark)
-        )
-    )
-    for name, column in values.items():
-        if (gaps := np.isnan(column) & answered).any():
-            if settings.missing == "drop":
-                answered &= ~gaps
-            else:
-                values[name] = np.where(gaps, _fill(table, name, gaps, schema, settings), column)
+
+    def read(name: str) -> np.ndarray | Categories:
+        cells = apply_entry(table.columns[name], schema.dictionary.get(name, Entry()), mark, name, table.where)
+        if name in schema.categories:
+            return _categories(table, name, cells, schema, settings)
+        return numbers_only(table, name, cells, mark).to_numpy()
+
+    columns = table.by_column(read)
+    for name, column in columns.items():
+        is_gap = column.codes == _GAP if isinstance(column, Categories) else np.isnan(column)
+        gaps = is_gap & answered
+        if gaps.any() and settings.missing == "drop":
+            answered &= ~gaps
+        elif gaps.any():
+            columns[name] = _filled(column, gaps, _fill(table, name, gaps, schema, settings))
     if left_out := int((~answered).sum()):
         log.warning("%s: %d of %d rows lack values, and get empty answers", table.origin, left_out, len(answered))
-    kept: dict[str, np.ndarray | Categories] = {name: column[answered] for name, column in values.items()}
-    for name, known in schema.categories.items():
-        kept[name] = Categories(list(known), values[name][answered].astype(np.int64))
+    kept = {name: _rows_of(column, answered) for name, column in columns.items()}
     return encode_inputs(Samples(table.origin, kept, answered[answered]), schema), answered
+
+
+def _filled(column: np.ndarray | Categories, gaps: np.ndarray, fill: float | str) -> np.ndarray | Categories:
+    if isinstance(column, Categories):
+        return Categories([*column.names, str(fill)], np.where(gaps, len(column.names), column.codes))
+    return np.where(gaps, fill, column)
+
+
+def _rows_of(column: np.ndarray | Categories, rows: np.ndarray) -> np.ndarray | Categories:
+    return Categories(column.names, column.codes[rows]) if isinstance(column, Categories) else column[rows]
 
 
 def _are_blank(table: Table) -> np.ndarray:
@@ -65,41 +81,37 @@ def _own_columns(table: Table, schema: Schema) -> Table:
     return replace(table, columns=table.by_column(lambda name: as_stored(table, name, name in schema.categories)))
 
 
-def _numbers(table: Table, name: str, mark: str) -> np.ndarray:
-    """NaN for a missing value."""
-    cells = table.columns[name]
-    if (numbers := plain_numbers(cells, mark) if cells.type == pa.string() else cells) is None:
-        texts = tidy_texts(cells, f"{_MARKS}|{NO_NUMBER}").dictionary_decode()
-        if (numbers := parse_numbers(pa.chunked_array([texts]), mark, name, table.where)) is None:
-            row = first_true(pc.is_valid(texts)) or 0
-            raise InputError(f"{table.where(row, name)}: the model takes a number here, not {texts[row].as_py()!r}")
-    return numbers.to_numpy()
-
-
-def _codes(table: Table, name: str, known: tuple[str, ...]) -> np.ndarray:
-    """Each row's place in `known`, or NaN for a missing value."""
-    texts = tidy_texts(table.columns[name], "")
-    exact = {text: place for place, text in enumerate(known)}
-    places = {spelling_key(text): place for text, place in exact.items()}
-
-    def place_of(text: str) -> float:
-        if text in exact or re.fullmatch(_MARKS, text, re.IGNORECASE):
-            return exact.get(text, np.nan)
-        if spelling_key(text) not in places:
-            seen = ", ".join(map(repr, known[:20])) + ", …" * (len(known) > 20)
+def _categories(table: Table, name: str, cells: pa.ChunkedArray, schema: Schema, settings: DataSettings) -> Categories:
+    """A column of text, spelt as the model knows it. A value that the model has no input for is refused."""
+    known = schema.categories[name]
+    texts = tidy_texts(cells, "")
+    spellings = Spellings(known)
+    by_loose_key = {loose_key(text): text for text in known}
+    marks = MARKS_OF_MISSING
+    if settings.missing != "refuse" or not schema.has_other:  # else NA is a value, as it was in training
+        marks += "|(?-i:NA)"
+    names: list[str] = []
+    codes = []
+    for text in texts.dictionary.to_pylist():
+        if text not in known and re.fullmatch(marks, text, re.IGNORECASE):
+            codes.append(_GAP)
+            continue
+        category = spellings.find(text) or by_loose_key.get(loose_key(text))
+        if category is None and not schema.has_other:
+            seen = ", ".join(map(repr, known[:20])) + (", …" if len(known) > 20 else "")
             where = table.where(first_true(pc.equal(texts, text)) or 0, name)
             raise InputError(f"{where}: no training row had the category {text!r}. The model knows {seen}")
-        return places[spelling_key(text)]
+        codes.append(len(names))
+        names.append(category or text)
+    # An empty cell has no index, and takes the last code.
+    return Categories(names, np.array([*codes, _GAP])[texts.indices.fill_null(-1).to_numpy()])
 
-    codes = np.array([*map(place_of, texts.dictionary.to_pylist()), np.nan])
-    return codes[texts.indices.fill_null(-1).to_numpy()]
 
-
-def _fill(table: Table, name: str, gaps: np.ndarray, schema: Schema, settings: DataSettings) -> float:
+def _fill(table: Table, name: str, gaps: np.ndarray, schema: Schema, settings: DataSettings) -> float | str:
     if settings.missing != "fill" or name not in schema.fill:
         raise InputError(
             f"{table.where(int(gaps.argmax()), name)}: the value is missing, and the model has learnt nothing to put "
             'in its place. Fill it in, or set data.missing = "drop" to leave such rows unanswered'
         )
     log.warning("%s: filled %d of %d values in the column %r", table.origin, gaps.sum(), len(gaps), name)
-    return schema.categories[name].index(MISSING) if name in schema.categories else float(schema.fill[name])
+    return schema.fill[name]

@@ -1,4 +1,7 @@
-"""Telling the user what was done to a table, and what in it may be a mistake. Every process gives the same notes."""
+"""Telling the user what was done to a table, and what in it may be a mistake.
+
+What is said about a site's rows is said only at that site.
+"""
 
 import logging
 import re
@@ -6,9 +9,9 @@ from collections import Counter
 
 import numpy as np
 
-from thinwire.data.rows import Gather, Schema, gather_lists
+from thinwire.data.rows import Schema
 from thinwire.data.samples import Categories, Samples, column_key
-from thinwire.data.settings import DataSettings
+from thinwire.data.settings import DataSettings, is_own
 
 log = logging.getLogger("thinwire")
 
@@ -18,31 +21,35 @@ _MANY_CATEGORIES = 20
 _COLUMNS_LISTED = 10
 
 
-def note_tables(
-    train: list[Samples], test: list[Samples], schema: Schema, settings: DataSettings, gather: Gather
-) -> None:
+def note_own(text: str, is_only_ours: bool = True) -> None:
+    """Give a note that other processes may not have, so that it is shown at any rank."""
+    log.warning("%s", text, extra={"is_own": is_only_ours})
+
+
+def note_tables(train: list[Samples], test: list[Samples], schema: Schema, settings: DataSettings) -> None:
     if settings.label is None:
         log.warning(
             f"{settings.source}: the column {schema.label!r} is taken as the label, because of its name. "
             "Set data.label to confirm it, or to choose another"
         )
-    ours = [name for samples in train for name, cells in samples.inputs.items() if _is_id(name, cells)]
-    if ids := list(dict.fromkeys(gather_lists(gather, ours))):
-        log.warning(
+    ids = dict.fromkeys(name for samples in train for name, cells in samples.inputs.items() if _is_id(name, cells))
+    if ids:
+        note_own(
             f"{settings.source}: these columns look like row numbers or ids, but are inputs: "
-            f"{', '.join(map(repr, ids))}. To leave them out, list them in data.ignore"
+            f"{', '.join(map(repr, ids))}. To leave them out, list them in data.ignore",
+            settings.has_own_source,
         )
     declared = set(map(column_key, settings.text_columns))
     for name, texts in schema.categories.items():
         with_digits = [text for text in texts if re.search(r"\d", text)]
-        if len(with_digits) > max(_MANY_CATEGORIES, len(texts) / 2) and column_key(name) not in declared:
+        is_meant = column_key(name) in declared or schema.is_described(name)
+        if len(with_digits) > max(_MANY_CATEGORIES, len(texts) / 2) and not is_meant:
             log.warning(
                 f"{settings.source}: the column {name!r} becomes {len(texts):,} categories, such as "
                 f"{with_digits[0]!r}. Save amounts as plain numbers, or list the column in data.text_columns"
             )
-    if settings.missing != "refuse":
-        _note_gaps(train, settings.source, settings, gather)
-        _note_gaps(test, settings.test or "", settings, gather)
+    _note_gaps(train, settings.source, settings)
+    _note_gaps(test, settings.test or "", settings)
 
 
 def _is_id(name: str, cells: np.ndarray | Categories) -> bool:
@@ -58,15 +65,18 @@ def _is_id(name: str, cells: np.ndarray | Categories) -> bool:
     return bool((cells[1:] > cells[:-1]).all() and (cells % 1 == 0).all())
 
 
-def _note_gaps(files: list[Samples], source: str, settings: DataSettings, gather: Gather) -> None:
-    ours = [[samples.origin, samples.gaps, samples.dropped] for samples in files]
-    # A file that every process reads counts once.
-    everyones = {origin: (gaps, dropped) for origin, gaps, dropped in gather_lists(gather, ours)}
-    counts = sum((Counter(gaps) for gaps, _ in everyones.values()), Counter[str]())
-    dropped = sum(dropped for _, dropped in everyones.values())
-    if counts:
-        columns = ", ".join(f"{count:,} in {name!r}" for name, count in counts.most_common(_COLUMNS_LISTED))
-        columns += ", ..." * (len(counts) > _COLUMNS_LISTED)
-        filled = ", for want of a label or site. All other gaps are filled" * (settings.missing == "fill")
-        outcome = f"Rows dropped: {dropped:,}{filled}" if dropped else "They are filled"
-        log.warning(f"{source} lacks {counts.total():,} values ({columns}). {outcome}")
+def _note_gaps(files: list[Samples], source: str, settings: DataSettings) -> None:
+    """Say how many gaps the files of this process have, and what became of them."""
+    counts = sum((Counter(samples.gaps) for samples in files), Counter[str]())
+    if not counts:
+        return
+    columns = ", ".join(f"{count:,} in {name!r}" for name, count in counts.most_common(_COLUMNS_LISTED))
+    if len(counts) > _COLUMNS_LISTED:
+        columns += ", ..."
+    dropped = sum(samples.dropped for samples in files)
+    outcome = f"Rows dropped: {dropped:,}" if dropped else "They are filled"
+    if dropped and settings.missing == "fill":
+        outcome += ", for want of a label or site. All other gaps are filled"
+    if is_own(source):
+        source = files[0].origin if len(files) == 1 else f"{files[0].origin} to {files[-1].origin}"
+    note_own(f"{source} lacks {counts.total():,} values ({columns}). {outcome}", settings.has_own_files)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from thinwire.data.spellings import NO_NUMBER
 from thinwire.errors import InputError
 
 Where = Callable[[int, str], str]  # names the cell at a row and column
@@ -13,7 +14,6 @@ Where = Callable[[int, str], str]  # names the cell at a row and column
 _OTHER = {".": ",", ",": "."}
 _GAPS = " '’\xa0\u202f"  # these mark thousands under either convention
 _EITHER_WAY = r"^[\s\pZ]*[-+−]?[1-9]\d{0,2}[.,]\d{3}[\s\pZ]*$"  # 1.234 is a little over one, or over a thousand
-NO_NUMBER = r"na|none|[-–—.]|--"  # a missing value among numbers, but a category among text
 
 
 def first_match(cells: pa.ChunkedArray, pattern: str) -> int | None:

@@ -37,7 +37,7 @@ def read_regular(
     if begin >= end:
         return None
     labels = [settings.label] if settings.label else USUAL_LABELS
-    as_text = set(map(column_key, ["", *labels, settings.site or "", *settings.ignore, *settings.text_columns]))
+    as_text = set(map(column_key, ["", *labels, settings.site or "", *settings.named_columns]))
     gaps = [] if settings.missing == "refuse" else _USUAL_GAPS
     keys = list(map(str, range(len(names))))
 

@@ -9,9 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from thinwire.data.dictionary import Entry
+from thinwire.data.samples import column_key
+
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
     from torch.utils.data import Dataset
+
+RULES = 2
+"""The number of the rules by which files become a `Schema`. A resumed run keeps those with which it began."""
+FIRST_RULES = 1
+"""Those of version 0.2: every value is a category as it is spelt, every site sends its sums, and none is compared."""
 
 Gather = Callable[[Any], list[Any]]
 """Sends one JSON value to every process, and returns the values of all of them in rank order."""
@@ -51,20 +59,45 @@ class Schema:
     scale: tuple[float, ...] | None = None
     sites: tuple[str, ...] | None = None  # the users or sites of `by-user`, in the order of the agents
     fill: dict[str, float | str] = field(default_factory=dict)  # what takes the place of a column's missing values
+    dictionary: dict[str, Entry] = field(default_factory=dict)  # the entries of `columns`, under those names
+    has_other: bool = False  # whether text columns have an input for unnamed values, unless the dictionary lists theirs
+    rules: int = RULES
+
+    def places(self) -> dict[str, slice]:
+        """Where each column of a table lies among the inputs."""
+        places = {}
+        start = 0
+        for name in self.columns or ():
+            width = len(self.categories[name]) if name in self.categories else 1
+            places[name] = slice(start, start + width)
+            start += width
+        return places
+
+    def is_described(self, column: str) -> bool:
+        """Whether the dictionary gives the column's range or its categories."""
+        return column in self.dictionary and self.dictionary[column].is_complete
+
+    def categories_of(self, column: str) -> tuple[str, ...] | None:
+        """The categories of a column whose name may be spelt otherwise, or None if it has none."""
+        return next((texts for name, texts in self.categories.items() if column_key(name) == column_key(column)), None)
 
     def means_the_same(self, other: Schema) -> bool:
         """Whether a model's inputs and outputs stand for the same under both."""
-        return replace(self, label=None, sites=None) == replace(other, label=None, sites=None)
+        return replace(self, label=other.label, sites=other.sites, rules=other.rules) == other
 
     def to_json(self) -> dict[str, Any]:
-        return json.loads(json.dumps(asdict(self)))
+        dictionary = {name: entry.model_dump(exclude_defaults=True) for name, entry in self.dictionary.items()}
+        return json.loads(json.dumps(asdict(self) | {"dictionary": dictionary}))
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Schema:
+        """Read what `to_json` gave. Model files of format 1 lack `dictionary`, `has_other` and `rules`."""
         values: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()
         }
         values["categories"] = {name: tuple(texts) for name, texts in saved["categories"].items()}
+        values["dictionary"] = {name: Entry(**entry) for name, entry in saved.get("dictionary", {}).items()}
+        values.setdefault("rules", FIRST_RULES)
         return cls(**values)
 
 

@@ -6,10 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from thinwire.errors import InputError
-
-MISSING = "(missing)"  # the category of a text column's missing values
-
 
 @dataclass(frozen=True)
 class Categories:
@@ -33,6 +29,8 @@ class Samples:
     dropped: int = 0  # the number of rows left out for them
     codes: dict[str, float] = field(default_factory=dict)  # how a table spells classes that are numbers
     unit: str = "line"  # what `lines` counts
+    lacks: tuple[str, ...] = ()  # the columns that the settings name and a table does not have
+    label_map_keys: tuple[str, ...] = ()  # those that have renamed a label
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -71,25 +69,6 @@ def factorize(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     items = values.tolist()
     positions = {item: position for position, item in enumerate(dict.fromkeys(items))}
     return list(positions), np.fromiter(map(positions.__getitem__, items), np.int64, len(items))
-
-
-def spelling_key(text: str) -> str:
-    """The same for "Yes", "yes" and "Yes.". Single letters may differ by case."""
-    visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", text)))
-    key = " ".join(visible.split()).removesuffix(".")
-    return key.casefold() if len(key) > 1 else key
-
-
-def require_one_spelling(names: dict[str, str], remedy: str = "Spell them alike") -> None:
-    """`names` says where each first occurs."""
-    spellings: dict[str, str] = {}
-    for name, where in names.items():
-        first = spellings.setdefault(spelling_key(name), name)
-        if first != name:
-            raise InputError(
-                f"{where}: {name!r} is another spelling of {first!r} ({names[first]}). "
-                f"{remedy} if they mean the same, or else rename one"
-            )
 
 
 def first_rows(codes: np.ndarray) -> np.ndarray:

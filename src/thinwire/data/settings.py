@@ -3,12 +3,27 @@
 import codecs
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, field_validator, model_validator
 
+from thinwire.data.dictionary import Code, Entry
 from thinwire.data.named import NAMED_SETS
 from thinwire.data.partitions import parse_partition
 from thinwire.data.samples import column_key
 from thinwire.plugins import is_plugin
+from thinwire.settings import explain
+
+AGENT = "{agent}"
+SITE = "{site}"
+
+
+def is_own(pattern: str) -> bool:
+    """Whether a path names another file for each agent."""
+    return AGENT in pattern or SITE in pattern
+
+
+def path_of(pattern: str, agent: int, site: str | None) -> str:
+    """The path of one agent's file."""
+    return pattern.replace(AGENT, str(agent)).replace(SITE, site or SITE)
 
 
 class DataSettings(BaseModel):
@@ -24,6 +39,8 @@ class DataSettings(BaseModel):
     standardize: bool = False
     encoding: str | None = None
     label_map: dict[str, str | int | FiniteFloat] = {}
+    classes: Annotated[int, Field(ge=2, le=10**7)] | Annotated[tuple[Code, ...], Field(min_length=2)] | None = None
+    min_rows: int = Field(default=5, ge=1, strict=True)
     # Tables and .npz files
     label: str | None = None
     site: str | None = None
@@ -32,11 +49,26 @@ class DataSettings(BaseModel):
     decimal: Literal[".", ","] | None = None
     columns: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
     missing: Literal["refuse", "drop", "fill"] = "refuse"
+    dictionary: dict[str, Entry] = {}
     # LIBSVM files
     features: int | None = Field(default=None, ge=1, lt=2**31)
     index_base: Literal[0, 1] | None = None
-    # FILE.py:FUNCTION
-    classes: Annotated[int, Field(ge=2, le=10**7)] | Annotated[tuple[str, ...], Field(min_length=2)] | None = None
+
+    @property
+    def has_own_source(self) -> bool:
+        """Whether each agent has its own training file."""
+        return is_own(self.source)
+
+    @property
+    def has_own_files(self) -> bool:
+        """Whether each agent has its own training or test file, so that facts about them must travel."""
+        return self.has_own_source or is_own(self.test or "")
+
+    @property
+    def named_columns(self) -> dict[str, str]:
+        """The columns that a table is expected to have, each with the key that names it."""
+        keys = ("dictionary", "text_columns", "ignore")
+        return {name: key for key in keys for name in getattr(self, key)}
 
     @model_validator(mode="before")
     @classmethod
@@ -66,6 +98,30 @@ class DataSettings(BaseModel):
             raise ValueError("a name is empty or repeated. Give each column its own")
         return names
 
+    @field_validator("classes")
+    @classmethod
+    def _distinct_classes(cls, classes: int | tuple[str, ...] | None) -> int | tuple[str, ...] | None:
+        if isinstance(classes, tuple) and len(set(classes)) < len(classes):
+            raise ValueError("a class is listed twice. Remove one")
+        return classes
+
+    @field_validator("dictionary", mode="before")
+    @classmethod
+    def _readable_entries(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if len({column_key(str(name)) for name in given}) < len(given):
+            raise ValueError("a column has two entries. Remove one")
+        entries = {}
+        for name, entry in given.items():
+            if not isinstance(entry, dict | Entry):
+                raise ValueError(f"the entry of {name!r} must be a table, as in {{ range = [0, 120] }}")
+            try:
+                entries[name] = Entry.model_validate(entry)
+            except ValidationError as error:
+                raise ValueError(f"in the entry of {name!r}, {explain(error, Entry)}") from None
+        return entries
+
     @field_validator("encoding")
     @classmethod
     def _known_encoding(cls, value: str | None) -> str | None:
@@ -83,10 +139,16 @@ class DataSettings(BaseModel):
             raise ValueError("data.source and data.test must both be FILE.py:FUNCTION, or neither")
         if self.standardize and function:
             raise ValueError("data.standardize does not apply to FILE.py:FUNCTION. Scale the inputs in the Dataset")
-        if self.classes and not function:
-            raise ValueError("data.classes applies to FILE.py:FUNCTION only; a file's labels give its classes")
-        if function and (self.label_map or self.columns or self.missing != "refuse"):
-            raise ValueError("data.label_map, data.columns and data.missing apply to files, not to FILE.py:FUNCTION")
+        if self.classes and self.task == "regression" and not function:
+            raise ValueError("regression has no classes. Remove data.classes")
+        if function and (self.label_map or self.columns or self.dictionary or self.missing != "refuse"):
+            raise ValueError(
+                "data.label_map, data.columns, data.dictionary and data.missing apply to files, not to FILE.py:FUNCTION"
+            )
+        as_text = set(map(column_key, self.text_columns))
+        for name, entry in self.dictionary.items():
+            if entry.range and column_key(name) in as_text:
+                raise ValueError(f"the column {name!r} has a range, but is in data.text_columns. Remove one")
         if self.task == "regression" and self.partition.startswith("dirichlet"):
             raise ValueError("dirichlet shares out classes, and regression has none. Use by-class to sort by target")
         return self

@@ -1,10 +1,13 @@
 """From a name or a path to its rows, by way of the right reader."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from thinwire.data.femnist import read_leaf
+from thinwire.data.formats import require_no_images, require_read_suffix
 from thinwire.data.libsvm import looks_like_libsvm, parse_libsvm
 from thinwire.data.named import NAMED_SETS, is_named, load_named
 from thinwire.data.npz import read_npz
@@ -13,8 +16,12 @@ from thinwire.data.settings import DataSettings
 from thinwire.data.text import read_utf8, require_file
 from thinwire.errors import InputError, unknown
 
+if TYPE_CHECKING:
+    from thinwire.data.table import Table
+
 PARQUET = (".parquet", ".pq")
-_UNREAD = (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".npy", ".zip", ".jsonl", ".py")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+PANDAS_TABLES = (*WORKBOOKS, ".dta", ".sas7bdat", ".xpt")
 
 
 def read_source(name: str, settings: DataSettings, folder: Path, for_test: bool = False) -> Split:
@@ -39,12 +46,22 @@ def suffix_of(path: Path) -> str:
     require_file(path)
     packed = path.suffix.lower() in (".gz", ".bz2", ".xz")
     suffix = Path(path.stem if packed else path.name).suffix.lower()
-    if suffix in _UNREAD and not path.is_dir():
-        raise InputError(
-            f"{path}: {suffix} files are not read. Save the data as CSV, Parquet, .npz or LIBSVM, "
-            "or for training load it in a function of your own and name that as FILE.py:FUNCTION"
-        )
+    if path.is_dir():
+        require_no_images(path)
+    else:
+        require_read_suffix(path, suffix)
     return suffix
+
+
+def read_with_pandas(path: Path, suffix: str, settings: DataSettings, inputs: Sequence[str] = ()) -> "Table":
+    """A table whose suffix is in `PANDAS_TABLES`. `inputs` are a trained model's, if the rows are to be answered."""
+    from thinwire.data.frames import read_sas, read_stata, read_workbook
+
+    if suffix in WORKBOOKS:
+        return read_workbook(path, settings, inputs)
+    if suffix == ".dta":
+        return read_stata(path)
+    return read_sas(path, is_transport=suffix == ".xpt", encoding=settings.encoding)
 
 
 def _read_file(path: Path, settings: DataSettings, for_test: bool) -> Split:
@@ -58,6 +75,10 @@ def _read_file(path: Path, settings: DataSettings, for_test: bool) -> Split:
         from thinwire.data.parquet import read_parquet
 
         return read_parquet(path, settings, for_test), None
+    if suffix in PANDAS_TABLES:
+        from thinwire.data.table import table_samples
+
+        return table_samples(read_with_pandas(path, suffix, settings), settings, for_test), None
     text = read_utf8(path, settings.encoding)
     if suffix in (".libsvm", ".svm") or (suffix not in (".csv", ".tsv") and looks_like_libsvm(text)):
         return parse_libsvm(text.decode(), path), None

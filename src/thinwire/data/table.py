@@ -12,17 +12,18 @@ import pyarrow.compute as pc
 from thinwire.data.arrow import in_threads
 from thinwire.data.categories import require_categories
 from thinwire.data.codes import require_distinct_codes
+from thinwire.data.described import apply_entry
+from thinwire.data.dictionary import Entry, entries_for
 from thinwire.data.numbers import decimal_mark, first_true, parse_numbers, plain_numbers, without_style
-from thinwire.data.samples import MISSING, Categories, Samples, column_key, first_rows, place, require_one_spelling
+from thinwire.data.samples import Categories, Samples, column_key, first_rows, place
 from thinwire.data.settings import DataSettings
+from thinwire.data.spellings import MARKS_OF_MISSING, MISSING, NO_NUMBER, require_one_spelling
 from thinwire.errors import InputError, unknown
 
 USUAL_LABELS = ("label", "target", "class", "y")  # tried in this order when `data.label` is not given
 
 Values: TypeAlias = pa.ChunkedArray | pa.DictionaryArray
 """A column's numbers, or its distinct texts in order of appearance. A missing value is null."""
-
-MARKS_OF_MISSING = r"nan|n/a|null|<na>|\?|#[a-z/0]+[!?]|#n/a"
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,19 @@ def table_samples(table: Table, settings: DataSettings, for_test: bool) -> Sampl
     site = table.find(settings.site) if settings.site else None
     if settings.site and site is None and not for_test:
         raise InputError(f"{table.origin}: data.site names an {unknown('column', settings.site, table.columns)}")
-    if not for_test and "{agent}" not in settings.source:  # with several files, a column may be in only some
-        for name in (*settings.ignore, *settings.text_columns):
-            if table.find(name) is None:
-                key = "ignore" if name in settings.ignore else "text_columns"
-                raise InputError(f"{table.origin}: data.{key} names an {unknown('column', name, table.columns)}")
+    lacks = tuple(name for name in settings.named_columns if table.find(name) is None)
+    if lacks and not for_test and not settings.has_own_source:  # of several sites, only some may have a column
+        key = settings.named_columns[lacks[0]]
+        raise InputError(f"{table.origin}: data.{key} names an {unknown('column', lacks[0], table.columns)}")
+    entries = entries_for(table.columns, settings.dictionary)
+    if label in entries or site in entries:
+        raise InputError(
+            f"data.dictionary is for inputs, and {label if label in entries else site!r} is none. For the labels, use "
+            "data.classes and data.label_map"
+        )
     ignored = {table.find(name) for name in settings.ignore} - {label, site}
     declared = {table.find(name) for name in settings.text_columns} | {site}
+    declared |= {name for name, entry in entries.items() if entry.categories}
     table = replace(table, columns={name: cells for name, cells in table.columns.items() if name not in ignored})
     if not table.columns.keys() - {label, site}:
         raise InputError(f"{table.origin} has no column of inputs. Check data.ignore, data.label and data.site")
@@ -77,20 +84,24 @@ def table_samples(table: Table, settings: DataSettings, for_test: bool) -> Sampl
     mark = settings.decimal or table.mark or decimal_mark(open_text, table.delimiter, table.where)
 
     def values(name: str) -> Values:
-        cells = table.columns[name]
-        if name in open_text:
-            cells = _numbers_or_text(table, name, mark, name == label, settings)
-        elif name in declared:
+        entry = entries.get(name, Entry())
+        cells = apply_entry(table.columns[name], entry, mark, name, table.where)
+        if name in declared:
             cells = tidy_texts(cells, "")
+        elif entry.range:
+            cells = numbers_only(table, name, cells, mark)
+            _require_within(table, name, cells, entry.range)
+        elif cells.type == pa.string():
+            cells = _numbers_or_text(table, name, cells, mark, name == label, settings)
         if settings.missing == "refuse":
-            _require_no_gaps(table, name, cells)
+            _require_no_gaps(table, name, cells, has_codes=bool(entry.missing or entry.categories))
         return cells
 
     columns = table.by_column(values)
     codes = _codes(stored_labels, columns[label], mark) if settings.task == "classification" else {}
     require_distinct_codes([(text, value, table.where(row, label)) for text, (value, row) in codes.items()])
     samples = _samples(replace(table, columns=columns), label, site, settings)
-    return replace(samples, codes={text: value for text, (value, _) in codes.items()})
+    return replace(samples, codes={text: value for text, (value, _) in codes.items()}, lacks=lacks)
 
 
 def _codes(stored: pa.ChunkedArray, values: Values, mark: str) -> dict[str, tuple[float, int]]:
@@ -122,12 +133,43 @@ def as_stored(table: Table, name: str, as_text: bool) -> pa.ChunkedArray:
         raise InputError(f"{table.origin}: column {name!r} holds {cells.type}. List it in data.ignore") from None
 
 
-def _numbers_or_text(table: Table, name: str, mark: str, is_label: bool, settings: DataSettings) -> Values:
-    if (numbers := plain_numbers(table.columns[name], mark)) is not None:
+def numbers_only(table: Table, name: str, cells: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
+    """The values of a column that is known to hold numbers, with null for a gap."""
+    if cells.type != pa.string():
+        return cells
+    if (numbers := plain_numbers(cells, mark)) is not None:
         return numbers
-    # In a table that claims to have no gaps, NA may well be North America.
-    marks = MARKS_OF_MISSING + "|(?-i:NA)" * (is_label or settings.missing != "refuse")
-    texts = tidy_texts(table.columns[name], marks)
+    texts = tidy_texts(cells, f"{MARKS_OF_MISSING}|{NO_NUMBER}").dictionary_decode()
+    if (numbers := parse_numbers(pa.chunked_array([texts]), mark, name, table.where)) is None:
+        row = first_true(pc.is_valid(texts)) or 0
+        raise InputError(f"{table.where(row, name)}: the model takes a number here, not {texts[row].as_py()!r}")
+    return numbers
+
+
+def _require_within(table: Table, name: str, numbers: pa.ChunkedArray, bounds: tuple[float, float]) -> None:
+    """Refuse a column that lies mostly outside its range, as clipping would leave nothing of it."""
+    lowest, highest = bounds
+    is_outside = pc.or_(pc.less(numbers, lowest), pc.greater(numbers, highest))
+    outside = pc.sum(is_outside, min_count=0).as_py()
+    known = len(numbers) - numbers.null_count
+    if outside > known / 2:
+        row = first_true(is_outside) or 0
+        raise InputError(
+            f"{table.where(row, name)}: {numbers[row].as_py():g} is outside the range {lowest:g} to {highest:g}, as "
+            f"{outside:,} of {known:,} values are. Convert the column's units, or change its range or missing in "
+            "data.dictionary"
+        )
+
+
+def _numbers_or_text(
+    table: Table, name: str, cells: pa.ChunkedArray, mark: str, is_label: bool, settings: DataSettings
+) -> Values:
+    if (numbers := plain_numbers(cells, mark)) is not None:
+        return numbers
+    marks = MARKS_OF_MISSING
+    if is_label or settings.missing != "refuse":  # in a table that claims to have no gaps, NA may be North America
+        marks += "|(?-i:NA)"
+    texts = tidy_texts(cells, marks)
 
     def where(text: int, name: str) -> str:
         return table.where(pc.index(texts.indices, text).as_py(), name)
@@ -150,16 +192,19 @@ def _is_text(values: Values) -> bool:
     return isinstance(values, pa.DictionaryArray)
 
 
-def _require_no_gaps(table: Table, name: str, values: Values) -> None:
+def _require_no_gaps(table: Table, name: str, values: Values, has_codes: bool) -> None:
     if not values.null_count:
         return
     row = first_true(pc.is_null(values)) or 0
-    text = (table.columns[name][row].as_py() or "").strip()
-    fault = f"{text!r} is a missing value" if _is_text(values) else f"{text!r} is not a number"
+    cell = table.columns[name][row].as_py()
+    text = "" if cell is None else str(cell).strip()
+    fault = f"{text!r} is a missing value" if _is_text(values) or has_codes else f"{text!r} is not a number"
+    remedy = 'Set data.missing to "drop" or "fill", or list the column in data.ignore'
+    if text and _is_text(values) and not has_codes:
+        remedy += f". If {text!r} is a category, list it in data.text_columns"
     raise InputError(
         f"{table.where(row, name)}: {fault if text else 'the cell is empty'}. The column lacks {values.null_count:,} "
-        f'of {len(values):,} values. Set data.missing to "drop" or "fill", or list the column in data.ignore'
-        + (f". If {text!r} is a category, list it in data.text_columns" if text and _is_text(values) else "")
+        f"of {len(values):,} values. {remedy}"
     )
 
 
@@ -176,6 +221,7 @@ def _samples(table: Table, label: str, site: str | None, settings: DataSettings)
             f'{gaps[name]:,}. List such columns in data.ignore, or set data.missing = "fill" if they are inputs'
         )
     kept = replace(table, positions=table.positions[rows])
+    listed = {name for name, entry in entries_for(table.columns, settings.dictionary).items() if entry.categories}
 
     def as_array(name: str) -> np.ndarray | Categories:
         cells = table.columns[name].take(rows) if dropped else table.columns[name]
@@ -183,7 +229,11 @@ def _samples(table: Table, label: str, site: str | None, settings: DataSettings)
             return cells.to_numpy()
         if dropped or cells.null_count:  # a text may have gone, or come
             cells = cells.dictionary_decode().fill_null(MISSING).dictionary_encode()
-        return _categories(cells, kept, name, name == label)
+        column = Categories(cells.dictionary.to_pylist(), cells.indices.to_numpy())
+        # data.label_map may yet join the spellings of a label, and the dictionary has settled those that it lists.
+        if name != label and name not in listed:
+            _require_one_spelling(column, kept, name)
+        return column
 
     values = table.by_column(as_array)
     labels, users = _expand(values[label]), _expand(values[site]) if site else None
@@ -193,12 +243,9 @@ def _samples(table: Table, label: str, site: str | None, settings: DataSettings)
     )
 
 
-def _categories(cells: pa.DictionaryArray, table: Table, name: str, is_label: bool) -> Categories:
-    column = Categories(cells.dictionary.to_pylist(), cells.indices.to_numpy())
-    if not is_label:  # data.label_map may yet join the spellings of a label
-        rows = first_rows(column.codes)
-        require_one_spelling({text: table.where(row, name) for text, row in zip(column.names, rows, strict=True)})
-    return column
+def _require_one_spelling(column: Categories, table: Table, name: str) -> None:
+    places = {text: table.where(row, name) for text, row in zip(column.names, first_rows(column.codes), strict=True)}
+    require_one_spelling(places, "Spell them alike")
 
 
 def _expand(column: np.ndarray | Categories) -> np.ndarray:

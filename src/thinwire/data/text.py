@@ -13,6 +13,7 @@ from typing import Any
 
 import chardet
 
+from thinwire.data.formats import require_not_binary
 from thinwire.errors import InputError
 from thinwire.memory import require_memory
 
@@ -65,13 +66,16 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 def read_utf8(path: Path, encoding: str | None = None) -> bytes:
     """The text of a file, with no byte-order mark and with "\\n" between lines."""
     data = read_bytes(path)
+    require_not_binary(path, data)
     codec = encoding or chardet.detect(data, max_bytes=sys.maxsize, include_encodings=_ENCODINGS)["encoding"]
     if codec is None:
         raise InputError(f"{path} is not text in a known encoding. {_ENCODING_REMEDY}")
     try:
-        data = data if not encoding and codec in ("ascii", "utf-8") else data.decode(codec).encode()
+        data = data if not encoding and codec == "ascii" else data.decode(codec).encode()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
+        if error.reason in ("unexpected end of data", "truncated data"):
+            raise damaged(path, f"it ends inside a letter, in line {line}") from error
         raise InputError(f"{path}, line {line}: this is not {codec} text. {_ENCODING_REMEDY}") from error
     if not encoding and codecs.lookup(codec).name == "cp1252":
         log.warning(f"{path} is not Unicode, and is read as cp1252, which garbles other alphabets. {_ENCODING_REMEDY}")

@@ -4,10 +4,12 @@ import json
 import math
 import textwrap
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from thinwire.compressors import Compressor
+from thinwire.data import preview_facts
 from thinwire.experiments.experiment import Experiment
 from thinwire.experiments.staging import make_stage
 from thinwire.graphs.timetable import Timetable
@@ -41,6 +43,40 @@ def inspect_roster(roster: Roster) -> Facts:
             parts.append(f"its certificate {certificate.lapse or f'has the SHA-256 {certificate.fingerprint}'}")
         facts[name] = "; ".join(parts)
     return facts | {"Splits the graph if lost": ", ".join(roster.critical) or "no one site"}
+
+
+def inspect_disclosure(experiment: Experiment, site: str) -> Iterator[tuple[str, Facts]]:
+    """The facts that a site would send about its data, as a table for each file. Only its own files are read."""
+    assert experiment.roster
+    saved = experiment.start.schema if experiment.start else None
+    seed = experiment.settings.seeds[0]
+    preview = preview_facts(experiment.data, experiment.path.parent, seed, experiment.roster.names, site, saved)
+    for sent in preview.facts:
+        part = "test" if sent.get("is_test") else "training"
+        yield f"What {site} would send about its {part} data", _as_lines(sent)
+    further = {}
+    if not any("training_rows" in sent for sent in preview.facts):
+        further["training rows"] = "their number"
+    if preview.checksum is not None:
+        further["checksum of the labels"] = str(preview.checksum)
+    if experiment.model.class_weight == "balanced":
+        rows = preview.class_rows
+        further["rows of each class"] = _as_json(dict(sorted(rows.items()))) if rows else "their numbers"
+    if further:
+        yield f"What else {site} would send about its data", further
+
+
+def _as_lines(sent: dict[str, Any]) -> Facts:
+    """Every key and value of a message, with a line for each column."""
+    lines = {key.replace("_", " "): _as_json(value) for key, value in sent.items() if key != "columns"}
+    for column in sent.get("columns", []):
+        facts = [f"{key.replace('_', ' ')} {_as_json(value)}" for key, value in column.items() if key != "name"]
+        lines[f"column {column['name']!r}"] = "; ".join(facts) or "no value and no statistic"
+    return lines
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _setting(stage: Stage) -> Facts:

@@ -2,14 +2,16 @@
 
 import logging
 import math
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from thinwire.data import Data, Rows, Schema, load_data
+from thinwire.data import RULES, Data, DisagreementError, Rows, Schema, load_data
 from thinwire.errors import InputError
 from thinwire.experiments.experiment import Experiment
 from thinwire.graphs.graph import Graph
@@ -24,6 +26,8 @@ from thinwire.sites.network import conditions_at_site
 from thinwire.sites.site import PATIENCE, Site
 from thinwire.training.at_site.job import SiteJob
 from thinwire.training.at_site.stage import stage_for
+from thinwire.training.attempts import Attempts
+from thinwire.training.checkpoints import saved_origins
 from thinwire.training.job import Job
 from thinwire.training.stage import Stage, require_room
 from thinwire.transport.collectives import Collectives
@@ -34,8 +38,11 @@ MANY_SITES = 1000
 
 
 def make_job(experiment: Experiment, team: Collectives, out: Path | None, **options: Any) -> Job:
-    stage, options = partial(make_stage, experiment), options | {"base": experiment.path.parent}
-    return Job(stage, experiment.methods, experiment.settings, experiment.described, team, out, **options)
+    stage = partial(make_stage, experiment)
+    base = experiment.path.parent
+    job = Job(stage, experiment.methods, experiment.settings, experiment.described, team, out, base=base, **options)
+    _stage_as_begun(job, experiment)
+    return job
 
 
 def make_site_job(experiment: Experiment, name: str, key: Path | None, listen: str | None, **options: Any) -> SiteJob:
@@ -54,12 +61,41 @@ def make_site_job(experiment: Experiment, name: str, key: Path | None, listen: s
         experiment.methods,
         options | {"base": experiment.path.parent},
     )
-    return SiteJob(
+    job = SiteJob(
         stage, methods, experiment.settings, described, Collectives(), site=site, conditions=conditions, **options
     )
+    _stage_as_begun(job, experiment)
+    return job
 
 
-def make_stage(experiment: Experiment, seed: int, team: Collectives) -> Stage:
+def _stage_as_begun(job: Job, experiment: Experiment) -> None:
+    """Have the job prepare its data by the rules with which its checkpoints began, if it comes to resume."""
+
+    @cache
+    def rules() -> int:
+        if not (job.out and job.resume):
+            return RULES
+        return Attempts(saved_origins(job.out / "checkpoints", job.team)).data_rules
+
+    job.stage = lambda seed, team: make_stage(experiment, seed, team, rules(), shares_errors=job.team.size > 1)
+
+
+@contextmanager
+def _keeping_causes_here() -> Iterator[None]:
+    """Show the refusal of an agent's own file only where it is read, as it may quote rows."""
+    try:
+        yield
+    except InputError as error:
+        if error.known_to_all or isinstance(error, DisagreementError):
+            raise
+        log.error("%s", error)
+        raise InputError("a data file was refused. The output of the process that reads it says why") from None
+
+
+def make_stage(
+    experiment: Experiment, seed: int, team: Collectives, rules: int = RULES, shares_errors: bool = False
+) -> Stage:
+    """Load the data and build the model. `shares_errors` says that the team passes each error's text to all."""
     settings, folder = experiment.data, experiment.path.parent
     sites = experiment.roster.names if experiment.roster else ()
     with team.barrier():
@@ -67,7 +103,10 @@ def make_stage(experiment: Experiment, seed: int, team: Collectives) -> Stage:
             one = load_data(settings, folder, seed, lambda agents: team.place(agents).local[:1])
             require_room(_model(experiment, one.schema, seed)[0], one.agents, experiment.methods, team)
         saved = experiment.start.schema if experiment.start else None
-        data = load_data(settings, folder, seed, lambda agents: team.place(agents).local, team.gather, sites, saved)
+        with _keeping_causes_here() if shares_errors and settings.has_own_files else nullcontext():
+            data = load_data(
+                settings, folder, seed, lambda agents: team.place(agents).local, team.gather, sites, saved, rules
+            )
         _warn_of_seen_test_rows(experiment, seed)
         task = _task(experiment, data, seed, team)
         graph = _graph(experiment, data.agents, seed, data.schema.sites)

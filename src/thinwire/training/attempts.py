@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from thinwire.data import FIRST_RULES, RULES
 from thinwire.folders.layout import run_names
 from thinwire.methods.base import Method
 from thinwire.training.automatic import automatic_values, pinned
@@ -10,6 +11,7 @@ from thinwire.training.checkpoints import Origin
 from thinwire.training.migrations import as_first_released, naming_own_schedules
 from thinwire.training.settings import require_unchanged
 from thinwire.training.stage import Stage
+from thinwire.training.summary import DATA_RULES
 
 
 class Attempts:
@@ -19,6 +21,11 @@ class Attempts:
         self._settings = [origin.settings for _, origin in ours]
         self._automatic = {run: origin.automatic for run, origin in ours}
         self._began_in_format_one = any(origin.automatic is None for _, origin in ours)
+
+    @property
+    def data_rules(self) -> int:
+        """The rules by which the data was first prepared. Version 0.2 had the first, and did not record them."""
+        return min((saved.get("problem", {}).get(DATA_RULES, FIRST_RULES) for saved in self._settings), default=RULES)
 
     def continued(self, run: str, method: Method, stage: Stage) -> Method:
         """The unprepared method, with the automatic settings that this run had."""

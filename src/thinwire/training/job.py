@@ -85,7 +85,7 @@ class Job:
 
     def rehearse(self) -> None:
         """Refuse what `train` would before its first step, and write nothing."""
-        log.addFilter(silence := Notes(shown=False))
+        log.addFilter(silence := Notes(shown=False, own_shown=False))
         try:
             stage = self._checked_stage(self.settings.seeds[0])
             for method in self.methods:

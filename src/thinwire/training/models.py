@@ -16,7 +16,8 @@ from thinwire.training.files import save_tensors
 
 log = logging.getLogger("thinwire")
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 had no dictionary and no category for other values. `Schema.from_json` reads both."""
 
 
 def write_model(path: Path, module: nn.Module, schema: Schema | None, recipe: dict[str, Any]) -> None:

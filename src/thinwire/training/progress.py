@@ -65,17 +65,23 @@ def make_display(shown: bool) -> Display:
 
 
 class Notes(logging.Filter):
-    """Collects the library's warnings for the summary, and lets each through only once, at one rank."""
+    """Collects the library's warnings for the summary, and lets each through only once, at one rank.
 
-    def __init__(self, shown: bool) -> None:
-        self._shown, self._said = shown, set[str]()
+    A note about a process's own files is marked `is_own`. No other rank can give it, so it is shown where it arises.
+    """
+
+    def __init__(self, shown: bool, own_shown: bool = True) -> None:
+        self._shown = shown
+        self._own_shown = own_shown
+        self._said = set[str]()
         self.recent: list[str] = []
 
     def filter(self, record: logging.LogRecord) -> bool:
         text, self.recent = record.getMessage(), list(dict.fromkeys([*self.recent, record.getMessage()]))
         is_new = text not in self._said
         self._said.add(text)
-        return is_new and self._shown
+        is_own = getattr(record, "is_own", False)
+        return record.levelno >= logging.ERROR or (is_new and (self._own_shown if is_own else self._shown))
 
 
 def _title(run: Run) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from thinwire.data.rows import gather_lists
+from thinwire.data.rows import RULES, gather_lists
 from thinwire.graphs.graph import Graph
 from thinwire.graphs.timetable import Timetable
 from thinwire.methods.base import Method
@@ -25,6 +25,7 @@ from thinwire.training.stage import Stage
 
 MOST_LINKS = 20_000
 MOST_CLASSES = 200
+DATA_RULES = "rules for the data"
 
 
 def describe_method(method: Method) -> dict[str, Any]:
@@ -41,6 +42,7 @@ def fingerprint(stage: Stage) -> dict[str, Any]:
         "checksum of the graph": graph and graph.checksum,
         **({} if stage.reports_all else {"place in the sites file": stage.team.rank}),
         "checksum of the data": _data_checksum(stage),
+        DATA_RULES: stage.task.schema.rules if stage.task.schema else RULES,
     }
 
 

@@ -1,0 +1,73 @@
+"""When two texts are one category or one class."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+
+from thinwire.errors import InputError
+
+MISSING = "(missing)"  # the category of a text column's missing values
+OTHER = "(other)"  # the category of the values that no site has named
+
+MARKS_OF_MISSING = r"nan|n/a|null|<na>|\?|#[a-z/0]+[!?]|#n/a"
+NO_NUMBER = r"na|none|[-–—.]|--"  # a missing value among numbers, but a category among text
+
+_GAP = re.compile(f"({MARKS_OF_MISSING}|{NO_NUMBER})?", re.IGNORECASE)
+# Three zeros are left alone, as 1,000 and 1.000 may be a thousand.
+_WHOLE_NUMBER = re.compile(r"([-+]?\d+)[.,](?:0|00|0{4,})")
+
+
+def spelling_key(text: str) -> str:
+    """The text without what tells its spellings apart: letter case, kinds of spaces, and the ending of 4.0."""
+    words = unicodedata.normalize("NFKC", text).split()
+    visible = "".join(filter(str.isprintable, " ".join(words)))
+    if whole := _WHOLE_NUMBER.fullmatch(visible):
+        return whole[1]
+    return visible.casefold()
+
+
+def loose_key(text: str) -> str:
+    """The same for "Yes" and "yes.", which may be one value, but are not taken for one in training."""
+    return spelling_key(text).removesuffix(".")
+
+
+def are_gaps(texts: Iterable[str]) -> bool:
+    """Whether each of the texts would be a gap in a column of numbers."""
+    return all(text == MISSING or _GAP.fullmatch(text) for text in texts)
+
+
+class Spellings:
+    """Finds which of some known texts a cell means."""
+
+    def __init__(self, known: Iterable[str]) -> None:
+        self._by_key = defaultdict[str, list[str]](list)
+        for text in dict.fromkeys(known):
+            self._by_key[spelling_key(text)].append(text)
+
+    def find(self, text: str) -> str | None:
+        """The text itself if it is known, or else the only known one of which it is another spelling."""
+        alike = self._by_key.get(spelling_key(text), [])
+        if text in alike:
+            return text
+        return alike[0] if len(alike) == 1 else None
+
+
+def join_spellings(texts: Iterable[str]) -> list[str]:
+    """One spelling of each value: the shortest, and of equally short ones the first."""
+    chosen: dict[str, str] = {}
+    for text in sorted(texts, key=len):
+        chosen.setdefault(spelling_key(text), text)
+    return list(chosen.values())
+
+
+def require_one_spelling(places: dict[str, str], remedy: str) -> None:
+    """Refuse two texts that differ by a full stop at the end. `places` says where each text first occurs."""
+    firsts: dict[str, str] = {}
+    for text, where in places.items():
+        first = firsts.setdefault(loose_key(text), text)
+        if spelling_key(first) != spelling_key(text):
+            raise InputError(
+                f"{where}: {text!r} is another spelling of {first!r} ({places[first]}). "
+                f"{remedy} if they mean the same, or else rename one"
+            )
