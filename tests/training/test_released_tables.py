@@ -1,19 +1,23 @@
 """A run that version 0.2.0 began keeps the categories, fill and scaling that it was trained with."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from scipy import sparse
 from support import train_file
 
 import thinwire as tw
+from thinwire.data import FIRST_RULES, DataSettings, Schema, load_data
 from thinwire.report import read_results
 from thinwire.testing.processes import require_same_metrics
 from thinwire.training.models import SavedModel
 
 TABLES = Path(__file__).with_name("format-2-tables")
 EXPERIMENT = TABLES / "experiment.toml"
+LOGS = json.loads((TABLES / "logs.json").read_text())
 
 
 def test_it_resumes_twice_to_the_released_numbers_from_its_checkpoints_alone(tmp_path):
@@ -52,3 +56,16 @@ def test_its_model_predicts_as_before():
     assert predictor.predict(rows)["probability_yes"].tolist() == pytest.approx(released.tolist(), rel=1e-12)
     with pytest.raises(tw.InputError, match="no training row had the category 'south'"):
         predictor.predict(rows.assign(ward="south"))
+
+
+@pytest.mark.parametrize("case", LOGS)
+def test_every_message_of_its_start_at_sites_is_played_back_in_its_place(case):
+    """`logs.json` has what two sites gathered under version 0.2.0, and what the second then trained with."""
+    released = LOGS[case]
+    log = iter(released["log"])
+    settings = DataSettings(**released["data"])
+    data = load_data(settings, TABLES, 0, lambda _: range(1, 2), lambda _: next(log), ["a", "b"], rules=FIRST_RULES)
+    assert list(log) == []
+    assert data.schema == Schema.from_json(released["schema"])
+    first_row = sparse.csr_array(data.train.inputs).toarray()[0]
+    assert first_row.tolist() == released["first row of b"]
