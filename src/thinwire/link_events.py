@@ -12,5 +12,5 @@ class LinkEvent(NamedTuple):
     step: int
     neighbour: str
     event: str
-    """One of opened, closed and failed. The last is an attempt that opened none."""
+    """A link has opened or closed, or an attempt at one has failed. Or the site in `neighbour` broke or stopped."""
     cause: str

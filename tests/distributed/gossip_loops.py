@@ -295,11 +295,51 @@ def refusals():
         "outer_momentum was 0.0 and is now 0.4": lambda: load({}, "lag"),
         "one gradient a step": lambda: with_optimizer(torch.optim.LBFGS, with_closure),
         "sparse gradients": sparse,
-        "rank 1's weights are not finite": spoil,
+        "rank 1's weights or gradients are not finite": spoil,
     }
     found = {words: message_of(work) for words, work in found.items()}
     dist.destroy_process_group()
     return found
+
+
+def mistakes():
+    """Rank 1 makes each mistake, and all three ranks are its neighbours."""
+
+    def flat(model):
+        return torch.cat([value.flatten() for value in model.state_dict().values()])
+
+    def layered():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+        model.teacher = nn.Parameter(torch.zeros(1), requires_grad=False)
+        model.unused = nn.Parameter(torch.linspace(0.1, 0.7, 50))
+        return model
+
+    def bad_statistics():
+        gossip = tw.Gossip(model := layered(), optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+        model(torch.eye(2) * (1 + RANK))[0].sum().backward()
+        optimizer.step()
+        model.teacher.data += RANK
+        model[1].running_mean.fill_(torch.nan if RANK == 1 else RANK)
+        return gossip.finish(), model.state_dict(), layered().unused.detach()
+
+    def large_steps(with_gossip, refuse_wild=True):
+        model, lr = layered(), 100.0 if RANK == 1 else 0.1
+        if with_gossip:
+            optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+            tw.Gossip(model, optimizer, local_steps=2, refuse_wild=refuse_wild)
+        else:
+            optimizer = tw.Optimizer(model, tw.ChocoSGD(lr=0.1, compressor="none"), "ring", refuse_wild=refuse_wild)
+            optimizer.param_groups[0]["lr"] = lr
+
+        def train():
+            for _ in range(2):
+                optimizer.step(lambda: (model.zero_grad(), model(torch.eye(2))[0].sum().backward()))
+
+        return message_of(train), float(flat(model).abs().max())
+
+    steps = {(front, refuses): large_steps(front, refuses) for front in (True, False) for refuses in (True, False)}
+    return {"statistics": bad_statistics(), "steps": steps}
 
 
 def groups():

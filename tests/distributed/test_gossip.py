@@ -152,3 +152,17 @@ def test_bad_arguments(keys, message):
     model = make_model()
     with pytest.raises(tw.InputError, match=message):
         tw.Gossip(model, **{"optimizer": torch.optim.SGD(model.parameters())} | keys)
+
+
+def test_one_ranks_mistake_spoils_no_other_model(tmp_path):
+    ranks = [found["mistakes"] for found in on_three_ranks(tmp_path, "mistakes")]
+    for rank, found in enumerate(ranks):
+        sites, mean, unused = found["statistics"]
+        assert sites == ["0", "1", "2"]
+        torch.testing.assert_close(mean, ranks[0]["statistics"][1], rtol=0, atol=0)
+        assert mean["1.running_mean"].tolist() == [1, 1]
+        assert mean["teacher"] == 1
+        assert torch.equal(mean["unused"], unused)
+        for (_, refuses_wild), (message, largest) in found["steps"].items():
+            assert ("1's weights or gradients moved wildly" in str(message)) == refuses_wild
+            assert rank == 1 or (largest < 5) == refuses_wild

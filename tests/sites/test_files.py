@@ -74,7 +74,7 @@ def test_a_site_needs_only_its_neighbours_certificates_however_they_were_saved(t
         ('name = "c"', 'name = "c"\nport = 1', "port"),
         ('    "b",', '    "d",', "unknown neighbour 'd'"),
         ('    "b",', '    "c",', "names itself"),
-        ('    "b",', "", "no path of links leads from a to c"),
+        ('    "a",', "", "no path of links leads from b to a"),
         ('address = "127.0.0.1:7400"', "", "One must listen"),
         ("127.0.0.1:7400", "127.0.0.1", "a host and a port"),
         ("127.0.0.1:7400", "unix:/run/x:1", "a host and a port"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import thinwire as tw
 from thinwire.sites import messages
 from thinwire.sites.frames import CHUNK, HEADER, BadFrameError, Decoder, Kind, chunks, frame_limits
 from thinwire.sites.life import Closed, LinkLife, Opened, Received, Tried
+from thinwire.sites.model import Model, Part
 from thinwire.transport.base import PROTOCOL
 from thinwire.transport.tensors import pack
 
@@ -87,7 +89,26 @@ def test_damaged_tensors_are_refused_or_keep_their_form(data):
         assert {name: (t.shape, t.dtype) for name, t in found.items()} == {
             name: (t.shape, t.dtype) for name, t in template.items()
         }
-        assert found["x"].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"0/w": torch.tensor([0.0, math.nan])}, "not finite"),
+        ({"0/w": torch.tensor([0.0, 1e13])}, "diverged"),
+        ({"0/w": torch.zeros(3)}, "another model"),
+        ({"0/w": torch.zeros(2).double()}, "another model"),
+        ({"0/w": None}, "another model"),
+        ({"1/w": torch.zeros(2)}, "another model"),
+    ],
+)
+def test_a_point_or_a_sum_must_be_sound_and_of_our_model(changes, words):
+    model = Model()
+    model.parts.append(Part(lambda: {"w": torch.ones(2)}, lambda: {"b": torch.ones(1)}, {}, print, dict))
+    fitting = {"0/w": torch.zeros(2), "0/b": torch.zeros(1)}
+    model.require_fitting(fitting)
+    with pytest.raises(BadFrameError, match=words):
+        model.require_fitting({name: tensor for name, tensor in (fitting | changes).items() if tensor is not None})
 
 
 @settings(max_examples=300)

@@ -303,9 +303,10 @@ def test_a_bad_frame_costs_only_its_link(world, tmp_path, damage, cause):
 def test_sites_that_diverge_say_so(world, tmp_path):
     processes = Sites(world, tmp_path, LINE, tw.DSGD(lr=50), steps=400).start_all()
     world.run()
-    outcomes = [each.result.status if each.result else str(each.error) for each in processes.values()]
-    assert "diverged" in outcomes
-    assert "finished" not in outcomes
+    for name, process in processes.items():
+        assert "this site diverged" in str(process.error)
+        assert read_results(tmp_path / name).summary["methods"]["dsgd"]["runs"][0]["status"] == "diverged"
+        assert not (tmp_path / name / "models").exists()
 
 
 @pytest.mark.slow

@@ -1,153 +1,72 @@
-"""Seeded schedules of delays, cuts, freezes, restarts and simultaneous dialling."""
+"""Seeded stories of faults, held to the six rules. `THINWIRE_SCHEDULES=3000` tells more of them."""
 
-import logging
-import math
-from functools import partial
+import os
 
-import networkx as nx
 import pytest
-import torch
-from sites.world import World
+from sites.rules import judge
+from sites.schedule import Schedule, write_graphs
 
-import thinwire as tw
-from thinwire.errors import RunError
-from thinwire.objectives.objective import Objective
-from thinwire.sites.messages import Hello
-from thinwire.sites.team import SiteTeam
-from thinwire.training.stepper import Stepper
+from thinwire.exchange.soundness import Reading
+from thinwire.sites.membership import Membership
 
-PATIENCE, CALM, LAST_STEPS = 1.0, 5.0, 8
-CONTEXT = tw.Context(((3,),), torch.float64)
-GRAPHS = [
-    nx.path_graph(2),
-    nx.path_graph(3),
-    nx.cycle_graph(3),
-    nx.cycle_graph(4),
-    nx.star_graph(3),
-    nx.diamond_graph(),
-]
-STEPS = {"consensus_step": 0.3, "compressor": "top-k:2"}
-METHODS = [
-    tw.DoCoM(lr=0.05, tracker_consensus_step=0.3, **STEPS),
-    tw.BEER(lr=0.05, tracker_consensus_step=0.3, **STEPS),
-    tw.GNSD(lr=0.05),
-    tw.LocalGossip(lr=0.05, local_steps=2, **STEPS),
-]
+pytestmark = pytest.mark.slow
+
+SCHEDULES, BATCH = int(os.environ.get("THINWIRE_SCHEDULES", 400)), 50
 
 
-class Bowl(Objective):
-    shapes, dtype, device, fractional_gradient, smoothness = CONTEXT.shapes, CONTEXT.dtype, "cpu", None, None
-
-    def __init__(self, agent):
-        self.lowest = torch.tensor([agent, -(agent**2), 1.0], dtype=torch.float64)
-
-    def gradient(self, x, t, batch_size=None):
-        return x - self.lowest
+@pytest.fixture
+def files(tmp_path):
+    return write_graphs(tmp_path)
 
 
-class Schedule:
-    def __init__(self, seed):
-        self.world = world = World(seed, latency=[0.002, 0.02, 0.08][seed % 3])
-        pick = world.random
-        self.links, self.method = pick.choice(GRAPHS).copy(), pick.choice(METHODS)
-        self.graph, self.names = tw.Graph(self.links), [f"s{agent}" for agent in self.links]
-        self.conditions = tw.Conditions(delay=pick.choice([0, 0, 1, 3]), forget=1)
-        self.deaf = pick.choice([None, *self.links])  # all other links are dialled from both ends
-        self.original, self.steps, self.last_step, self.began = set(self.links), {}, math.inf, 0
-        self.neighbours = {a: {f"s{b}": b != self.deaf for b in self.links[a]} for a in self.links}
-        self.processes = {agent: self.start(agent, pick.choice([0, pick.random()])) for agent in self.links}
-
-    def start(self, agent, at):
-        return self.world.start(f"s{agent}", partial(self.train, agent), at, self.world.random.uniform(0.05, 0.15))
-
-    def plan_faults(self):
-        world = self.world
-        for _ in range(world.random.randint(1, 4)):
-            fault = world.random.choice([self.cut, self.cut, self.freeze, self.restart, self.restart, self.lose])
-            world.at(world.now + world.random.uniform(0, 2), fault, world.random.uniform(0, 2 * PATIENCE))
-        world.at(world.now + 4 + CALM, lambda: setattr(self, "last_step", max(self.steps.values()) + LAST_STEPS))
-
-    def cut(self, seconds):
-        if self.links.edges:
-            one, other = self.world.random.choice(list(self.links.edges))
-            self.world.cut(f"s{one}", f"s{other}", seconds)
-            if seconds > 100:
-                self.links.remove_edge(one, other)
-
-    def freeze(self, seconds):
-        self.processes[self.world.random.choice(list(self.links))].freeze(seconds)
-
-    def restart(self, seconds):
-        agent = self.world.random.choice(list(self.links))
-        self.processes[agent].thaws = 0
-        self.processes[agent].kill()
-        self.original.discard(agent)
-        if seconds is None:
-            self.links.remove_node(agent)
-        else:
-            self.processes[agent] = self.start(agent, self.world.now + seconds)
-
-    def lose(self, seconds):
-        self.restart(None) if seconds > PATIENCE and len(self.links) > 2 else self.cut(1e6)
-
-    def train(self, agent):
-        hello = Hello(settings={}, patience=PATIENCE, attempt=str(self.world.random.random()))
-        peers = self.world.peers(lambda: (self.names, self.neighbours[agent]), hello)
-        team = SiteTeam(peers, self.names, f"s{agent}", self.graph, self.conditions, 30, PATIENCE)
-        x = torch.full((3,), float(agent), dtype=torch.float64)
-        team.start_alike({"x": x}, ["x"])
-        team.begin(x.clone if team.is_founder else None, is_start=True)
-        self.began += 1
-        if self.began == len(self.names):
-            self.plan_faults()
-
-        def start_at(x):
-            return Stepper(self.method, Bowl(agent), team.network(CONTEXT, torch.device("cpu"), 0), x[None])
-
-        def point():
-            return stepper.x[0]
-
-        stepper = start_at(x)
-        while True:
-            step, x = team.keep_up(stepper.step, point)
-            stepper, team.member.point = stepper if x is None else start_at(x), point
-            stepper.step = self.steps[agent] = step
-            if step >= self.last_step:
-                break
-            stepper.advance()
-        mean = team.mean({"x": point()})["x"]
-        team.close(True)
-        return point(), mean, self.surplus(stepper)
-
-    def surplus(self, stepper):
-        """By how much the tracker exceeds the gradient. A round that the other end has applied counts here too."""
-        s = stepper.state
-        surplus = s.c if self.method.name == "local-gossip" else s.y - s.v
-        (stream,) = (stream for stream in stepper.network.links._streams.values() if stream._is_tracker)
-        for link, end in stream._ends.items():
-            if end.sent and link.inbox[stream._stream]:
-                stream._apply(link, end, end.sent, surplus, stream._last_factor)
-        return surplus
+def tell(seed, files):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        try:
+            judge(Schedule(seed, files).run(monkeypatch))
+        except AssertionError as error:
+            error.add_note(f"with the seed {seed}")
+            raise
 
 
-@pytest.mark.parametrize("first", range(0, 2000, 100))
-@pytest.mark.slow
-def test_no_schedule_deadlocks_or_spoils_a_trackers_sum(first, caplog):
-    caplog.set_level(logging.ERROR)
-    parts_checked = 0
-    for seed in range(first, first + 100):
-        schedule = Schedule(seed)
-        schedule.world.run(limit=120)
-        for part in nx.connected_components(schedule.links):
-            processes = [schedule.processes[agent] for agent in part]
-            errors = [process.error for process in processes]
-            if any(errors):  # which only a part may have that cannot train
-                assert all(isinstance(error, RunError) for error in errors), (seed, errors)
-                assert len(part) == 1 or not part & schedule.original, (seed, errors)
-                continue
-            points, means, surpluses = map(torch.stack, zip(*(process.result for process in processes), strict=True))
-            assert (means == means[0]).all(), seed
-            assert torch.allclose(means[0], points.mean(0), rtol=0, atol=1e-12), seed
-            assert surpluses.sum(0).abs().max() < 1e-11, seed
-            parts_checked += bool(surpluses.abs().max() > 1e-3)
-    assert parts_checked > 60
+@pytest.mark.parametrize("first", range(0, SCHEDULES, BATCH))
+def test_every_schedule_keeps_the_rules(files, first):
+    for seed in range(first, first + BATCH):
+        tell(seed, files)
+
+
+def skip_ahead_with_any_point(patch):
+    patch.setattr(Membership, "_is_outdated_by", lambda self, neighbour: False)
+    patch.setattr(Membership, "_may_skip_to", lambda self, step: True)
+
+
+def accept_wild_rounds(patch):
+    patch.setattr(Reading, "is_wild_to", lambda self, other: False)
+
+
+def average_all_statistics(patch):
+    patch.setattr("thinwire.sites.shares.layers_left_out", lambda lengths, _: dict.fromkeys(lengths, ()))
+
+
+def average_over_any_steps(patch):
+    patch.setattr(Membership, "_call_off_if_uneven", lambda self: False)
+
+
+@pytest.mark.parametrize(
+    ("fault", "rule"),
+    [
+        (skip_ahead_with_any_point, "rule 1"),
+        (accept_wild_rounds, "rule 2"),
+        (average_all_statistics, "rule 2: the mean's statistic"),
+        (average_over_any_steps, "rule 4"),
+    ],
+)
+def test_the_schedules_catch_a_fault_that_is_put_in(files, monkeypatch, fault, rule):
+    def complaints():
+        for seed in range(400):
+            try:
+                tell(seed, files)
+            except AssertionError as error:
+                yield str(error)
+
+    fault(monkeypatch)
+    assert any(complaint.startswith(rule) for complaint in complaints())

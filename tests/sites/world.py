@@ -122,7 +122,7 @@ class Process:
         self.is_killed = True
         if self.host:
             self.host.vanish()
-        self.wake(self.naps)
+        self.world.at(self.world.now, self.wake, self.naps)
 
     def lose_power(self):
         """As `kill`, but nobody closes its connections, so they only fall silent."""

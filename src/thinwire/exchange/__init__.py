@@ -24,5 +24,6 @@ timetable tells both ends.
 | `changing`, `rounds`, `ends` | streams on one that does: copies, rounds and ledgers for each link |
 | `server` | the way to the server and back |
 | `channel`, `routes` | one stream's messages: from rows to packets to frames, and back |
+| `soundness`, `gauged` | the test of whether a model may travel, and a transport that applies it to every frame |
 | `wire` | what all streams share: the transport, the step, and the counts |
 """

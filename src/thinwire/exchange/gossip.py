@@ -35,10 +35,13 @@ class CompressedGossip:
         form = compressor.as_unbiased if unbiased else compressor.as_contraction
         self._stream = network.links.stream(form(context), context, start, tracker)
         self._shape, self._dtype, self._device = start.shape, start.dtype, start.device
+        self._network = network
+        self._tracker = tracker
 
     def send(self, x: Tensor, rate: float = 1.0) -> None:
         """`Xh += rate * Q(x - Xh)`, at every agent and at its neighbours."""
         self._require_shape(x)
+        self._network.measure(x, self._tracker)
         self._stream.send(x.to(self._dtype), rate)
 
     def pull(self, x: Tensor, step: float) -> None:

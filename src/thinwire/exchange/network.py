@@ -16,6 +16,7 @@ from thinwire.exchange.channel import Channel
 from thinwire.exchange.ends import hand_over
 from thinwire.exchange.fixed import FixedLinks
 from thinwire.exchange.server import Server
+from thinwire.exchange.soundness import Gauge
 from thinwire.exchange.wire import NO_FAULT, Wire
 from thinwire.graphs.graph import Graph
 from thinwire.graphs.timetable import Moment, Timetable
@@ -58,6 +59,8 @@ class Network:
         self._changing = timetable and ChangingLinks(self.wire, timetable, timetable.graph.links)
         self._averages: dict[tuple[torch.Size, torch.dtype], Channel] = {}
         self._mixes, self._draws = {"mix": 0, "tracker": 0}, 0
+        self.gauge: Gauge | None = None
+        """Measures all that is sent, if a front end has set it. The simulator has none."""
 
     @property
     def graph(self) -> Graph:
@@ -76,7 +79,9 @@ class Network:
         """
         kind = "tracker" if tracker else "mix"
         self._mixes[kind] += 1
-        return self.links.mix(f"{kind}-{self._mixes[kind]}", x, self.context_of(x), tracker)
+        context = self.context_of(x)
+        self.measure(x, tracker)
+        return self.links.mix(f"{kind}-{self._mixes[kind]}", x, context, tracker)
 
     def average(self, rows: Tensor) -> Tensor:
         """The mean of all agents' rows, uncompressed, by way of the server."""
@@ -84,6 +89,7 @@ class Network:
             return self.average(rows.flatten(1)).view(rows.shape[1:])
         if (layout := (rows.shape, rows.dtype)) not in self._averages:
             self._averages[layout] = Channel(self.wire, "average", Identity(), self.context_of(rows))
+        self.measure(rows, tracker=None)
         return self.server.average(self._averages[layout], rows)[1]
 
     def coin(self, probability: float) -> bool:
@@ -99,6 +105,17 @@ class Network:
     def normal(self, count: int) -> Tensor:
         """Like `uniform`, from the standard normal distribution."""
         return random.as_normal(self._draw(count)).to(self.context.dtype)
+
+    def measure(self, rows: Tensor, tracker: bool | None) -> None:
+        """Show the gauge what is about to be sent. Rows of an undeclared kind get a tracker's wider limits."""
+        if self.gauge is None:
+            return
+        if rows.shape[1] != self._size:
+            self.gauge.note_other(rows)
+        elif tracker is False:
+            self.gauge.note_point([rows])
+        else:
+            self.gauge.note_tracker([rows])
 
     def require_fixed(self, reason: str) -> None:
         if self.timetable:

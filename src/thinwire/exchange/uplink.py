@@ -30,7 +30,9 @@ class Uplink:
 
     def average(self, rows: Tensor) -> Tensor:
         """`mean_i Q(rows_i)`."""
-        sent, mean = self._network.server.average(self._channel_for(rows), rows)
+        channel = self._channel_for(rows)
+        self._network.measure(rows, tracker=None)
+        sent, mean = self._network.server.average(channel, rows)
         # Without compression these are the caller's own rows, which it may change before it reads `sent`.
         self._sent, self._width = Entries(rows.clone()) if sent.values is rows else sent, rows.shape[1]
         return mean

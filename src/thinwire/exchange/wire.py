@@ -13,7 +13,6 @@ from thinwire.transport.base import Transport
 from thinwire.transport.placement import Placement
 
 NO_FAULT = 2**62
-RUNAWAY = 1e12  # a weight this large means divergence, though float64 would stay finite for much longer
 T = TypeVar("T")
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, Field, StrictBool, ValidationError, field_validator, model_validator
 
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.data import DataSettings
@@ -70,6 +70,7 @@ class NetworkSettings(Conditions):
     weights: Literal["metropolis", "fastest"] = "metropolis"
     patience: Patience | None = None
     lag: Steps | None = None
+    refuse_wild: StrictBool | None = None
 
     @property
     def conditions(self) -> Conditions:

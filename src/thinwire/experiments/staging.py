@@ -24,6 +24,7 @@ from thinwire.objectives.shards import Pool, Separate, Shards
 from thinwire.plugins import is_plugin
 from thinwire.sites.network import conditions_at_site
 from thinwire.sites.site import PATIENCE, Site
+from thinwire.sites.team import SiteTeam
 from thinwire.training.at_site.job import SiteJob
 from thinwire.training.at_site.stage import stage_for
 from thinwire.training.attempts import Attempts
@@ -49,12 +50,14 @@ def make_site_job(experiment: Experiment, name: str, key: Path | None, listen: s
     network = experiment.network
     assert experiment.roster
     assert network
-    site = Site(experiment.roster.path, name, key=key, listen=listen, patience=network.patience or PATIENCE)
+    patience = network.patience or PATIENCE
+    refuse_wild = network.refuse_wild is not False
+    site = Site(experiment.roster.path, name, key=key, listen=listen, patience=patience, refuse_wild=refuse_wild)
     conditions = conditions_at_site(network, network.lag or 0)
     # What a site may change by itself, or the sites file may, is no part of the run.
     described = experiment.described | {
         "data": experiment.data.model_copy(update={"agents": None}),
-        "network": network.model_copy(update={"patience": None, "lag": conditions.delay}),
+        "network": network.model_copy(update={"patience": None, "refuse_wild": None, "lag": conditions.delay}),
     }
     stage, methods, options = (
         partial(make_stage, experiment),
@@ -109,6 +112,8 @@ def make_stage(
             )
         _warn_of_seen_test_rows(experiment, seed)
         task = _task(experiment, data, seed, team)
+        if experiment.roster and not isinstance(team, SiteTeam):  # a simulation has no way to leave a site out
+            experiment.roster.require_connected(experiment.roster.names)
         graph = _graph(experiment, data.agents, seed, data.schema.sites)
     conditions = experiment.network and experiment.network.conditions
     return stage_for(team)(task, graph, experiment.settings, seed, team, conditions)
@@ -186,7 +191,6 @@ def _shards(rows: Rows | list[Any], data: Data, dtype: torch.dtype, first_agent:
 
 def _graph(experiment: Experiment, agents: int, seed: int, sites: tuple[str, ...] | None = None) -> Graph | None:
     if experiment.roster:
-        experiment.roster.require_connected()
         return experiment.roster.graph
     if experiment.network is None:
         return None

@@ -1,66 +1,105 @@
 """A model in its user's own loop, at a site."""
 
-import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from thinwire.errors import InputError, RunError
-from thinwire.objectives.flat import Layout, saved_buffers
-from thinwire.sites.team import SiteTeam
-from thinwire.training.at_site.models import mean_over_sites
-from thinwire.transport.tensors import raw_bytes
+from thinwire.errors import InputError
+from thinwire.exchange.network import Network
+from thinwire.objectives.flat import frozen_parameters, saved_buffers
+from thinwire.sites.model import Part
+from thinwire.sites.network import saved_copies
+from thinwire.sites.site import Site, team_of
+from thinwire.sites.team import MeanModel, SiteTeam
+from thinwire.transport.tensors import Tensors, checksum
 
 
 class AtSite:
-    """Make it once the set-up is over. `weights` are the trained ones, and a point has the type `dtype`."""
+    """What `Gossip` and `Optimizer` share at a site. Make it once their set-up is over.
 
-    def __init__(self, team: SiteTeam, weights: Layout, dtype: torch.dtype) -> None:
-        self._team, self._member, self._weights, self._dtype = team, team.member, weights, dtype
-        self._has_begun = not team.is_founder
-        team.seal()
-        if not team.is_founder:
-            team.begin(None, is_start=False)
-            self.keep_up(0)
+    Args:
+        weights: gives the trained weights.
+        network: gives the method's network, or None while it has not started.
+        restart: loads a neighbour's trained weights, and drops the method's state. It is told if ours had broken.
+        round_steps: the steps from one round to the next.
+    """
+
+    def __init__(
+        self,
+        team: SiteTeam,
+        model: nn.Module,
+        weights: Callable[[], Tensors],
+        network: Callable[[], Network | None],
+        restart: Callable[[Tensors, bool], None],
+        round_steps: int,
+    ) -> None:
+        self._team = team
+        self._model = model
+        self._restart = restart
+        self.part = Part(
+            weights=weights,
+            buffers=lambda: saved_buffers(model).tensors,
+            frozen=frozen_parameters(model),
+            adopt=self._adopt,
+            saved_copies=lambda: saved_copies(network()),
+            round_steps=round_steps,
+        )
+        self.number = team.add_part(self.part)
 
     @property
     def step(self) -> int:
-        return self._member.step
+        return self.part.step
 
     def begin(self) -> None:
-        """Before the method starts. Until then the user may load other weights, or a state."""
+        """Open the links, unless that is done. Until then the user may load other weights, or a state."""
+        self._team.begin()
+
+    def require_equal_weights(self) -> None:
+        """Sites in lockstep have no way to mend a difference."""
         if self._team.is_in_lockstep and not self.step:
-            if len(set(self._team.gather(zlib.crc32(raw_bytes(self._point()))))) > 1:
+            checksums = self._team.gather([checksum(weights) for weights in self.part.weights().values()])
+            if any(theirs != checksums[0] for theirs in checksums):
                 raise InputError("the sites' weights have come to differ. Load them before you make the optimizer")
-        elif not self._has_begun:
-            self._team.begin(self._point, is_start=not self.step)
-        self._has_begun = True
 
-    def go_back_to(self, step: int) -> None:
-        """The method's state has been replaced, which the links' copies do not follow."""
-        self._member.step = step
-        if self._has_begun and not self._team.is_in_lockstep:
-            self._member.drop_all("it has loaded a state")
+    def go_back_to(self, step: int, history: Mapping[str, Any] | None) -> None:
+        self._team.go_back_to(self.part, step, history)
 
-    @torch.no_grad()
-    def keep_up(self, step: int) -> bool:
-        """After a step. Returns whether the model has taken a neighbour's weights, where the method must start anew."""
-        self._team.averaging.pass_over_missed()
-        self._team.lacks_mean = step > 0
-        _, x = self._team.keep_up(step, self._point)
-        if x is not None:
-            self._weights.load(x)
-            self._member.point = self._point
-            torch.clear_autocast_cache()
-        return x is not None
+    def keep_up(self, step: int) -> None:
+        """Call this after each step. `step` may then have jumped."""
+        self._team.lacks_mean = True
+        self._team.keep_up(self.part, step)
 
-    def mean(self, model: nn.Module, x: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The sites' mean point, and the values for `saved_buffers`. `x` is ours, if it is finer than the weights."""
-        x = self._point() if x is None else x
-        if not x.isfinite().all():
-            raise RunError("this site's weights are not finite, so it took no part in the mean")
-        buffers, self._team.lacks_mean = saved_buffers(model), False
-        return mean_over_sites(self._team, x, buffers, buffers.flatten(torch.float64))
+    def mean(self) -> MeanModel:
+        self.begin()
+        return self._team.mean(self.number)
 
-    def _point(self) -> Tensor:
-        return self._weights.flatten(self._dtype)
+    def _adopt(self, tensors: Tensors, had_broken: bool) -> None:
+        load_untrained(self._model, tensors, self.part)
+        self._restart(tensors, had_broken)
+        torch.clear_autocast_cache()
+
+
+def team_to_share(graph: object, parameters: Iterable[Tensor], lag: int) -> SiteTeam | None:
+    """The team of a `Site` whose Gossips so far train other parameters than these, and have not begun."""
+    team = team_of(graph) if isinstance(graph, Site) else None
+    if not (team and team.takes_more_parts):
+        return None
+    if not {weights for part in team.parts for weights in part.weights().values()}.isdisjoint(parameters):
+        return None
+    if lag != team.conditions.delay:
+        raise InputError(
+            f"lag is {lag} here and {team.conditions.delay} in this Site's other Gossip. Give both the same"
+        )
+    team.set_up_another_part()
+    return team
+
+
+@torch.no_grad()
+def load_untrained(model: nn.Module, tensors: Tensors, part: Part) -> None:
+    """Give the model the buffers and the frozen tensors that are among `tensors`."""
+    frozen = {name: parameter for name, parameter in model.named_parameters() if name in part.frozen}
+    for name, tensor in (saved_buffers(model).tensors | frozen).items():
+        if name in tensors:
+            tensor.copy_(tensors[name])

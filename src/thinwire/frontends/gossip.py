@@ -15,17 +15,19 @@ from thinwire.compressors import Compressor, Context
 from thinwire.compressors.count import Count
 from thinwire.differences import differences
 from thinwire.errors import InputError, RunError
+from thinwire.exchange.gauged import GaugedTransport, require_sound
 from thinwire.exchange.network import Network
-from thinwire.frontends.at_site import AtSite
+from thinwire.exchange.soundness import Extremes, Gauge, Reading
+from thinwire.frontends.at_site import AtSite, load_untrained, team_to_share
 from thinwire.frontends.buckets import BUCKET
 from thinwire.frontends.loop_faults import refuse_ddp_beyond, refuse_sharding
 from thinwire.frontends.model_rounds import ModelRounds
-from thinwire.frontends.point_copies import CarriedWeights, Findings, PointCopies
+from thinwire.frontends.point_copies import Findings, PointCopies
 from thinwire.frontends.ranks import Crew, graph_over, meet, require_alike, require_one_step
 from thinwire.frontends.rehearsal import refuse_self_tuning, rehearse
 from thinwire.frontends.step_hooks import StepHooks, require_hookable
 from thinwire.frontends.unseen_steps import UnseenSteps
-from thinwire.frontends.wrappers import has_groups, innermost
+from thinwire.frontends.wrappers import has_groups, innermost, parameters_of
 from thinwire.graphs.conditions import Conditions, Steps
 from thinwire.graphs.timetable import Timetable
 from thinwire.methods.gossip.local_gossip import LocalGossip
@@ -35,14 +37,15 @@ from thinwire.settings import Settings
 from thinwire.sites.site import Site, lag_of
 from thinwire.sites.team import SiteTeam
 from thinwire.training.automatic import automatic_values, pinned
-from thinwire.training.replicas import average_buffers, start_alike
+from thinwire.training.replicas import average_untrained, equal_everywhere, start_alike
 from thinwire.training.settings import Seed, Timeout
 from thinwire.transport.collectives import Collectives
+from thinwire.transport.tensors import Tensors
 
 log = logging.getLogger("thinwire")
 
-FORMAT = 1
-"""Of the saved state. The widths of the buckets are part of it."""
+FORMAT = 2
+"""Of the saved state. The widths of the buckets are part of it. Since format 2 a `Site` saves its links too."""
 
 
 class _Options(Settings):
@@ -50,6 +53,7 @@ class _Options(Settings):
     offload: StrictBool
     seed: Seed
     timeout: Timeout
+    refuse_wild: StrictBool
 
 
 class Gossip:
@@ -67,6 +71,7 @@ class Gossip:
         offload: keep the links' state in host memory, though the model is on a GPU.
         seed: for the compressor's draws.
         timeout: the seconds after which a silent peer counts as lost.
+        refuse_wild: whether to refuse a round that moves over ten times as far as ours ever have.
     """
 
     def __init__(
@@ -85,13 +90,14 @@ class Gossip:
         offload: bool = False,
         seed: int = 0,
         timeout: float = 300.0,
+        refuse_wild: bool = True,
     ) -> None:
         keys: dict[str, Any] = {"local_steps": local_steps, "compressor": compressor, "tracking": tracking}
         keys |= {"consensus_step": consensus_step, "outer_momentum": outer_momentum}
         self._given = LocalGossip(**keys, lr=Schedule(value=1.0))  # the optimizer has its own
         if isinstance(graph, Site):
             lag = _lag_at(graph, lag, group)
-        self._options = _Options(lag=lag, offload=offload, seed=seed, timeout=timeout)
+        self._options = _Options(lag=lag, offload=offload, seed=seed, timeout=timeout, refuse_wild=refuse_wild)
         if not isinstance(model, nn.Module) or not has_groups(optimizer):
             raise InputError("Gossip takes the model, then its optimizer, such as torch.optim.AdamW")
         if lag >= local_steps:
@@ -99,8 +105,10 @@ class Gossip:
         self._model, self._optimizer = model, innermost(optimizer)
         self._described = self._given.model_dump(mode="json", include=set(keys)) | {"lag": lag, "seed": seed}
         # A debt is paid once a round, and not at every step.
-        conditions = Conditions(delay=lag, forget=max(1, Conditions().forget / local_steps))
-        self._everyone = meet(graph, timeout, self._described, conditions)
+        self._conditions = Conditions(delay=lag, forget=max(1, Conditions().forget / local_steps))
+        shared = team_to_share(graph, parameters_of(self._optimizer), lag)
+        self._everyone = shared or meet(graph, timeout, self._described, self._conditions, refuse_wild)
+        self._gauge = self._everyone.gauge if isinstance(self._everyone, SiteTeam) else Gauge(refuse_wild)
         self._crew = Crew(group, self._everyone, timeout)
         kernels.share_threads()
         has_rounds = self._crew.sites > 1 or outer_momentum > 0
@@ -120,19 +128,21 @@ class Gossip:
             self._method = self._prepared(self._given)
         self._described["shape of"] = {name: list(parameter.shape) for name, parameter in self._trained.items()}
         require_alike(self._everyone, self._described)
-        self._site: AtSite | None = None
-        if self._everyone.size > 1 or isinstance(self._everyone, SiteTeam):
-            with self._copies.carrying_the_start():
-                start_alike(model, self._everyone, sparing=self._others)
-                if isinstance(self._everyone, SiteTeam):
-                    weights = CarriedWeights(self._trained, self._copies)
-                    self._site = AtSite(self._everyone, weights, self._context().dtype)
         self._unseen = UnseenSteps(self._optimizer, list(self._trained.values()))
-        self._step, self._bytes_before = self._site.step if self._site else 0, 0
+        self._own_step = 0
+        self._bytes_before = 0
         self._has_stepped = self._is_corrected = False
         self._tensors: dict[str, list[Tensor]] = {}
         """The method's X, C and A, once training has begun. They are on the model's devices."""
         self._rounds: ModelRounds | None = None
+        self._site: AtSite | None = None
+        if self._everyone.size > 1:
+            with self._copies.carrying_the_start():
+                start_alike(model, self._everyone, sparing=self._others)
+                if isinstance(self._everyone, SiteTeam):
+                    self._site = self._at_site(self._everyone)
+                    self._everyone.join()
+        self._unseen.note_weights()
         if has_rounds:
             StepHooks(self._optimizer, self._before_step, self._correct, self._after_step)
 
@@ -141,41 +151,61 @@ class Gossip:
         """The payload of this rank's rounds."""
         return self._rounds.bytes_sent if self._rounds else self._bytes_before
 
+    @property
+    def _step(self) -> int:
+        """The steps that are done. At a `Site` it may jump."""
+        return self._site.step if self._site else self._own_step
+
     @torch.no_grad()
-    def finish(self) -> None:
-        """Every model becomes the mean model. Every rank must call this, and training may go on after it."""
+    def finish(self) -> list[str]:
+        """Make every model the mean model, and return the names of the sites in it. Without a `Site`, their numbers.
+
+        Every rank must call this, at the same step. Training may go on after it.
+        """
+        sites = [str(site) for site in range(self._crew.sites)]
         if self._crew.sites == 1:
-            return
+            return sites
         with _naming_uneven_steps(), self._everyone.barrier():
             self._unseen.refuse_if_counted()
             if not self._step:
                 refuse_sharding(self._model, self._optimizer)
                 self._unseen.refuse_if_trained()
                 log.warning("the optimizer of this Gossip took no step, so the sites exchanged no round")
-        with self._copies.carrying():
-            self._take_mean()
+        if self._site:
+            sites = self._take_mean_of_sites(self._site)
+        else:
+            with _naming_uneven_steps(), self._copies.carrying():
+                self._take_mean_of_ranks()
         self._copies.settle()
         self._unseen.note_weights()
+        return sites
 
-    def _take_mean(self) -> None:
+    def _take_mean_of_sites(self, site: AtSite) -> list[str]:
+        site.begin()
         if not self._tensors:
             self._start()
-        if self._site and self._rounds:
-            self._pull_last_round(self._rounds)
-            mean, buffers = self._site.mean(self._model)
-            self._rounds.move_to_mean(mean)
-            saved_buffers(self._model).load(buffers)
-            return
-        with _naming_uneven_steps():
-            are_finite = self._everyone.gather(all(bool(x.isfinite().all()) for x in self._trained.values()))
-        if not all(are_finite):
-            raise RunError(f"rank {are_finite.index(False)}'s weights are not finite, so no model was averaged")
+        mean = site.mean()
+        if self._rounds:  # else this site had no share, and has taken the mean as a neighbour's point
+            with self._copies.carrying():
+                self._pull_last_round()
+                self._rounds.move_to([mean.tensors[name] for name in self._trained])
+        load_untrained(self._model, mean.tensors, site.part)
+        return mean.sites
+
+    def _take_mean_of_ranks(self) -> None:
+        if not self._tensors:
+            self._start()
+        self._gauge.note_point(self._trained.values())
+        readings = self._everyone.gather(list(self._gauge.reading))
+        require_sound({rank: Reading(*reading) for rank, reading in enumerate(readings)}, "rank {}".format)
+        frozen: list[str] = []
         if self._rounds and (team := self._crew.team):
-            with _naming_uneven_steps():
-                self._pull_last_round(self._rounds)
-                self._rounds.move_to_mean()
-                average_buffers(self._model, team)
-        for tensor in (*self._own_model().values(), *self._tensors.get("c", ())):
+            self._pull_last_round()
+            equal = equal_everywhere(self._trained, team)
+            self._rounds.move_to_mean(keeping=[name in equal for name in self._trained])
+            frozen = average_untrained(self._model, team, self._gauge.refuses_wild, sparing=self._others)
+        changed = [self._model.get_parameter(name) for name in self._everyone.gather(frozen)[0]]
+        for tensor in (*self._own_model().values(), *changed, *self._tensors.get("c", ())):
             self._crew.share(tensor)
 
     @torch.no_grad()
@@ -190,6 +220,7 @@ class Gossip:
             "model": {name: tensor.detach() for name, tensor in self._own_model().items()},
             "tracker": {name: tensors for name, tensors in self._tensors.items() if name != "x" and self._step},
             "rounds": self._rounds and self._rounds.state_dict(),
+            "history": self._everyone.history() if isinstance(self._everyone, SiteTeam) else None,
         }
 
     @torch.no_grad()
@@ -205,10 +236,13 @@ class Gossip:
         self._copies.take_back_the_start()
         self._unseen.note_weights()
         self._method = self._prepared(pinned(self._given, saved["automatic"]))
-        self._step, self._tensors, self._rounds = saved["step"], {}, None
+        self._own_step = saved["step"]
+        self._tensors = {}
+        self._rounds = None
         self._bytes_before = 0
+        self._gauge.restart(Extremes())
         if self._site:
-            self._site.go_back_to(self._step)
+            self._site.go_back_to(saved["step"], saved.get("history"))
         if self._step and (saved["rounds"] or not self._site):
             self._start()
         for name, tensors in saved["tracker"].items():
@@ -226,6 +260,8 @@ class Gossip:
                 refuse_sharding(self._model, self._optimizer)
                 refuse_ddp_beyond(self._crew.ranks, self._optimizer)
             self._has_stepped = True
+        if self._site:
+            self._site.begin()
         if self._tensors:
             return
         ranks = Collectives() if self._site else self._everyone
@@ -247,10 +283,10 @@ class Gossip:
             self._method.correct(torch.zeros_like(c) if x.grad is None else x.grad, c, a)
 
     def _after_step(self) -> None:
-        self._step += 1
+        t = self._own_step = self._step + 1
         self._unseen.after_step()
         self._copies.after_step()
-        t, every, lag = self._step, self._method.local_steps, self._options.lag
+        every, lag = self._method.local_steps, self._options.lag
         sends, is_due = t % every == 0, t > lag and (t - lag) % every == 0
         if sends:
             self._refuse_new_parameters()
@@ -259,9 +295,7 @@ class Gossip:
             with self._copies.carrying_a_round():
                 self._exchange(t, sends, is_due)
         if self._site:
-            if self._site.keep_up(t):
-                self._bytes_before, self._tensors, self._rounds = self.bytes_sent, {}, None
-            self._step = self._site.step
+            self._site.keep_up(t)
 
     def _exchange(self, t: int, sends: bool, is_due: bool) -> None:
         """Send this step's round, apply the one that is due, and hand the result to the site's other ranks."""
@@ -273,14 +307,39 @@ class Gossip:
         for tensor in (*self._tensors["x"], *self._tensors.get("c", ())):
             self._crew.share(tensor)
 
-    def _pull_last_round(self, rounds: ModelRounds) -> None:
-        """After the mean, it would push the equal models apart."""
-        rounds.pull(self._step + self._options.lag)
+    def _pull_last_round(self) -> None:
+        """Apply a round that is still under way. After the mean, it would push the equal models apart."""
+        if self._rounds:
+            self._rounds.pull(self._step + self._options.lag)
+
+    def _at_site(self, team: SiteTeam) -> AtSite:
+        team.takes_more_parts = True
+        return AtSite(
+            team,
+            self._model,
+            weights=lambda: self._trained,
+            network=lambda: self._rounds.network if self._rounds else None,
+            restart=self._restart_at,
+            round_steps=self._method.local_steps,
+        )
+
+    @torch.no_grad()
+    def _restart_at(self, tensors: Tensors, had_broken: bool) -> None:
+        """Take a neighbour's weights. The method starts afresh there at the next step."""
+        with self._copies.carrying():
+            for name, weights in self._trained.items():
+                weights.copy_(tensors[name])
+                if weights.grad is not None:  # it belongs to the old weights, and may yet be used
+                    weights.grad.zero_()
+        if had_broken:
+            self._copies.reset_optimizer()
+        self._unseen.note_weights()
+        self._bytes_before = self.bytes_sent
+        self._tensors = {}
+        self._rounds = None
 
     def _start(self) -> None:
         """Not before the first step, as frameworks move a model to its device late."""
-        if self._site:
-            self._site.begin()
         weights, dtype = list(self._trained.values()), self._context().dtype
         self._tensors = {"x": weights}
         for name in "ca" if self._method.tracking else ():
@@ -289,7 +348,8 @@ class Gossip:
             device = torch.device("cpu") if self._options.offload else weights[0].device
             network = self._network(team, device)
             network.wire.bytes_sent = self._bytes_before
-            self._rounds = ModelRounds(self._method, network, self._tensors)
+            part = self._site.number if self._site else 0
+            self._rounds = ModelRounds(self._method, network, self._tensors, self._gauge, part)
 
     def _prepared(self, method: LocalGossip) -> LocalGossip:
         unused: Any = None
@@ -304,9 +364,13 @@ class Gossip:
     def _network(self, team: Collectives, device: torch.device) -> Network:
         """With copies on each link, which take less memory than a running sum where neighbours are few."""
         if isinstance(team, SiteTeam):
-            return team.network(self._context(), device, self._options.seed)
+            part = self._site.number if self._site else 0
+            return team.network(self._context(), device, self._options.seed, self._conditions, part)
         timetable = Timetable(Conditions(delay=self._options.lag), self._graph, self._options.seed)
-        return Network(self._graph.agents, self._graph, self._context(), device, self._options.seed, team, timetable)
+        network = Network(self._graph.agents, self._graph, self._context(), device, self._options.seed, team, timetable)
+        if team.size > 1:
+            network.wire.transport = GaugedTransport(team.transport, self._gauge, "site {}".format)
+        return network
 
     def _context(self) -> Context:
         weights = self._trained.values()

@@ -11,8 +11,11 @@ from torch import Tensor, nn
 from thinwire import kernels
 from thinwire.compressors import Compressor, Context
 from thinwire.errors import InputError, RunError
+from thinwire.exchange.changing import BY_AGENT
+from thinwire.exchange.gauged import GaugedTransport
 from thinwire.exchange.network import Network
-from thinwire.frontends.at_site import AtSite
+from thinwire.exchange.soundness import Extremes, Gauge
+from thinwire.frontends.at_site import AtSite, load_untrained
 from thinwire.frontends.groups import Groups, group_defaults
 from thinwire.frontends.loop_faults import INSTEAD, SCALED, refuse_ddp, refuse_sharding, watched
 from thinwire.frontends.ranks import graph_over, meet, require_alike, require_one_step
@@ -20,25 +23,27 @@ from thinwire.frontends.step_hooks import refuse_scalers
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
-from thinwire.methods.roles import name_for, value_for
+from thinwire.methods.roles import name_for, round_steps, value_for
 from thinwire.objectives.closure import Closure, ClosureObjective
 from thinwire.objectives.copying import copy_module, ready_for_use
-from thinwire.objectives.flat import Layout, require_usable, saved_buffers, trained_parameters
-from thinwire.sites.network import DEBT
+from thinwire.objectives.flat import Layout, require_usable, trained_parameters
+from thinwire.sites.model import POINT
 from thinwire.sites.site import Site, lag_of
 from thinwire.sites.team import SiteTeam
 from thinwire.training import state
 from thinwire.training.at_site.methods import prepare_at_site
 from thinwire.training.automatic import automatic_values, pinned
 from thinwire.training.migrations import as_first_released
-from thinwire.training.replicas import average_buffers, start_alike
+from thinwire.training.replicas import average_untrained, equal_everywhere, start_alike
 from thinwire.training.run import remedy
 from thinwire.training.stepper import CHECK_EVERY, Stepper
 from thinwire.training.summary import describe_method
+from thinwire.transport.tensors import Tensors
 
 log = logging.getLogger("thinwire")
 
-FORMAT = 2
+FORMAT = 3
+"""Of the saved state. Since format 3 a site saves its links, and not only their debts."""
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -52,6 +57,7 @@ class Optimizer(torch.optim.Optimizer):
         seed: for the compressors' draws.
         smoothness: this agent's smoothness (a number, a diagonal or a matrix), for a step size that theory sets.
         timeout: the seconds after which a silent peer counts as lost.
+        refuse_wild: whether to refuse a neighbour whose point moves over ten times as far as ours ever has.
     """
 
     def __init__(
@@ -64,13 +70,17 @@ class Optimizer(torch.optim.Optimizer):
         seed: int = 0,
         smoothness: Any = None,
         timeout: float = 300.0,
+        refuse_wild: bool = True,
     ) -> None:
         _require_suited(model, method)
         super().__init__(model.parameters() if params is None else params, group_defaults(method))
         refuse_scalers(self, SCALED)
         self._described: dict[str, Any] = {"method": describe_method(method), "seed": seed}
         conditions = Conditions(delay=lag_of(graph) if isinstance(graph, Site) else 0)
-        self._model, self._seed, self._team = model, seed, meet(graph, timeout, self._described, conditions)
+        self._model = model
+        self._seed = seed
+        self._team = meet(graph, timeout, self._described, conditions, refuse_wild)
+        self._gauge = self._team.gauge if isinstance(self._team, SiteTeam) else Gauge(refuse_wild)
         kernels.share_threads()
         with self._team.barrier():
             refuse_sharding(model, self)
@@ -91,7 +101,17 @@ class Optimizer(torch.optim.Optimizer):
         self._given, self._method = method, self._prepared(method)
         self._stepper: Stepper | None = None
         self._is_watching, self._is_midway, self._bytes_before = True, False, 0
-        self._site = AtSite(self._team, self._layout, objective.dtype) if isinstance(self._team, SiteTeam) else None
+        self._site: AtSite | None = None
+        if isinstance(self._team, SiteTeam):
+            self._site = AtSite(
+                self._team,
+                model,
+                weights=lambda: {POINT: self._point()},
+                network=lambda: self._stepper.network if self._stepper else None,
+                restart=self._restart_at,
+                round_steps=round_steps(method),
+            )
+            self._team.join()
 
     @property
     def bytes_sent(self) -> int:
@@ -106,16 +126,23 @@ class Optimizer(torch.optim.Optimizer):
         refuse_sharding(self._model, self)
         if not self._site and (changed := start_alike(self._model, self._team, only_if_weights_differ=True)):
             log.warning("the ranks' weights have come to differ, as in %r, so all start from rank 0's", changed[0])
+        if self._site:
+            self._site.begin()
+            self._site.require_equal_weights()
         self._start(closure)
 
     @torch.no_grad()
     def step(self, closure: Closure | None = None) -> Any:
         """One step. The closure may run more than once, and the loss of its last run is returned."""
         self._require_steppable(closure)
+        if self._site:
+            self._site.begin()
         if not self._stepper:
             self.start(closure)
         stepper = self._stepper
         assert stepper
+        if self._site:
+            stepper.step = self._site.step
         self._take_edits(stepper.x)
         stepper.method, self._is_midway = self._begin(closure), stepper.network.agents > 1
         stepper.advance()
@@ -124,27 +151,29 @@ class Optimizer(torch.optim.Optimizer):
         self._is_watching = self._is_midway = False
         if stepper.step % CHECK_EVERY == 0:
             self._check(stepper)
-        self._keep_up(stepper)
+        if self._site:
+            self._site.keep_up(stepper.step)
+            stepper.step = self._site.step
         return self._objective.returned
 
     @torch.no_grad()
     def mean_model(self) -> nn.Module:
         """A copy of the model at the agents' mean point, in eval mode. Every rank must call this."""
-        if self._stepper:
-            self._take_edits(self._stepper.x)
-            self._check(self._stepper)
-        team, module = self._team, copy_module(self._model)
-        x = self._stepper.x.view(-1) if self._stepper else self._layout.flatten(self._objective.dtype)
-        if self._site and not self._site.step:
-            mean = x
-        elif self._site:
-            mean, buffers = self._site.mean(module, x)
-            saved_buffers(module).load(buffers)
-        else:
-            mean = team.reduce(x / team.size)
-            average_buffers(module, team)
+        if stepper := self._stepper:
+            self._take_edits(stepper.x)
+        # At a site the mean comes first, as only that can name sites that are at different steps.
+        mean = self._site.mean().tensors if self._site and self._site.step else None
+        if stepper:
+            self._check(stepper)
+        module = copy_module(self._model)
         copies = dict(module.named_parameters())
-        Layout({name: copies[name] for name in self._layout.tensors}).load(mean)
+        weights = Layout({name: copies[name] for name in self._layout.tensors})
+        weights.load(self._point())
+        if not self._site:
+            self._average_over_ranks(module, weights)
+        elif mean:
+            weights.load(mean[POINT])
+            load_untrained(module, mean, self._site.part)
         return ready_for_use(module)
 
     @torch.no_grad()
@@ -161,7 +190,8 @@ class Optimizer(torch.optim.Optimizer):
             "settings": json.dumps(self._described),
             "automatic": automatic_values(self._given, self._method),
             "state": state.under("state.", saved) or None,
-            "debts": {name: rows for name, rows in saved.items() if name.endswith(DEBT)},
+            "links": {name: value for name, value in saved.items() if name.startswith(BY_AGENT)},
+            "history": self._team.history() if isinstance(self._team, SiteTeam) else None,
         }
         return super().state_dict() | {"thinwire": copy.deepcopy(ours)}
 
@@ -177,13 +207,15 @@ class Optimizer(torch.optim.Optimizer):
             group.update(self.defaults | group)
         self._is_midway, self._method = False, self._prepared(self._continued(ours))
         self._stepper, self._bytes_before = None, ours["bytes_sent"]
+        self._gauge.restart(Extremes())
         if self._site:
-            self._site.go_back_to(ours["step"])
+            self._site.go_back_to(ours["step"], ours.get("history"))
         if ours["state"]:
             counts = {"step": ours["step"], "bytes": ours["bytes_sent"], "bytes_down": 0, "rounds": 0}
             rows = {f"state.{name}": value for name, value in ours["state"].items()}
+            links = ours["links"] if ours["format"] >= 3 else ours.get("debts", {})
             stepper = self._start(None)
-            stepper.load_state_dict(counts | rows | ours.get("debts", {}))
+            stepper.load_state_dict(counts | rows | links)
             self._layout.load(stepper.x.view(-1))
             torch.clear_autocast_cache()
 
@@ -217,20 +249,42 @@ class Optimizer(torch.optim.Optimizer):
 
         try:
             if isinstance(self._team, SiteTeam):
-                return prepare_at_site(method, prepare, self._team, self._context, self._objective.device, self._seed)
+                place = self._context, self._objective.device, self._seed
+                return prepare_at_site(method, prepare, self._team, *place, self._try_step)
             return prepare(method, self._network())
         except InputError as error:
             raise InputError(f"{method.name}: {error}") from None
 
+    @torch.no_grad()
+    def _try_step(self, method: Method, network: Network) -> None:
+        """A method shows what it asks of the network only by taking a step. This one has no closure, so no gradient."""
+        self._objective.begin(None)
+        Stepper(method, self._objective, network, self._layout.flatten(self._objective.dtype)[None]).advance()
+
     def _network(self) -> Network:
         team, place = self._team, (self._context, self._objective.device, self._seed)
-        return team.network(*place) if isinstance(team, SiteTeam) else Network(team.size, self._graph, *place, team)
+        if isinstance(team, SiteTeam):
+            return team.network(*place)
+        network = Network(team.size, self._graph, *place, team)
+        if team.size > 1:
+            network.wire.transport = GaugedTransport(team.transport, self._gauge, "rank {}".format)
+        return network
 
-    def _keep_up(self, stepper: Stepper) -> None:
-        if self._site and self._site.keep_up(stepper.step):
-            self._stepper, self._bytes_before = None, self.bytes_sent
-        elif self._site:
-            stepper.step = self._site.step
+    def _point(self) -> Tensor:
+        """Our point, which may have finer digits than the weights."""
+        return self._stepper.x.view(-1) if self._stepper else self._layout.flatten(self._objective.dtype)
+
+    def _restart_at(self, tensors: Tensors, had_broken: bool) -> None:
+        self._layout.load(tensors[POINT])
+        self._bytes_before = self.bytes_sent
+        self._stepper = None
+
+    def _average_over_ranks(self, module: nn.Module, weights: Layout) -> None:
+        equal = {name: weights.tensors[name].clone() for name in equal_everywhere(weights.tensors, self._team)}
+        weights.load(self._team.reduce(self._point() / self._team.size))
+        for name, values in equal.items():
+            weights.tensors[name].copy_(values)
+        average_untrained(module, self._team, self._gauge.refuses_wild)
 
     def _require_steppable(self, closure: Closure | None) -> None:
         if self._is_watching:  # by now a framework has put on its wrappers
@@ -247,9 +301,8 @@ class Optimizer(torch.optim.Optimizer):
                 )
 
     def _start(self, closure: Closure | None) -> Stepper:
-        if self._site:
-            self._site.begin()
         x, network = self._layout.flatten(self._objective.dtype)[None], self._network()
+        network.gauge = self._gauge if self._team.size > 1 else None
         network.wire.bytes_sent = self._bytes_before
         self._stepper = Stepper(self._begin(closure), self._objective, network, x)
         self._stepper.step = self._site.step if self._site else 0
@@ -273,6 +326,8 @@ class Optimizer(torch.optim.Optimizer):
             ours.copy_(torch.where(parameter == ours.to(parameter.dtype), ours, parameter) if is_finer else parameter)
 
     def _check(self, stepper: Stepper) -> None:
+        if isinstance(self._team, SiteTeam) and not self._team.is_in_lockstep:
+            return  # a site whose model has broken takes a neighbour's
         if fault := stepper.check()[0]:
             raise RunError(f"{fault}. {remedy(self._method)}")
         if (x := stepper.x).dim() == 1 and self._team.size > 1:

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from thinwire.frontends.kept_tensors import Pair, kept_tensors, sample
 from thinwire.frontends.wrappers import innermost, layers_of, parameters_of, wrappers_now_stepping
-from thinwire.objectives.flat import Layout
 
 CLOSE = 0.25
 """A copy's distance from the weights is at some time below this share of their length."""
@@ -198,18 +197,6 @@ class PointCopies:
                     moved.add(name)
                 self._last_seen[name] = (address, values)
         return moved
-
-
-class CarriedWeights(Layout):
-    """The trained weights, for code that replaces them by `load` and knows nothing of the optimizer."""
-
-    def __init__(self, weights: dict[str, Tensor], copies: PointCopies) -> None:
-        super().__init__(weights)
-        self._copies = copies
-
-    def load(self, flat: Tensor) -> None:
-        with self._copies.carrying():
-            super().load(flat)
 
 
 def _samples(tensors: list[Tensor]) -> Tensor:

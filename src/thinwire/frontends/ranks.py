@@ -15,14 +15,16 @@ from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect, is_grouped
 
 
-def meet(graph: Any, timeout: float, settings: dict[str, Any], conditions: Conditions) -> Collectives:
+def meet(
+    graph: Any, timeout: float, settings: dict[str, Any], conditions: Conditions, refuse_wild: bool
+) -> Collectives:
     """All of the job's ranks, or a `Site`'s fellows, who must have these `settings` and `conditions`.
 
     A graph of one agent asks for no rank, unless the script has a group of its own.
     """
     if not isinstance(graph, sites.Site):
         return Collectives(None if getattr(graph, "agents", None) == 1 and not is_grouped() else connect(timeout))
-    team = sites.connect(graph, settings | {"lag": conditions.delay}, timeout, conditions)
+    team = sites.connect(graph, settings | {"lag": conditions.delay}, timeout, conditions, refuse_wild=refuse_wild)
     sites.require_one_roster(graph)
     return team
 

@@ -59,3 +59,9 @@ def step_setting(method: HasRoles) -> str:
     """The one that scales the method's steps: its step size, or the scale where theory sets that."""
     roles: tuple[Role, ...] = ("step_size", "step_scale")
     return next((name_for(method, role) for role in roles if value_for(method, role)), "")
+
+
+def round_steps(method: HasRoles) -> int:
+    """The steps from one of a method's rounds to the next."""
+    local_steps = value_for(method, "local_steps")
+    return max(1, local_steps) if isinstance(local_steps, int) else 1

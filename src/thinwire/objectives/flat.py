@@ -85,6 +85,10 @@ def trained_parameters(module: nn.Module) -> Layout:
     return Layout(parameters)
 
 
+def frozen_parameters(module: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in module.named_parameters() if not parameter.requires_grad}
+
+
 def is_plain(buffer: Tensor) -> bool:
     """Whether a buffer could be state. One that is sparse, complex, expanded or made for inference is a constant."""
     if buffer.layout != torch.strided or buffer.is_complex() or buffer.is_inference():

@@ -175,7 +175,8 @@ class Results:
             by_step.setdefault(event["step"], []).append(event["what"])
         for change in self.link_events:
             if change.step and change.event != "failed" and FINISHED not in change.cause:
-                by_step.setdefault(change.step, []).append(f"link to {change.neighbour} {change.event}")
+                subject = f"link to {change.neighbour}" if change.event in ("opened", "closed") else change.neighbour
+                by_step.setdefault(change.step, []).append(f"{subject} {change.event}")
         return [Event(step, ", ".join(by_step[step])) for step in sorted(by_step)]
 
     @property

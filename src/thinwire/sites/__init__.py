@@ -5,16 +5,21 @@
 | `site` | the public `Site` |
 | `roster`, `keys` | the sites file, and the certificates that it names |
 | `frames`, `messages` | what travels: frames in chunks, and what each kind holds |
-| `life` | one neighbour's connections, from dialling to closing. It does no I/O |
-| `engine` | runs those lives over gRPC, on a thread of its own |
-| `peers` | the training thread's view of that: who is connected, and their frames |
-| `facts` | what the sites agree on at the start, relayed along the links |
-| `member` | opening links for training, and coming back |
-| `rounds`, `network` | a method's streams on those links |
-| `averaging` | the mean over the connected sites |
+| `life` | a state machine for one neighbour's connections, from dialling to closing |
+| `engine`, `connections`, `dial_faults` | run those over gRPC, on a thread of their own |
+| `peers` | the training thread's view of that, and the one place where it waits |
+| `facts`, `starting_weights` | what the sites agree on at the start, relayed along the links |
+| `membership` | a state machine for links, catching up, breaking and the mean. **Start here** |
+| `neighbour`, `actions` | what it knows of each neighbour, and what it can ask for |
+| `averaging`, `shares` | its phase of the mean: who waits, and how the models add up |
+| `model` | a site's model as named tensors |
+| `member` | runs the membership over `peers` |
+| `rounds`, `network` | a method's streams on the links |
 | `lockstep` | a `Transport` for methods that need every site |
-| `team` | all this for one run, behind `Collectives` |
+| `team` | all this for one run, as a front end sees it |
 | `probe` | trying the links without training |
 
-Only `engine` touches a socket or a clock, so the tests run the rest under seeded schedules.
+A *connection* to a neighbour carries frames. A *link* on it carries a method's rounds, and may close and open again
+while the connection stays. Time and frames come only from `engine`, so the tests can run the rest under seeded
+schedules.
 """

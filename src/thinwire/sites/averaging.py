@@ -1,150 +1,159 @@
-"""The mean over the sites that are connected, along a tree.
+"""The mean over the connected sites, along a tree. This is the inside of `Membership`'s phase AVERAGING.
 
-Each site that has come to the mean tells all others who its neighbours are. Once those lists close up, all have the
-same *view*, and so the same tree. Sums go up it, and the root's result goes to everyone. A link that opens or closes
-makes a new view, and the sums begin again.
+Each site that has come to the mean tells all others, in a `Waiting` note, who its neighbours are and what its share is
+like. Once those lists close up, all have the same `View`. Sums go up its tree, and the root's result goes to everyone.
+A neighbour that comes or goes makes a new view, and the sums begin again.
+
+Training may go on after a mean, so means are numbered. A site that was away learns the count from its neighbours.
 """
 
-import zlib
-from collections.abc import Callable
+from collections.abc import Collection
+from typing import NamedTuple
 
-import networkx as nx
-import torch
+from thinwire.sites.actions import Action, Send
+from thinwire.sites.frames import Kind
+from thinwire.sites.messages import Claim, Mean, Point, Sum, Waiting, with_tensors
+from thinwire.sites.model import Model
+from thinwire.sites.neighbour import Neighbour
+from thinwire.sites.shares import View, merge
+from thinwire.transport.tensors import Tensors
 
-from thinwire.sites.frames import BadFrameError, Kind
-from thinwire.sites.member import Link, Member
-from thinwire.sites.messages import TAG, Paused, split, tensors_like
-from thinwire.sites.peers import Peer
-from thinwire.transport.tensors import Tensors, pack
 
-LARGEST, COUNT = "largest", "count"
-"""The tensor with the first name becomes its maximum, not its mean. The second is added: the number of sites."""
+class Result(NamedTuple):
+    mean: Mean
+    tensors: Tensors
 
 
 class Averaging:
-    def __init__(self, member: Member) -> None:
-        self._member, self._peers, self._version = member, member.peers, 0
-        self._lists: dict[tuple[int, str], Paused] = {}
-        self._sums: dict[Peer, tuple[int, bytes]] = {}
-        self._means: dict[Peer, tuple[int, bytes]] = {}
-        self._peers.handlers |= {Kind.PAUSED: self._hear_paused, Kind.SUM: self._hear_sum, Kind.MEAN: self._hear_mean}
+    """One site's part in the means of a run. `fellows` are always the neighbours that it averages with."""
 
-    @property
-    def has_missed_mean(self) -> bool:
-        """Whether the others took a mean before our link to them was open."""
-        return any(number >= self._member.means for number, _ in self._means.values())
+    def __init__(self, site: str, process: str, model: Model, actions: list[Action]) -> None:
+        self._site = site
+        self._process = process
+        self._model = model
+        self._actions = actions
+        self.number = 0
+        """Of the mean that is under way, or comes next."""
+        self.last_step: int | None = None
+        """The step of the last one that is over."""
+        self.result: Result | None = None
+        """The last one's, until we train on or come to another."""
+        self.claim: Claim | None = None
+        """Our share in the one that is under way. Without one, we only pass the others' on."""
+        self._closed_until = -1
+        """Our user's loop may yet call for a mean up to this step, but the others have taken that one already."""
+        self._notes: dict[tuple[int, str], Waiting] = {}
+        """The newest of each process, by the mean's number."""
+        self._summed_for: int | None = None
 
-    def pass_over_missed(self) -> None:
-        self._member.means = max([self._member.means, *(number + 1 for number, _ in self._means.values())])
-        self._means.clear()
+    def begin(self, claim: Claim | None) -> None:
+        self.claim = claim
+        self.result = None
+        self._summed_for = None
 
-    def mean(self, ours: Tensors, is_stopped: Callable[[], bool] = bool) -> Tensors | None:
-        """Waits for every site that is linked, for as long as it trains. All get the same bits, unless stopped."""
-        member, began = self._member, self._peers.now()
-        ours = {name: tensor.cpu() for name, tensor in ours.items()} | {COUNT: torch.ones(1, dtype=torch.float64)}
-        relayed, summed_for = dict[Link, set[tuple[int, str, int]]](), None
-        while not is_stopped():
-            member.tend(may_join=False)
-            if result := self._heard_mean(ours):
-                return result
-            links = list(member.links.values())
-            member.means = max([member.means, *(max(link.paused_for, link.theirs.means) for link in links)])
-            self._relay(links, relayed)
-            if (view := self._view()) and view[0] != summed_for:
-                number, parents = view
-                children = [link for link in links if parents.get(link.theirs.member) == member.name]
-                if total := self._total(ours, children, number):
-                    if member.name not in parents:
-                        scale = {name: 1 if name in (LARGEST, COUNT) else total[COUNT].item() for name in total}
-                        return self._finish({name: _divided(total[name], by) for name, by in scale.items()}, None)
-                    parent = next(link for link in links if link.theirs.member == parents[member.name])
-                    self._peers.send(parent.peer, Kind.SUM, TAG.pack(summed_for := number) + pack(total))
-            for link in links:
-                if not member.is_paused(link):
-                    member.drop_if_late(link.peer, began, "its part of the mean")
-            self._peers.listen()
+    def hear(self, note: Waiting) -> None:
+        known = self._notes.get((note.mean, note.process))
+        if note.mean >= self.number and (not known or known.version < note.version):
+            self._notes[note.mean, note.process] = note
+
+    def view(self, fellows: Collection[Neighbour]) -> View | None:
+        """Tell the fellows who waits. Returns the view if all do, and both ends agree on every connection."""
+        if self.claim and self.claim.point.step <= self._closed_until:
+            self.claim = None
+        self._renew_own_note(sorted(each.status.process for each in fellows))
+        notes = self._reached_from([self._process])
+        for neighbour in fellows:
+            for note in notes:
+                if note.key not in neighbour.knows:
+                    neighbour.knows.add(note.key)
+                    self._actions.append(Send(neighbour.name, Kind.WAITING, note.encode()))
+        lists = {note.process: note.neighbours for note in notes}
+        is_closed = all(one in lists.get(other, ()) for one, others in lists.items() for other in others)
+        return View(notes) if is_closed else None
+
+    def add_up(self, view: View, fellows: Collection[Neighbour]) -> Result | None:
+        """Once our children's sums have come, pass ours on to our parent. At the root, return the result."""
+        by_process = {each.status.process: each for each in fellows}
+        children = [by_process[child] for child in sorted(by_process) if view.parents.get(child) == self._process]
+        branches = [child.branch[1] for child in children if child.branch and child.branch[0] == view.number]
+        if view.number == self._summed_for or len(branches) < len(children):
+            return None
+        total = view.share_of(self._site, self._model)
+        for branch in branches:
+            total = merge(total, branch)
+        parent = view.parents.get(self._process)
+        if parent is None:
+            return Result(Mean(number=self.number, sites=sorted(view.claims), point=view.mean_point()), total.tensors)
+        self._summed_for = view.number
+        payload = with_tensors(Sum(view=view.number, counts=total.counts), total.tensors)
+        self._actions.append(Send(by_process[parent].name, Kind.SUM, payload))
         return None
 
-    def _relay(self, links: list[Link], relayed: dict[Link, set[tuple[int, str, int]]]) -> None:
-        member, neighbours = self._member, sorted(link.theirs.member for link in links)
-        own = self._lists.get((member.means, member.name))
-        if not own or own.neighbours != neighbours:
-            self._version += 1
-            own = Paused(mean=member.means, member=member.name, version=self._version, neighbours=neighbours)
-            self._lists[own.mean, own.member] = own
-        for link in links:
-            known = relayed.setdefault(link, set())
-            for each in self._lists.values():
-                if each.mean == member.means and (key := (each.mean, each.member, each.version)) not in known:
-                    known.add(key)
-                    self._peers.send(link.peer, Kind.PAUSED, each.encode())
+    def end(self, result: Result, fellows: Collection[Neighbour]) -> None:
+        self.go_on_to(result.mean.number + 1, fellows)
+        self.last_step = result.mean.point.step
+        self.result = result
+        self._closed_until = -1
 
-    def _view(self) -> tuple[int, dict[str, str]] | None:
-        """Its number, and each site's parent. None while a site is not ready, or two disagree on their link."""
-        member = self._member
-        lists = {name: each for (mean, name), each in self._lists.items() if mean == member.means}
-        named = nx.from_dict_of_lists({name: each.neighbours for name, each in lists.items()}, nx.DiGraph)
-        sites = sorted({member.name, *nx.descendants(named, member.name)})
-        if not all(named.has_edge(other, site) for site in sites for other in named[site]):
-            return None
-        number = zlib.crc32(b"".join(lists[site].encode() for site in sites))
-        return number, dict(nx.bfs_predecessors(named, sites[0], sort_neighbors=sorted))
+    def hand_on_result(self, fellows: Collection[Neighbour]) -> None:
+        """Every connection carries it, and not only the tree's, as a site may be lost before it has passed it on."""
+        if not self.result:
+            return
+        number = self.result.mean.number
+        for neighbour in fellows:
+            if neighbour.status.is_averaging and neighbour.status.means == number and neighbour.has_mean < number:
+                neighbour.has_mean = number
+                self._actions.append(Send(neighbour.name, Kind.MEAN, with_tensors(*self.result)))
 
-    def _total(self, ours: Tensors, children: list[Link], view: int) -> Tensors | None:
-        if any(self._sums.get(link.peer, (None,))[0] != view for link in children):
-            return None
-        total = dict(ours)
-        for link in children:
-            if not (theirs := self._checked(link.peer, ours, self._sums[link.peer][1])):
-                return None
-            total = {
-                name: (torch.maximum if name == LARGEST else torch.add)(t, theirs[name]) for name, t in total.items()
-            }
-        return total
+    def learn_of_missed_means(self, fellows: Collection[Neighbour]) -> None:
+        for neighbour in fellows:
+            status = neighbour.status
+            next_for_us = status.means - 1 if status.holds_mean else status.means
+            if next_for_us > self.number:
+                self.go_on_to(next_for_us, fellows)
+                self.last_step = status.mean_step
+                self.close_past_means()
 
-    def _heard_mean(self, ours: Tensors) -> Tensors | None:
-        while self._means:
-            peer, (number, data) = self._means.popitem()
-            if number >= self._member.means and (result := self._checked(peer, ours, data)):
-                self._member.means = number
-                return self._finish(result, peer)
-        return None
+    def close_past_means(self) -> None:
+        """Our step has come from elsewhere, so our user's loop may come to a mean that is over."""
+        if self.last_step is not None:
+            self._closed_until = self.last_step
 
-    def _finish(self, result: Tensors, source: Peer | None) -> Tensors:
-        """Every link carries the result, and not only the tree's, as a site may be lost before it passes it on."""
-        member, payload = self._member, TAG.pack(self._member.means) + pack(result)
-        for peer in member.links.keys() - {source}:
-            self._peers.send(peer, Kind.MEAN, payload)
-        member.means += 1
-        self._lists = {key: each for key, each in self._lists.items() if each.mean >= member.means}
-        self._sums.clear()
-        return result
+    def forget_last(self) -> None:
+        """A state has been loaded, so the steps of past means may come again."""
+        self.result = None
+        self.last_step = None
+        self._closed_until = -1
 
-    def _checked(self, peer: Peer, template: Tensors, data: bytes) -> Tensors | None:
-        try:
-            return tensors_like(template, data)
-        except BadFrameError as error:
-            self._peers.drop(peer, str(error))
-            return None
+    def go_on_to(self, number: int, fellows: Collection[Neighbour]) -> None:
+        self.number = number
+        self.result = None
+        self._notes = {key: note for key, note in self._notes.items() if note.mean >= number}
+        for neighbour in fellows:
+            neighbour.knows = {key for key in neighbour.knows if key.mean >= number}
+            neighbour.branch = None
 
-    def _hear_paused(self, peer: Peer, payload: bytes) -> None:
-        link, heard = self._member.link_of(peer), Paused.decode(payload)
-        link.paused_for = max(link.paused_for, heard.mean)
-        known = self._lists.get((heard.mean, heard.member))
-        if heard.member != self._member.name and (not known or known.version < heard.version):
-            self._lists[heard.mean, heard.member] = heard
+    def earliest_claim(self, fellows: Collection[Neighbour]) -> Point | None:
+        """Of the sites that wait for the next mean with a share, the point that is at the lowest step."""
+        notes = self._reached_from([each.status.process for each in fellows if each.status.is_averaging])
+        return min((note.claim.point for note in notes if note.claim), key=lambda point: point.step, default=None)
 
-    def _hear_sum(self, peer: Peer, payload: bytes) -> None:
-        (view,), data = split(TAG, payload)
-        self._sums[self._member.link_of(peer).peer] = view, data
+    def _renew_own_note(self, neighbours: list[str]) -> None:
+        known = self._notes.get((self.number, self._process))
+        if not known or (known.neighbours, known.claim) != (neighbours, self.claim):
+            version = known.version + 1 if known else 0
+            note = Waiting(
+                mean=self.number, process=self._process, version=version, neighbours=neighbours, claim=self.claim
+            )
+            self._notes[self.number, self._process] = note
 
-    def _hear_mean(self, peer: Peer, payload: bytes) -> None:
-        link, ((number,), data) = self._member.link_of(peer), split(TAG, payload)
-        if number >= 2**30:
-            raise BadFrameError("it sent a damaged mean")
-        if number >= self._member.means:
-            self._means[link.peer] = number, data
-
-
-def _divided(tensor: torch.Tensor, by: float) -> torch.Tensor:
-    return tensor if by == 1 else tensor / by
+    def _reached_from(self, processes: Collection[str]) -> list[Waiting]:
+        """The notes of those that are connected to these processes. Others may be from sites that have since gone."""
+        found: dict[str, Waiting] = {}
+        unvisited = list(processes)
+        while unvisited:
+            process = unvisited.pop()
+            if process not in found and (note := self._notes.get((self.number, process))):
+                found[process] = note
+                unvisited += note.neighbours
+        return [found[process] for process in sorted(found)]

@@ -23,46 +23,66 @@ GRACE = 3.0
 
 
 class Facts:
+    """`names` are the sites that start the run, and `log` is that of a run that is resumed."""
+
     def __init__(self, peers: Peers, name: str, names: Sequence[str], timeout: float, log: Sequence[Values]) -> None:
-        self._peers, self._name, self._names, self._timeout = peers, name, names, timeout
-        self.log, self._calls, self._is_sealed = list(log), 0, False
+        self._peers = peers
+        self._name = name
+        self._names = names
+        self._timeout = timeout
+        self.log = list(log)
+        self._calls = 0
         self._partial = defaultdict[int, Values](dict)
         peers.handlers[Kind.FACTS] = self._hear
         peers.on_connect.append(self._greet)
 
     @property
+    def has_unread_entries(self) -> bool:
+        return self._calls < len(self.log)
+
+    @property
     def founders(self) -> list[str]:
         return list(self.log[0])
 
-    def gather(self, value: Any, meanwhile: Callable[[], None]) -> list[Any]:
-        """The founders' values, in their order."""
-        number, self._calls = self._calls, self._calls + 1
+    def gather(self, value: Any, check: Callable[[], None]) -> list[Any]:
+        """Return the founders' values, in their order. `check` may end the wait with an error."""
+        number = self._calls
+        self._calls += 1
         self._peers.listen(0)
         self._learn(Entry(number=number, values={self._name: json.dumps(value)}, is_whole=False))
-        began = clashed = self._peers.now()
-        while number >= len(self.log):
+        began = last_without_clash = self._peers.now()
+
+        def is_whole() -> bool:
+            nonlocal last_without_clash
+            if number < len(self.log):
+                return True
             self._require_none_failed()
-            meanwhile()
+            check()
             now = self._peers.now()
             if not any(cause.startswith(OTHER_SETTINGS) for cause in self._peers.faults.values()):
-                clashed = now
-            if now - clashed > GRACE:
+                last_without_clash = now
+            if now - last_without_clash > GRACE:
                 raise InputError(f"{self._peers.missing()}. Give all sites the same experiment")
             if now - began > self._timeout:
                 absent = ", ".join(name for name in self._names if name not in self._partial[number])
                 waited = f"the sites could not start, as nothing came from {absent} in {self._timeout:g} seconds"
                 raise RunError(". ".join(filter(None, [waited, self._peers.missing()])))
-            self._peers.listen()
+            return False
+
+        if not is_whole():
+            self._peers.wait(is_whole)
         return [json.loads(text or "null") for text in self.log[number].values()]
 
     def fail(self) -> None:
-        """Tell the other founders, if all had begun. The cause may quote rows, so it stays here."""
-        if self._calls and not self._is_sealed:
+        """Tell the other founders, if all had begun. The cause may quote rows, so it stays here.
+
+        A second process of a site says nothing, as the first goes on.
+        """
+        if self._calls and not self._peers.is_name_taken:
             self._learn(Entry(number=len(self.log), values={self._name: None}, is_whole=False))
 
-    def seal(self) -> str:
-        """Take no more entries. Returns a digest of the log."""
-        self._is_sealed = True
+    def digest(self) -> str:
+        """What tells this run from any other."""
         return hashlib.sha256(json.dumps(self.log[: self._calls]).encode()).hexdigest()[:16]
 
     def _greet(self, peer: Peer) -> None:
@@ -73,8 +93,6 @@ class Facts:
 
     def _hear(self, peer: Peer, payload: bytes) -> None:
         entry = Entry.decode(payload)
-        if self._is_sealed:
-            return
         try:
             if entry.number > len(self.log) or (entry.is_whole and not (entry.values and all(entry.values.values()))):
                 raise ValueError

@@ -20,16 +20,18 @@ class Kind(IntEnum):
     BEAT = 3
     BYE = 4
     FACTS = 5
-    READY = 6
-    OFFER = 7
-    WANT = 8
-    TENSORS = 9
-    ROUND = 10
-    POSITION = 11
-    PAUSED = 12
-    SUM = 13
-    MEAN = 14
-    POST = 15
+    ASK_WEIGHTS = 6
+    WEIGHTS = 7
+    STATUS = 8
+    ASK_POINT = 9
+    POINT = 10
+    ROUND = 11
+    POST = 12
+    WAITING = 13
+    SUM = 14
+    MEAN = 15
+    UNEVEN = 16
+    STOPPED = 17
 
 
 Limits = dict[Kind, int]
@@ -41,10 +43,12 @@ class BadFrameError(ValueError):
 
 def frame_limits(values: int = 0, matrix: int = 0) -> Limits:
     """The longest frame of each kind, for a model with this many `values`. A sparse entry takes up to 16 bytes."""
-    limits = dict.fromkeys(Kind, LONGEST_NOTE) | {Kind.FACTS: LONGEST_FACTS}
-    limits |= dict.fromkeys((Kind.TENSORS, Kind.ROUND), LONGEST_NOTE + 16 * values)
-    limits[Kind.POST] = limits[Kind.ROUND] + matrix
-    return limits | dict.fromkeys((Kind.SUM, Kind.MEAN), LONGEST_NOTE + 32 * values)  # a buffer has four moments
+    limits = dict.fromkeys(Kind, LONGEST_NOTE)
+    limits[Kind.FACTS] = LONGEST_FACTS
+    for kind in (Kind.WEIGHTS, Kind.POINT, Kind.ROUND, Kind.POST, Kind.SUM, Kind.MEAN):
+        limits[kind] += 16 * values
+    limits[Kind.POST] += matrix
+    return limits
 
 
 def chunks(kind: Kind, payload: bytes) -> Iterator[bytes]:

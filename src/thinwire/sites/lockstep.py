@@ -11,9 +11,10 @@ from torch import Tensor
 from thinwire.errors import RunError
 from thinwire.graphs.graph import Graph
 from thinwire.sites.frames import BadFrameError, Kind
-from thinwire.sites.member import LostError, Member
+from thinwire.sites.member import Member
+from thinwire.sites.membership import LostError
 from thinwire.sites.messages import POST, split, tensors_like
-from thinwire.sites.peers import Peer
+from thinwire.sites.peers import Peer, Peers
 from thinwire.transport.base import Arrival, Label, Transport
 from thinwire.transport.collectives import deliver
 from thinwire.transport.tensors import pack
@@ -23,17 +24,23 @@ MOST_WAITING = 256
 
 
 class Lockstep(Transport):
-    def __init__(self, member: Member, graph: Graph, agent: int) -> None:
-        self.rank, self.size, self._member, self._peers = agent, graph.agents, member, member.peers
-        self._by_rank, self._inbox = dict[int, Peer](), dict[Peer, dict[tuple[int, ...], bytes]]()
-        parents = dict(nx.bfs_predecessors(nx.from_edgelist(graph.links.tolist()), 0, sort_neighbors=sorted))
-        self._parent = [parents[agent]] if agent else []
-        self._children = [child for child, parent in parents.items() if parent == agent]
+    def __init__(self, peers: Peers, member: Member, agent: int, agents: int) -> None:
+        self.rank = agent
+        self.size = agents
+        self._peers = peers
+        self._member = member
+        self._by_rank: dict[int, Peer] = {}
+        self._inbox: dict[Peer, dict[tuple[int, ...], bytes]] = {}
+        self._parent: list[int] = []
+        self._children: list[int] = []
         self._reductions = count()
-        self._peers.handlers[Kind.POST] = self._hear
+        peers.handlers[Kind.POST] = self._hear
 
-    def use_open_links(self) -> None:
-        self._by_rank = {link.theirs.agent: peer for peer, link in self._member.links.items()}
+    def use_open_links(self, graph: Graph) -> None:
+        self._by_rank = {link.agent: self._peers.connected[link.name] for link in self._member.membership.links}
+        parents = dict(nx.bfs_predecessors(nx.from_edgelist(graph.links.tolist()), 0, sort_neighbors=sorted))
+        self._parent = [parents[self.rank]] if self.rank else []
+        self._children = [child for child, parent in parents.items() if parent == self.rank]
 
     def require_links(self) -> None:
         for peer in self._by_rank.values():
@@ -71,11 +78,16 @@ class Lockstep(Transport):
         return tensors
 
     def _take(self, peer: Peer, key: tuple[int, int], length: int, exact: bool) -> bytes:
-        inbox, began = self._inbox.setdefault(peer, {}), self._peers.now()
-        while key not in inbox:
+        inbox = self._inbox.setdefault(peer, {})
+
+        def has_come() -> bool:
+            if key in inbox:
+                return True
+            self._member.require_no_mean_at(peer.name)
             _require_open(peer)
-            self._peers.listen()
-            self._member.drop_if_late(peer, began, "its round")
+            return False
+
+        self._peers.wait(has_come)
         data = inbox.pop(key)
         if len(data) > length or (exact and len(data) < length):
             self._peers.drop(peer, "it sent a frame of the wrong length")
@@ -84,7 +96,7 @@ class Lockstep(Transport):
 
     def _hear(self, peer: Peer, payload: bytes) -> None:
         key, data = split(POST, payload)
-        inbox = self._inbox.setdefault(self._member.link_of(peer).peer, {})
+        inbox = self._inbox.setdefault(peer, {})
         if len(inbox) > MOST_WAITING:
             raise BadFrameError("it sent rounds without waiting for ours")
         inbox[key] = data

@@ -2,22 +2,24 @@
 
 import secrets
 import struct
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from thinwire.errors import RunError
+from thinwire.exchange.soundness import Extremes, Reading
 from thinwire.sites.frames import BadFrameError
-from thinwire.transport.tensors import Tensors, unpack
+from thinwire.transport.tensors import Tensors, pack, unpack
 
 Number = Annotated[int, Field(ge=0, lt=2**31)]
 Step = Annotated[int, Field(ge=0, lt=2**48)]
 Position = tuple[int, int]
 """The last `send` that a site has come to: its step, and its place among that step's messages."""
+N = TypeVar("N", bound="Note")
 
 
 class Note(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True)
+    model_config = ConfigDict(frozen=True, strict=True, ser_json_inf_nan="constants")
 
     def encode(self) -> bytes:
         return self.model_dump_json().encode()
@@ -50,59 +52,181 @@ class Entry(Note):
     is_whole: bool
 
 
-class Ready(Note):
-    """The sender has a point to give."""
-
-    step: Step
-    facts: str
-
-
-class Offer(Note):
-    """A link opens once both ends have made one."""
-
-    member: str
-    agent: Number
-    start: int | None
-    """The checksum of the starting point, if the sender's copies still hold that."""
-    means: Number
-
-
-class Want(Note):
-    """Asks for these tensors of the model, or without any for the point."""
+class AskWeights(Note):
+    """Asks for these of the tensors that all sites start from."""
 
     names: list[str]
 
 
-class Passed(Note):
+class Offer(Note):
+    """An offer to open a link. It opens once both ends have made one."""
+
+    to_generation: Number
+    """The receiver's `Status.generation` that this answers."""
+    copies: str | None
+    """A checksum of the public copies that the sender holds for the link. If both have the same, they keep them."""
+
+
+class Status(Note):
+    """Where the sender stands. It tells each neighbour whenever that changes, and at least as often as they need."""
+
+    run: str
+    """A digest of the agreed facts."""
+    process: str
+    """Changes when the sender restarts."""
+    agent: Number
+    timeout: float = Field(gt=0)
+    step: Step
     position: tuple[Step, Number]
+    has_point: bool
+    """Whether it has a sound point to train from, and to give."""
+    is_broken: bool
+
+    generation: Number
+    """Goes up whenever the sender closes the link, which also voids all offers and requests made so far."""
+    closed_because: str
+    offer: Offer | None
+    accuses: bool
+    """The receiver's round was unsound, and it must take the sender's point."""
+    stays_apart: bool
+    """The sender has done so too often, and gives this link up."""
+
+    means: Number
+    """How many means are over, which is also the number of the next one."""
+    mean_step: Step | None
+    """The step of the last one."""
+    holds_mean: bool
+    """Whether the sender can still hand on the last one's result."""
+    is_averaging: bool
+
+    @property
+    def standing(self) -> dict[str, Any]:
+        """All but what changes at every step."""
+        return vars(self) | {"step": None, "position": None}
 
 
-class Paused(Note):
-    """A site waits for the mean with this number. It says so again whenever its links change."""
+class AskPoint(Note):
+    generation: Number
+    parts: Number
+    """How many of the model's parts the sender knows of so far."""
+
+
+class Point(Note):
+    """Comes before a model's tensors, and says how far they are trained."""
+
+    site: str
+    step: Step
+    trained: Step
+    """How many of those steps the point has had. The rest were skipped."""
+    extremes: Extremes
+    reading: Reading
+
+
+class Claim(Note):
+    """What the other sites need to know of a site's share in a mean."""
+
+    point: Point
+    lengths: dict[str, float]
+    """The length of each buffer, and of each frozen tensor that has changed."""
+
+
+class Waiting(Note):
+    """A site waits for the mean with this number. It says so again whenever its neighbours or its claim change."""
 
     mean: Number
-    member: str
+    process: str
     version: Number
     neighbours: list[str]
+    """Their processes."""
+    claim: Claim | None
+    """None if it only passes the others' shares on."""
+
+    @property
+    def key(self) -> "NoteKey":
+        return NoteKey(self.mean, self.process, self.version)
+
+
+class NoteKey(NamedTuple):
+    mean: int
+    process: str
+    version: int
+
+
+class Sum(Note):
+    """Comes before the mean of one branch of the tree."""
+
+    view: Number
+    counts: dict[str, Annotated[int, Field(ge=1, lt=2**31)]]
+    """For each tensor, the number of sites in it."""
+
+
+class Mean(Note):
+    """Comes before the mean of all."""
+
+    number: Number
+    sites: list[str]
+    point: Point
+
+
+class Uneven(Note):
+    """The mean with this number is called off, as one site has trained on long after another came to it."""
+
+    mean: Number
+    early_site: str
+    early_step: Step
+    late_site: str
+    late_step: Step
+
+
+class Stopped(Note):
+    """A site has given up, because its model broke again and again."""
+
+    site: str
+    process: str
+    step: Step
+    cause: str
 
 
 class RoundHeader(NamedTuple):
     stream: int
     number: int
     """Counted on this link from 1. Number 0 is the whole row that a new link's copies start from."""
+    position: Position
     step: int
+    """The method's own step and the message's `purpose`, which fix the compressor's draws."""
     purpose: int
     degree: int
     rate: float
     last_factor: float
     """The γ of the sender's last `pull`, or -1."""
+    reading: Reading
+
+    def encode(self) -> bytes:
+        return ROUND.pack(self.stream, self.number, *self.position, *self[3:-1], *self.reading)
+
+    @classmethod
+    def decode(cls, payload: bytes) -> tuple[Self, bytes]:
+        """The header, and the message that follows it."""
+        (stream, number, site_step, place, *rest), body = split(ROUND, payload)
+        step, purpose, degree, rate, last_factor, *reading = rest
+        header = cls(stream, number, (site_step, place), step, purpose, degree, rate, last_factor, Reading(*reading))
+        return header, body
 
 
-ROUND = struct.Struct("<IIIIHdd")
+ROUND = struct.Struct("<IIIIIIHdd4d")
 POST = struct.Struct("<IQ")
 """The stream and the round of a `Label`."""
-TAG = struct.Struct("<Q")
-"""Comes before tensors: the step of a point, the view that a sum is for, or the number of a mean."""
+NOTE_LENGTH = struct.Struct("<I")
+
+
+def with_tensors(note: Note, tensors: Tensors) -> bytes:
+    text = note.encode()
+    return NOTE_LENGTH.pack(len(text)) + text + pack(tensors)
+
+
+def note_and_tensors(kind: type[N], payload: bytes) -> tuple[N, Tensors]:
+    (length,), rest = split(NOTE_LENGTH, payload)
+    return kind.decode(rest[:length]), read_tensors(rest[length:])
 
 
 def split(header: struct.Struct, payload: bytes) -> tuple[tuple[Any, ...], bytes]:
@@ -111,17 +235,19 @@ def split(header: struct.Struct, payload: bytes) -> tuple[tuple[Any, ...], bytes
     return header.unpack_from(payload), payload[header.size :]
 
 
-def tensors_like(template: Tensors, data: bytes) -> Tensors:
-    """With the template's names, shapes and types. A point, which is called `x`, must also be finite."""
+def read_tensors(data: bytes) -> Tensors:
     try:
-        tensors = unpack(data)
+        return unpack(data)
     except (RunError, KeyError, ValueError):
         raise BadFrameError("it sent damaged tensors") from None
+
+
+def tensors_like(template: Tensors, data: bytes) -> Tensors:
+    """Read tensors that must have the template's names, shapes and types."""
+    tensors = read_tensors(data)
     ours, theirs = ({name: (t.shape, t.dtype) for name, t in each.items()} for each in (template, tensors))
     if ours != theirs:
         raise BadFrameError("it sent the tensors of another model")
-    if "x" in tensors and not tensors["x"].isfinite().all():
-        raise BadFrameError("it sent a point that is not finite")
     return tensors
 
 

@@ -44,9 +44,12 @@ class Peers:
         self.connected: dict[str, Peer] = {}
         self.faults: dict[str, str] = {}
         """Why each of the other neighbours is not connected, as far as that is known."""
+        self.is_name_taken = False
         self.handlers: dict[Kind, Callable[[Peer, bytes], None]] = {}
         self.on_connect: list[Callable[[Peer], None]] = []
         self.on_fault: Callable[[str, Peer | None], None] = lambda name, peer: None
+        self.on_tick: list[Callable[[float], None]] = []
+        """Called after each look for frames, with the time at which the wait began."""
 
     def listen(self, seconds: float = NAP) -> None:
         """Handle all that has come. If nothing has, wait for it."""
@@ -56,6 +59,18 @@ class Peers:
             seconds = 0
             if self.now() > until:
                 break
+
+    def wait(self, is_over: Callable[[], object]) -> None:
+        """Handle frames until `is_over()`. This is the one place where a site waits."""
+        began = self.now()
+        seconds = 0.0
+        while True:
+            self.listen(seconds)
+            for tick in self.on_tick:
+                tick(began)
+            if is_over():
+                return
+            seconds = NAP
 
     def send(self, peer: Peer, kind: Kind, payload: bytes) -> None:
         if len(payload) > self.limits[kind]:
@@ -93,6 +108,7 @@ class Peers:
                 self.faults[name] = event.cause
                 self.on_fault(name, None)
             case NameTaken():
+                self.is_name_taken = True
                 raise RunError(
                     f"another process already runs as this site, and {name} keeps its link to that one. Stop that "
                     "process first, or check this site's name"

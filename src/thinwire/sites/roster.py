@@ -2,6 +2,7 @@
 
 import re
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from ipaddress import ip_address
@@ -56,9 +57,16 @@ class Roster:
             """In the order of the agents."""
             self._links = self._read_links()
 
+    @property
+    def linked(self) -> list[str]:
+        """The sites that take part. One without a link has been taken out, and only keeps its place in the file."""
+        return [name for name in self.names if self._links[name]]
+
     @cached_property
     def graph(self) -> Graph:
-        graph = Graph(nx.relabel_nodes(self._links, {name: agent for agent, name in enumerate(self.names)}))
+        """Over the linked sites."""
+        places = {name: place for place, name in enumerate(self.linked)}
+        graph = Graph(nx.relabel_nodes(self._links.subgraph(places), places))
         graph.name = "sites"
         return graph
 
@@ -67,10 +75,13 @@ class Roster:
         """The sites whose loss would split the graph."""
         return sorted(nx.articulation_points(self._links), key=self.names.index)
 
-    def require_connected(self) -> None:
-        reached = nx.node_connected_component(self._links, self.names[0])
-        for name in (name for name in self.names if name not in reached):
-            raise InputError(f"{self.path}: no path of links leads from {self.names[0]} to {name}. Add to `neighbours`")
+    def require_connected(self, needed: Sequence[str] = ()) -> None:
+        """Refuse a file whose links do not join all linked sites, and the `needed` ones."""
+        linked = self.linked or self.names
+        first = linked[0]
+        reached = nx.node_connected_component(self._links, first)
+        if apart := [name for name in (*linked, *needed) if name not in reached]:
+            raise InputError(f"{self.path}: no path of links leads from {first} to {apart[0]}. Add to `neighbours`")
 
     def renumbering(self, name: str, number: int) -> str:
         """Why a site that has trained with this `number` cannot start again, if so."""

@@ -1,25 +1,31 @@
 """`thinwire.Site`."""
 
 import atexit
+import logging
 import os
-import secrets
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from thinwire.errors import InputError, unknown
+from thinwire.exchange.gauged import UnsoundError
+from thinwire.exchange.soundness import Gauge
 from thinwire.graphs.conditions import Conditions, Steps
+from thinwire.link_events import FINISHED
 from thinwire.settings import Settings
 from thinwire.sites.facts import Values
 from thinwire.sites.frames import frame_limits
 from thinwire.sites.keys import read_key
+from thinwire.sites.membership import Rules
 from thinwire.sites.messages import Hello
 from thinwire.sites.peers import Peers
 from thinwire.sites.roster import Roster, require_address
-from thinwire.sites.team import SiteTeam
+from thinwire.sites.team import Sites, SiteTeam
+
+log = logging.getLogger("thinwire")
 
 PATIENCE = 30.0
 Patience = Annotated[float, Field(ge=0.5, le=1e6)]
@@ -28,12 +34,13 @@ Patience = Annotated[float, Field(ge=0.5, le=1e6)]
 class _Options(Settings):
     patience: Patience
     lag: Steps
+    refuse_wild: StrictBool
 
 
 class Site:
     """One of the sites in a sites file. It takes a graph's place in `run`, `Optimizer` and `Gossip`.
 
-    It connects when one of those uses it, and serves one at a time.
+    It connects when one of those uses it, and serves one at a time. Only a model's several `Gossip`s share it.
 
     Args:
         path: the sites file.
@@ -42,6 +49,7 @@ class Site:
         listen: a host and a port to listen on, in place of its address.
         patience: the seconds of silence after which a link closes.
         lag: the steps that training may run on while a round travels.
+        refuse_wild: whether to refuse a neighbour's round that moves over ten times as far as ours ever have.
 
     >>> thinwire.Gossip(model, optimizer, thinwire.Site("sites.toml", "north"))  # doctest: +SKIP
     """
@@ -55,11 +63,13 @@ class Site:
         listen: str | None = None,
         patience: float = PATIENCE,
         lag: int = 0,
+        refuse_wild: bool = True,
     ) -> None:
-        self._options, self._roster = _Options(patience=patience, lag=lag), Roster(Path(path).absolute())
+        self._options = _Options(patience=patience, lag=lag, refuse_wild=refuse_wild)
+        self._roster = Roster(Path(path).absolute())
         if name not in self._roster.names:
             raise unknown("site", str(name), self._roster.names)
-        self._roster.require_connected()
+        self._roster.require_connected([name])
         self._roster.neighbours(name)  # a certificate that cannot be read is refused now
         certificate, certificate_path = self._roster.certificate(name), self._roster.certificate_path(name)
         if certificate.lapse:
@@ -72,44 +82,64 @@ class Site:
     @property
     def step(self) -> int:
         """The steps that training has done. It jumps ahead when this site catches up with the others."""
-        return self._team.member.step if self._team else 0
+        return self._team.step if self._team else 0
 
     @property
     def links(self) -> list[str]:
         """The neighbours to which a link is open."""
-        return [peer.name for peer in self._team.member.links] if self._team else []
+        return self._team.links if self._team else []
 
     def close(self) -> None:
         """Hang up, once the neighbours have all that was sent. The end of the script does this too."""
-        self._hang_up(not hasattr(sys, "last_value"))  # which an uncaught error leaves
+        self._hang_up(getattr(sys, "last_value", None))  # which an uncaught error leaves
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._hang_up(kind is None)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._hang_up(error)
 
     def __repr__(self) -> str:
         return f"Site({str(self._roster.path)!r}, {self.name!r})"
 
-    def _hang_up(self, has_finished: bool) -> None:
+    def _hang_up(self, error: BaseException | None) -> None:
+        """Any other error than a broken model may quote rows, so its words stay here."""
         atexit.unregister(self.close)
-        if self._team:
-            self._team.close(has_finished)
+        if not self._team:
+            return
+        if isinstance(error, UnsoundError):
+            self._team.close(f"it has stopped: {error}")
+        else:
+            self._team.close("it has stopped" if error else FINISHED)
 
 
 def lag_of(site: Site) -> int:
     return site._options.lag
 
 
+def team_of(site: Site) -> SiteTeam | None:
+    """The team of its present use, unless it has hung up."""
+    return site._team if site._team and not site._team.is_closed else None
+
+
 def connect(
-    site: Site, settings: dict[str, Any], timeout: float, conditions: Conditions, facts: Sequence[Values] = ()
+    site: Site,
+    settings: dict[str, Any],
+    timeout: float,
+    conditions: Conditions,
+    facts: Sequence[Values] = (),
+    refuse_wild: bool = True,
 ) -> SiteTeam:
     """Start to listen and to dial. A neighbour is taken only if it has the same `settings`."""
     site.close()
     roster, patience = site._roster, site._options.patience
-    peers = start_peers(site, Hello(settings=settings, patience=patience, attempt=secrets.token_hex(8)))
-    site._team = SiteTeam(peers, roster.names, site.name, roster.graph, conditions, timeout, patience, facts)
+    if taken_out := [name for name in roster.names if name not in roster.linked]:
+        log.warning("%s gives no link to %s, which takes it out of the run", roster.path.name, ", ".join(taken_out))
+    assert isinstance(conditions.delay, int)
+    rules = Rules(site.name, site.agent, conditions.delay, timeout, patience)
+    gauge = Gauge(refuse_wild and site._options.refuse_wild)
+    peers = start_peers(site, Hello(settings=settings, patience=patience))
+    site._team = SiteTeam(peers, Sites(roster.names, roster.linked, roster.graph), rules, gauge, conditions, facts)
     atexit.register(site.close)
     return site._team
 
@@ -126,7 +156,8 @@ def require_one_roster(site: Site) -> None:
                 f"the sites files of {founders[0]} and {name} differ in the sites, their order or their links. Give "
                 "all sites the same file"
             )
-    for number, name in enumerate(founders):
+    first_names, _ = first
+    for number, name in enumerate(first_names):
         concerns_us = name == site.name or (number == site.agent and name in roster.names)
         if concerns_us and (fault := roster.renumbering(name, number)):
             raise InputError(fault)

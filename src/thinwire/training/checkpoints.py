@@ -1,7 +1,8 @@
 """Checkpoints by agent, so that a run can resume on other processes, and on hosts that share no disk.
 
 Each process writes one safetensors file with its agents' rows. The header holds JSON: the settings, and whatever in the
-state is no tensor. The metrics are in a journal beside it; format 1 had them in the header.
+state is no tensor. The metrics are in a journal beside it; format 1 had them in the header. Since format 3
+a site saves its links too.
 """
 
 import json
@@ -30,7 +31,7 @@ from thinwire.transport.tensors import pack, raw_bytes, unpack
 
 log = logging.getLogger("thinwire")
 
-FORMAT = 2
+FORMAT = 3
 PART = re.compile(r"step-(\d+)\.part-(\d+)-of-(\d+)\.safetensors")
 JOURNAL = re.compile(r"metrics-(\d+)\.part-(\d+)-of-(\d+)\.jsonl")
 

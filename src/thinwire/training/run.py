@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.errors import InputError
+from thinwire.exchange.network import Network
 from thinwire.kernels import random
 from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for, step_setting, value_for
@@ -30,7 +31,8 @@ class Run:
     def __init__(self, method: Method, stage: Stage) -> None:
         self.method, self.stage, self.settings, self.team = method, stage, stage.settings, stage.reporters
         self.label, self.steps = method.label or method.name, method.steps or stage.settings.steps
-        self.objective, self.network = stage.objective, stage.network()
+        self.objective = stage.objective
+        self.network = self._new_network()
         self.evaluator = Evaluator(stage, self.network)
         self.stopwatch, self._is_alone = Stopwatch(self.objective.device), self.network.team.size == 1
         self.evaluation_bytes, self._gradient_sum = 0, 0.0
@@ -168,6 +170,9 @@ class Run:
             fault = explosion(self.rows, self.evaluator.agents, self._mean_norm)
         if fault:
             self.divergence = f"{fault}. {remedy(self.method)}"
+
+    def _new_network(self) -> Network:
+        return self.stage.network()
 
     def _result(self) -> tuple[Tensor, Tensor]:
         """Before the last step, the one that `output` has drawn may be yet to come."""

@@ -56,7 +56,7 @@ class Stage:
             place(task, device, seed)
         start_alike(task.module, team)
         with team.barrier():
-            if graph and graph.agents != task.agents:
+            if graph and graph.agents != task.agents and self.reports_all:
                 raise InputError(f"the graph has {graph.agents} agents, but the data is shared among {task.agents}")
             self.timetable = _timetable(conditions, graph, seed)
             local, sizes = team.place(task.agents).local, gather_lists(team.gather, task.train.sizes.tolist())

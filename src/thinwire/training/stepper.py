@@ -8,7 +8,8 @@ from torch import Tensor
 
 from thinwire.errors import InputError
 from thinwire.exchange.network import Network
-from thinwire.exchange.wire import NO_FAULT, RUNAWAY
+from thinwire.exchange.soundness import RUNAWAY
+from thinwire.exchange.wire import NO_FAULT
 from thinwire.graphs.timetable import Moment
 from thinwire.methods.base import Method
 from thinwire.objectives.objective import Objective
@@ -23,6 +24,7 @@ class Stepper:
 
     def __init__(self, method: Method, objective: Objective, network: Network, x: Tensor) -> None:
         self.method, self.objective, self.network, self.step = method, objective, network, 0
+        self._start_gauge(x)
         self.state = method.init(x, objective, network)
         if self.state is None or not isinstance(state.fields(self.state).get("x"), Tensor):
             raise InputError(f"{method.name}.init must return a thinwire.State that holds the point as x")
@@ -60,6 +62,7 @@ class Stepper:
         self.network.load_state_dict(saved)
         self.objective.load_state_dict(saved)
         state.restore(self.state, state.under("state.", saved), self.objective.device)
+        self._start_gauge(self.x)
         if moment := self.network.moment:
             self.objective.take_part(moment.present[self.network.local], moment.active[self.network.local])
 
@@ -67,7 +70,13 @@ class Stepper:
         self.state = self.method.step(self.state, self.step + 1, self.objective, self.network) or self.state
         if self.objective.edits is not None:
             self.objective.keep_edits(self.x, self.network.agents)
+        if self.network.gauge and self.method.family == "server":  # which never sends its point
+            self.network.gauge.note_point([self.x])
         self.step += 1
+
+    def _start_gauge(self, x: Tensor) -> None:
+        if self.network.gauge:
+            self.network.gauge.start_at([x])
 
     def _step_with_some(self, moment: Moment) -> None:
         """A method steps all its rows. Those of agents that sleep or have left are then put back."""

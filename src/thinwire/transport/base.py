@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-PROTOCOL = 1
+PROTOCOL = 2
 """The version of all that processes say to each other."""
 
 Arrival = Callable[[], dict[int, bytes]]

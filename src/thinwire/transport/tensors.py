@@ -1,5 +1,7 @@
 """Tensors as bytes."""
 
+import zlib
+
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -22,3 +24,7 @@ def unpack(data: bytes) -> Tensors:
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(raw_bytes(tensor))

@@ -54,7 +54,7 @@ class CEDAS(CompressedMethod):
         return super().automatic_step(compressor, network)
 
     def init(self, x: Tensor, objective: Objective, network: Network) -> State:
-        x_hat = CompressedGossip(network, self.compressor, x, unbiased=self._in_unbiased_form)
+        x_hat = CompressedGossip(network, self.compressor, x, unbiased=self._in_unbiased_form, tracker=False)
         return State(x=x - self.lr(0) * objective.gradient(x, 0), z=torch.zeros_like(x), x_hat=x_hat)
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:

@@ -7,11 +7,12 @@ from typing import Any
 from torch import nn
 
 from thinwire.errors import InputError
+from thinwire.exchange.gauged import UnsoundError
 from thinwire.folders import Folder
 from thinwire.graphs.conditions import Conditions
 from thinwire.link_events import EVENTS
 from thinwire.methods.base import Method
-from thinwire.sites.member import LostError
+from thinwire.sites.membership import LostError
 from thinwire.sites.site import Site, connect, require_one_roster
 from thinwire.training.at_site.events import EventsFile
 from thinwire.training.at_site.resuming import load_in_lockstep
@@ -90,6 +91,9 @@ class SiteJob(Job):
         assert isinstance(run, SiteRun)
         try:
             return super()._loop(run, checkpoints)
+        except UnsoundError as error:
+            self._record(run, "diverged", message=str(error))
+            raise
         except LostError as error:
             if checkpoints and self._outputs and (snapshot := run.last_whole_snapshot()):
                 checkpoints.save(snapshot, keep_all=True)  # a site that was lost may have only an older one

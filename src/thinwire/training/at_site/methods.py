@@ -26,17 +26,18 @@ def prepare_at_site(
     context: Context,
     device: torch.device,
     seed: int,
-    try_step: Callable[[M, Network], object] = lambda method, network: None,
+    try_step: Callable[[M, Network], object],
 ) -> M:
     """With the founders' automatic settings, though the graph may have grown since.
 
-    A method that cannot do without a link puts the team in lockstep.
+    A method that cannot do without a link puts the team in lockstep. `try_step` shows that, by an `InputError`.
     """
     if method.family == "server":
         serve_all(team, context.size)
     if team.is_in_lockstep:
         return prepare(method, team.network(context, device, seed))
-    ours = prepare(method, unlinked_network(team.graph, team.rank, context, device, seed, team.conditions))
+    place = team.sites.linked.index(team.name)
+    ours = prepare(method, unlinked_network(team.graph, place, context, device, seed, team.conditions))
     method = pinned(method, team.gather(automatic_values(method, ours))[0])
     try:
         network = team.network(context, device, seed)
@@ -50,9 +51,10 @@ def prepare_at_site(
 
 def serve_all(team: SiteTeam, parameters: int) -> None:
     served = {0, *(max(link) for link in team.graph.links.tolist() if 0 in link)}
-    for name in (name for agent, name in enumerate(team.names) if agent not in served):
+    names = team.sites.linked
+    if unserved := [name for agent, name in enumerate(names) if agent not in served]:
         raise InputError(
-            f"its server is the first site, {team.names[0]}, which {name} does not have as a neighbour. Add that link "
-            "to the sites file, or put the hub first"
+            f"its server is the first site, {names[0]}, which {unserved[0]} does not have as a neighbour. Add that "
+            "link to the sites file, or put the hub first"
         )
     team.lock_step(parameters)

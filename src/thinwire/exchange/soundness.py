@@ -1,0 +1,162 @@
+"""The one test of whether a model may travel: it must be finite, below the bound for divergence, and not wild.
+
+An agent's *move* is how far its point went between two of its messages. It is *wild* to another agent if it is over
+ten times that one's largest so far, and longer than that one's point has ever been, and longer than 1. A tracker's row
+counts as the move that it would cause.
+
+Each agent measures itself with a `Gauge`, and sends the `Reading` along with its messages. So both ends of a link
+come to the same verdict, whatever the compressor has left of the move.
+"""
+
+import math
+import struct
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+RUNAWAY = 1e12
+"""A length that means divergence, though float64 would stay finite for much longer."""
+WILD_FACTOR = 10
+SHORTEST_WILD_MOVE = 1.0
+"""A model that starts at zero has no length yet to compare a move with."""
+LARGEST_TRACKER_FACTOR = 1000
+"""Steps say little about the gradient before the first one, or under an optimizer such as Adam."""
+SHORTEST_WILD_TRACKER = 10.0
+"""An agent whose rows are already fitted has almost no gradient to compare a tracker with."""
+
+SKETCH_WIDTH = 1024
+SKETCH_PIECE = 2**18
+
+NOT_FINITE = "weights or gradients are not finite, or so large that they have diverged"
+WILD = "weights or gradients moved wildly, over ten times as far as a neighbour's ever have"
+LIKELY_CAUSES = "The likely causes are a learning rate that is too large, and rows with huge values or in other units"
+HOW_TO_ALLOW = "If such moves are meant, set refuse_wild to false at all"
+
+
+class Reading(NamedTuple):
+    """An agent's largest move and tracker so far, and the largest that it accepts from others."""
+
+    move: float = 0.0
+    tracker: float = 0.0
+    move_limit: float = math.inf
+    tracker_limit: float = math.inf
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.move < RUNAWAY and self.tracker < RUNAWAY
+
+    @property
+    def refuses_wild(self) -> bool:
+        return math.isfinite(self.move_limit)
+
+    def is_wild_to(self, other: "Reading") -> bool:
+        """Whether the `other` agent must refuse ours. Of two that exceed each other's limits, the mover is wild."""
+        if self.move > other.move_limit:
+            return True
+        return self.tracker > other.tracker_limit and other.move <= self.move_limit
+
+
+READING = struct.Struct("<4d")
+
+
+class Extremes(NamedTuple):
+    """What a gauge has seen so far. It belongs to the point, and is saved and handed on with it."""
+
+    move: float = 0.0
+    tracker: float = 0.0
+    length: float = 0.0
+
+
+class Gauge:
+    """Measures one agent's moves. A model may come in several parts, each with its own optimizer.
+
+    Args:
+        refuses_wild: if False, any finite move is accepted.
+    """
+
+    def __init__(self, refuses_wild: bool = True) -> None:
+        self.refuses_wild = refuses_wild
+        self.allowance = 1.0
+        """How many times as much the heaviest agent's loss weighs as ours, which makes its moves longer by right."""
+        self.extremes = Extremes()
+        self._sketches: dict[int, Tensor] = {}
+
+    @property
+    def reading(self) -> Reading:
+        move, tracker, length = self.extremes
+        if not self.refuses_wild:
+            return Reading(move, tracker)
+        harmless_move = max(length, SHORTEST_WILD_MOVE)
+        move_limit = max(WILD_FACTOR * self.allowance * move, harmless_move)
+        if not tracker:
+            return Reading(move, tracker, move_limit)
+        tracker_factor = LARGEST_TRACKER_FACTOR * self.allowance
+        if move:
+            tracker_factor = min(tracker_factor, move_limit / move)
+        return Reading(move, tracker, move_limit, max(tracker_factor * tracker, SHORTEST_WILD_TRACKER))
+
+    def restart(self, extremes: Extremes) -> None:
+        """Go on with another point's history."""
+        self.extremes = extremes
+        self._sketches.clear()
+
+    def start_at(self, point: Iterable[Tensor], part: int = 0) -> None:
+        """Measure the next move from here."""
+        self._sketches.pop(part, None)
+        self.note_point(point, part)
+
+    def note_point(self, point: Iterable[Tensor], part: int = 0) -> None:
+        sketch = _sketch(point)
+        move = length_of(sketch - self._sketches.get(part, sketch))
+        length = length_of(sketch)
+        self._sketches[part] = sketch
+        if length >= RUNAWAY:
+            move = math.inf
+        seen = self.extremes
+        self.extremes = Extremes(max(seen.move, move), seen.tracker, max(seen.length, length))
+
+    def note_tracker(self, tracker: Iterable[Tensor]) -> None:
+        length = math.hypot(*map(length_of, tracker))
+        self.extremes = self.extremes._replace(tracker=max(self.extremes.tracker, length))
+
+    def note_other(self, values: Tensor) -> None:
+        """Note values that have no known scale, and need only be bounded."""
+        if not is_bounded([values]):
+            self.extremes = self.extremes._replace(tracker=math.inf)
+
+
+def is_bounded(tensors: Iterable[Tensor]) -> bool:
+    """Whether these are finite, and below the bound for divergence."""
+    return all(length_of(tensor) < RUNAWAY for tensor in tensors)
+
+
+def length_of(tensor: Tensor) -> float:
+    """The 2-norm, which is infinite if a value is NaN."""
+    wide_enough = torch.promote_types(tensor.dtype, torch.float32)
+    length = float(torch.linalg.vector_norm(tensor.detach(), dtype=wide_enough))
+    return math.inf if math.isnan(length) else length
+
+
+def _sketch(tensors: Iterable[Tensor]) -> Tensor:
+    """Fold a point into a short vector, with random signs (a count sketch).
+
+    The distance between two points' sketches is theirs, to a few percent. So a move can be measured without a second
+    copy of the model.
+    """
+    folded: list[Tensor] = []
+    for tensor in tensors:
+        for piece in tensor.detach().reshape(-1).split(SKETCH_PIECE):
+            first = len(folded) % SKETCH_PIECE  # tensors that move alike must not get the same signs
+            signed = piece * _signs(piece.device)[first : first + len(piece)]
+            padded = torch.nn.functional.pad(signed, (0, -len(piece) % SKETCH_WIDTH))
+            folded.append(padded.view(-1, SKETCH_WIDTH).sum(0).cpu())
+    return torch.stack(folded).sum(0)
+
+
+@cache
+def _signs(device: torch.device) -> Tensor:
+    bits = torch.randint(2, (2 * SKETCH_PIECE,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return (2 * bits - 1).to(device, torch.float32)

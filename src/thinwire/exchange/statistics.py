@@ -1,0 +1,45 @@
+"""Which agents' buffers, such as BatchNorm's statistics, are sound enough to go into a mean."""
+
+import math
+from collections.abc import Mapping
+from statistics import median_low
+from typing import TypeVar
+
+from thinwire.exchange.soundness import length_of
+from thinwire.transport.tensors import Tensors
+
+WILD_FACTOR = 100
+"""A variance this many times the usual one comes from values in other units, or from an outlier."""
+
+Agent = TypeVar("Agent")
+Lengths = Mapping[str, float]
+
+
+def lengths_of(statistics: Tensors) -> dict[str, float]:
+    """Counters have no length, as they may differ by any factor."""
+    return {name: length_of(tensor) if tensor.is_floating_point() else 0.0 for name, tensor in statistics.items()}
+
+
+def layers_left_out(lengths: Mapping[Agent, Lengths], refuse_wild: bool = True) -> dict[Agent, set[str]]:
+    """For each agent, the layers whose statistics are not finite there, or are wild beside the other agents'.
+
+    A layer's statistics belong together, so one bad tensor takes the others along. A layer that is bad everywhere,
+    such as a mask that holds infinities, is left out nowhere.
+    """
+    left_out: dict[Agent, set[str]] = {agent: set() for agent in lengths}
+    for name in {name for each in lengths.values() for name in each}:
+        known = {agent: each[name] for agent, each in lengths.items() if name in each}
+        finite = [length for length in known.values() if math.isfinite(length)]
+        if not finite and len(known) == len(lengths):
+            continue
+        is_comparable = refuse_wild and finite
+        limit = WILD_FACTOR * max(median_low(finite), 1.0) if is_comparable else math.inf
+        for agent, length in known.items():
+            if length > limit or not math.isfinite(length):
+                left_out[agent].add(layer_of(name))
+    everywhere = set.intersection(*left_out.values())
+    return {agent: layers - everywhere for agent, layers in left_out.items()}
+
+
+def layer_of(name: str) -> str:
+    return name.rpartition(".")[0] or name

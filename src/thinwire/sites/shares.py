@@ -1,0 +1,82 @@
+"""What each site puts into a mean, and how those shares add up."""
+
+import zlib
+from collections.abc import Collection
+from typing import NamedTuple
+
+import networkx as nx
+import torch
+from torch import Tensor
+
+from thinwire.exchange.soundness import Extremes
+from thinwire.exchange.statistics import layer_of, layers_left_out
+from thinwire.sites.messages import Claim, Point, Waiting
+from thinwire.sites.model import Model, for_travel
+from thinwire.transport.tensors import Tensors
+
+
+class Share(NamedTuple):
+    """The mean of some sites' tensors."""
+
+    tensors: Tensors
+    counts: dict[str, int]
+    """For each tensor, the number of sites in it."""
+
+
+class View:
+    """All sites in a mean, once each of them waits and both ends agree on every connection.
+
+    Each works out the same tree from it, and the same verdict on which shares are sound.
+    """
+
+    def __init__(self, notes: list[Waiting]) -> None:
+        self.number = zlib.crc32(b"".join(note.encode() for note in notes)) % 2**31
+        graph = nx.from_dict_of_lists({note.process: note.neighbours for note in notes})
+        self.parents: dict[str, str] = dict(nx.bfs_predecessors(graph, notes[0].process, sort_neighbors=sorted))
+        """Each process's parent in the tree. The root has none."""
+        claims = {note.claim.point.site: note.claim for note in notes if note.claim}
+        self.claims = {site: claim for site, claim in claims.items() if not _is_wild(claim, claims.values())}
+        """Of the sites whose weights go into the mean."""
+
+    def share_of(self, site: str, model: Model) -> Share:
+        if site not in self.claims:
+            return Share({}, {})
+        lengths = {name: claim.lengths for name, claim in self.claims.items()}
+        refuse_wild = any(claim.point.reading.refuses_wild for claim in self.claims.values())
+        left_out = layers_left_out(lengths, refuse_wild)[site]
+        wanted = {name for each in lengths.values() for name in each if layer_of(name) not in left_out}
+        tensors = for_travel(model.weights()) | for_travel(model.others(), wanted)
+        return Share(tensors, dict.fromkeys(tensors, 1))
+
+    def mean_point(self) -> Point:
+        """How far the mean is trained, for a site that takes it as its point."""
+        points = [claim.point for claim in self.claims.values()]
+        furthest = max(points, key=lambda point: point.step)
+        extremes = Extremes(*map(max, zip(*(point.extremes for point in points), strict=True)))
+        return furthest.model_copy(update={"extremes": extremes})
+
+
+def merge(one: Share, other: Share) -> Share:
+    """The mean over the sites of both. A value that is equal in both keeps every bit."""
+    tensors = one.tensors | other.tensors
+    counts = {name: one.counts.get(name, 0) + other.counts.get(name, 0) for name in tensors}
+    in_both = one.tensors.keys() & other.tensors.keys()
+    for name in in_both:
+        weight = other.counts[name] / counts[name]
+        tensors[name] = _between(one.tensors[name], other.tensors[name], weight)
+        # A running variance also takes in the spread of the running means, which makes it that of the pooled data.
+        means = name.removesuffix("running_var") + "running_mean"
+        if name.endswith("running_var") and means in in_both:
+            tensors[name] += weight * (1 - weight) * (one.tensors[means] - other.tensors[means]).square()
+    return Share(tensors, counts)
+
+
+def _between(one: Tensor, other: Tensor, weight: float) -> Tensor:
+    if not one.is_floating_point():
+        return torch.maximum(one, other)  # a counter
+    return torch.where(one == other, one, one.lerp(other, weight))
+
+
+def _is_wild(claim: Claim, claims: Collection[Claim]) -> bool:
+    """Only moves count here, as no tracker goes into a mean. So the calmest site always stays."""
+    return any(claim.point.reading.move > other.point.reading.move_limit for other in claims)

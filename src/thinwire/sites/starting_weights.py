@@ -1,0 +1,65 @@
+"""Handing the first site's weights along the links, to the sites whose own differ."""
+
+from collections.abc import Callable
+
+from thinwire.sites.frames import BadFrameError, Kind
+from thinwire.sites.membership import LostError
+from thinwire.sites.messages import AskWeights, tensors_like
+from thinwire.sites.peers import Peer, Peers
+from thinwire.transport.tensors import Tensors, pack
+
+
+class StartingWeights:
+    def __init__(self, peers: Peers, timeout: float) -> None:
+        self._peers = peers
+        self._timeout = timeout
+        self.ours: Tensors = {}
+        """The tensors that we can give. A request for others waits until we have them."""
+        self._requests: dict[Peer, list[str]] = {}
+        self._source: Peer | None = None
+        self._wanted: Tensors = {}
+        self._answer: Tensors | None = None
+        peers.handlers[Kind.ASK_WEIGHTS] = self._hear_request
+        peers.handlers[Kind.WEIGHTS] = self._hear_answer
+        peers.on_tick.append(lambda waiting_since: self._serve())
+
+    def fetch(self, wanted: Tensors, choose_source: Callable[[], Peer | None]) -> Tensors:
+        """Return the first site's values for these tensors."""
+        peers, began = self._peers, self._peers.now()
+        self._wanted = wanted
+        self._answer = None
+
+        def has_come() -> bool:
+            if self._answer is not None:
+                return True
+            if self._source is None or self._source.cause:
+                self._source = choose_source()
+                if self._source:
+                    peers.send(self._source, Kind.ASK_WEIGHTS, AskWeights(names=list(wanted)).encode())
+            last_sign = max(began, self._source.heard_at) if self._source else began
+            if peers.now() - last_sign > self._timeout:
+                raise LostError(f"no neighbour gave us the first site's weights. {peers.missing()}")
+            return False
+
+        peers.wait(has_come)
+        assert self._answer is not None
+        answer = self._answer
+        self._answer = None
+        return answer
+
+    def _serve(self) -> None:
+        for peer, names in list(self._requests.items()):
+            if peer.cause:
+                del self._requests[peer]
+            elif self.ours.keys() >= set(names):
+                del self._requests[peer]
+                self._peers.send(peer, Kind.WEIGHTS, pack({name: self.ours[name].clone() for name in names}))
+
+    def _hear_request(self, peer: Peer, payload: bytes) -> None:
+        self._requests[peer] = AskWeights.decode(payload).names
+
+    def _hear_answer(self, peer: Peer, payload: bytes) -> None:
+        if peer is not self._source:
+            raise BadFrameError("it sent a model that was not asked for")
+        self._answer = tensors_like(self._wanted, payload)
+        self._source = None
