@@ -1,13 +1,15 @@
-"""A ring of six sites, of which one is killed, frozen or cut off every 20 seconds, and then brought back.
+"""A ring of six sites, of which one has an outage or makes a mistake every 20 seconds, and is then brought back.
 
     sudo .venv/bin/python benchmarks/chaos.py [--minutes 10] [--seed 0]
 
+A site is killed, frozen or cut off, gets a NaN in its gradient, uses 100 times its `lr`, or loses all its files.
 The sites are network namespaces that this script makes and removes. Nothing is sent to any other address.
 """
 
 import argparse
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +18,7 @@ import time
 import tomllib
 from collections import defaultdict
 from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
 
 import psutil
@@ -28,19 +31,21 @@ from thinwire.report import read_results
 SITES, PERIOD, SETTLED = 6, 20, 30
 EXPERIMENT = Path(__file__).with_suffix(".toml")
 PATIENCE = tomllib.loads(EXPERIMENT.read_text())["network"]["patience"]
-LONGEST_PAUSE = {"killed": 2, "frozen": PATIENCE + 2, "cut off": PATIENCE + 2}
+LONGEST_PAUSE = {"killed": 2, "frozen": PATIENCE + 2, "cut off": PATIENCE + 2, "NaN": 2, "lr": 2, "wiped": 2}
 
 
-def thinwire_run(sites, out, steps):
+def thinwire_run(sites, out, steps, program=("-m", "thinwire")):
     options = ["--sites", sites, "--out", out, "--set", f"steps={steps}", "--resume"]
     options += ["--set", "eval_every=10"]  # a pause is measured between rows of metrics, so they must come often
-    return [sys.executable, "-m", "thinwire", "run", EXPERIMENT, *map(str, options)]
+    return [sys.executable, *program, "run", EXPERIMENT, *map(str, options)]
 
 
 class Site:
     def __init__(self, number, namespace, sites, out, steps, cleanup):
         self.namespace, self.folder, self._cleanup = namespace, out / f"s{number}", cleanup
-        self._command = inside(namespace, *thinwire_run(sites, self.folder, steps), "--site", f"s{number}")
+        self.mistake = out.parent / f"{out.name}-mistake-{number}"
+        program = EXPERIMENT.with_name("chaos_site.py"), self.mistake
+        self._command = inside(namespace, *thinwire_run(sites, self.folder, steps, program), "--site", f"s{number}")
         self.memory = []
         """For each of its processes, the megabytes at each look after it had settled."""
         self.start()
@@ -57,6 +62,18 @@ class Site:
         if process.poll() is None:
             process.kill()
             process.wait()
+
+    def wipe(self):
+        self.end(self.process)
+        shutil.rmtree(self.folder)
+
+    def mend_lr(self):
+        """By now it should have stopped by itself."""
+        self.mistake.unlink()
+        if self.process.poll() is None:
+            print(f"{self.folder.name} trained on with its large lr")
+        else:
+            self.start()
 
     def look(self):
         """The seconds since its last new row of metrics, or 0 if it has not begun to train."""
@@ -88,6 +105,9 @@ def strike(victim, fault, others):
         "killed": (lambda: victim.end(victim.process), 3, victim.start),
         "frozen": (lambda: victim.process.send_signal(signal.SIGSTOP), 2 * PATIENCE, victim.process.resume),
         "cut off": (lambda: plug(victim.namespace, False), 2 * PATIENCE, lambda: plug(victim.namespace, True)),
+        "NaN": (lambda: victim.mistake.write_text("NaN"), 3, lambda: None),
+        "lr": (lambda: victim.mistake.write_text("lr"), 8, victim.mend_lr),
+        "wiped": (victim.wipe, 3, victim.start),
     }[fault]
     do()
     pause = watch(others, seconds)
@@ -120,8 +140,9 @@ def main():
         sites = start_all("broken", steps := round(pace * 60 * args.minutes))
         while not all(site.stepped_at for site in sites):
             watch(sites, 1)
+        faults_to_come = cycle(pick.sample(list(LONGEST_PAUSE), len(LONGEST_PAUSE)))
         while max(site.step for site in sites) < steps - 1.5 * PERIOD * pace:
-            victim, fault = pick.choice(sites), pick.choice(list(LONGEST_PAUSE))
+            victim, fault = pick.choice(sites), next(faults_to_come)
             pauses[fault].append(strike(victim, fault, [site for site in sites if site is not victim]))
         accuracy = finished(sites)[0]["test_accuracy"]
         subprocess.run(thinwire_run(file, out / "unbroken", steps), check=True, capture_output=True)

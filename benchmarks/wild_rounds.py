@@ -1,0 +1,167 @@
+"""Apply the sites' rule for wild rounds to simulated runs, and count its alarms.
+
+    python benchmarks/wild_rounds.py [examples] [papers] [grid] [sizes] [mistakes]
+
+Each agent gets the gauge that it would have at a site, and is compared with every other agent, neighbour or not. A
+run's *closeness* is the largest share of a limit that any agent reached, so above 1 is an alarm. An alarm is false if
+the run went on to finish. The script exits with 1 if there is a false alarm, or if a mistake raises none.
+
+`examples` and `papers` run each experiment with its first seed, the papers in their quick forms. `grid` is a seeded
+sample of `stability.py`. In `sizes` one agent has 20 times the others' rows, and in `mistakes` too large an `lr`.
+"""
+
+import argparse
+import random
+import sys
+from contextlib import closing
+from itertools import product
+from pathlib import Path
+from unittest.mock import patch
+
+import stability
+import torch
+from sklearn.datasets import load_digits
+
+import thinwire as tw
+from thinwire.exchange.soundness import Gauge
+from thinwire.experiments.experiment import load_experiments
+from thinwire.experiments.papers import PAPERS
+from thinwire.experiments.papers.reproduction import load_paper
+from thinwire.experiments.staging import make_job
+from thinwire.training.run import Run
+from thinwire.transport.collectives import Collectives
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+GRID_SAMPLE = 60
+
+
+class Gauges:
+    """Stands in for one site's gauge, with one for each of the simulator's agents."""
+
+    def __init__(self, weights):
+        self.closeness = 0.0
+        self._gauges = [Gauge() for _ in weights]
+        for gauge, weight in zip(self._gauges, weights, strict=True):
+            gauge.allowance = max(weights) / weight
+
+    def start_at(self, rows):
+        self._note(Gauge.start_at, *rows)
+
+    def note_point(self, rows):
+        self._note(Gauge.note_point, *rows)
+
+    def note_tracker(self, rows):
+        self._note(Gauge.note_tracker, *rows)
+
+    def note_other(self, rows):
+        pass
+
+    def _note(self, note, rows):
+        for gauge, row in zip(self._gauges, rows.expand(len(self._gauges), -1), strict=True):
+            note(gauge, [row])
+        moves, trackers, move_limits, tracker_limits = zip(*(gauge.reading for gauge in self._gauges), strict=True)
+        self.closeness = max(self.closeness, max(moves) / min(move_limits), max(trackers) / min(tracker_limits))
+
+
+class Watch:
+    """Gives every run its gauges."""
+
+    def __init__(self):
+        self.newest = None
+
+    def network_for(self, run):
+        network = run.stage.network()
+        network.gauge = self.newest = Gauges(run.objective.weights.tolist())
+        return network
+
+
+def of_experiments(experiments, watch):
+    for case, experiment in experiments.items():
+        experiment.settings.__dict__["seeds"] = experiment.settings.seeds[:1]
+        with closing(make_job(experiment, Collectives(), None)) as job:
+            job.check_start()
+            for label, _, model in job.train():
+                yield f"{experiment.path.stem} {case} {label}", model is not None, watch.newest.closeness
+
+
+def examples(watch):
+    for path in sorted(EXAMPLES.glob("*.toml")):
+        yield from of_experiments(load_experiments(path), watch)
+
+
+def papers(watch):
+    for paper in PAPERS.values():
+        yield from of_experiments(load_paper(paper, True, (), ()), watch)
+
+
+def of_problem(name, problem, method, graph, steps, watch):
+    result = tw.run(problem, method, graph, steps=steps, eval_every=steps)
+    return name, result.status == "finished", watch.newest.closeness
+
+
+def grid(watch):
+    methods = list(stability.defaults(stability.GOSSIP, stability.COMPRESSORS, stability.LR))
+    cells = list(product(("softmax", "mlp"), (16, 64), stability.GRAPHS, methods))
+    for model, agents, graph, (name, method) in random.Random(0).sample(cells, GRID_SAMPLE):
+        cell = f"{name}, {model}, {graph} of {agents}"
+        try:
+            yield of_problem(
+                cell, stability.digits(model, agents), method, stability.graph_of(graph, agents), 300, watch
+            )
+        except tw.InputError:
+            print(f"{cell}: refused")
+
+
+def digits(sizes, model, by_class=False, **options):
+    pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[: sum(sizes)]
+    order = order[labels[order].argsort(stable=True)] if by_class else order
+    return tw.Problem(
+        model, None, [(pixels[rows].float() / 16, labels[rows]) for rows in order.split(sizes)], **options
+    )
+
+
+def sizes(watch):
+    methods = [tw.DoCoM(lr=0.1), tw.GNSD(lr=0.1), tw.LocalGossip(lr=0.1), tw.LocalGossip(lr=0.01, local="adamw")]
+    for model, by_class, weighting, method in product(("softmax", "mlp"), (False, True), ("equal", "size"), methods):
+        name = f"{method.name}, {model}, by class: {by_class}, weighting {weighting}"
+        yield of_problem(name, digits([1600, 80, 80], model, by_class, weighting=weighting), method, "ring", 300, watch)
+
+
+class TooFast(tw.LocalGossip):
+    """The last agent's steps are `factor` times as long."""
+
+    factor: float
+
+    def local_update(self, s, g, t):
+        update = super().local_update(s, g, t).clone()
+        update[-1] *= self.factor
+        return update
+
+
+def mistakes(watch):
+    for local, lr, factor in (("sgd", 0.3, 10), ("sgd", 0.3, 100), ("adamw", 0.003, 100)):
+        method, problem = TooFast(lr=lr, local=local, factor=factor), digits([1200, 500, 97], "mlp")
+        yield of_problem(f"{local} at {factor} times {lr}, first round", problem, method, "ring", 10, watch)
+
+
+def main():
+    groups = {group.__name__: group for group in (examples, papers, grid, sizes, mistakes)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("groups", nargs="*", default=list(groups), help=", ".join(groups))
+    watch, faults = Watch(), 0
+    with patch.object(Run, "_new_network", lambda run: watch.network_for(run)):
+        for group in parser.parse_args().groups:
+            finished = []
+            for name, has_finished, closeness in groups[group](watch):
+                print(f"{closeness:9.3g}  {name}" + ("" if has_finished else " (diverged)"), flush=True)
+                if has_finished or group == "mistakes":
+                    finished.append(closeness)
+            alarms = sum(closeness > 1 for closeness in finished)
+            faults += len(finished) - alarms if group == "mistakes" else alarms
+            print(f"{group}: {alarms} alarms in {len(finished)} runs; from {min(finished):.3g} to {max(finished):.3g}")
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
