@@ -42,7 +42,8 @@ class Gauges:
         self.closeness = 0.0
         self._gauges = [Gauge() for _ in weights]
         for gauge, weight in zip(self._gauges, weights, strict=True):
-            gauge.allowance = max(weights) / weight
+            gauge.weight = weight
+            gauge.heaviest = max(weights)
 
     def start_at(self, rows):
         self._note(Gauge.start_at, *rows)

@@ -338,8 +338,14 @@ def mistakes():
 
         return message_of(train), float(flat(model).abs().max())
 
+    def large_last_step():
+        optimizer = tw.Optimizer(model := layered(), tw.LocalGossip(lr=0.1, local_steps=5), "ring")
+        optimizer.param_groups[0]["lr"] = 100.0 if RANK == 1 else 0.1
+        optimizer.step(lambda: model(torch.eye(2))[0].sum().backward())
+        optimizer.mean_model()
+
     steps = {(front, refuses): large_steps(front, refuses) for front in (True, False) for refuses in (True, False)}
-    return {"statistics": bad_statistics(), "steps": steps}
+    return {"statistics": bad_statistics(), "steps": steps, "last step": message_of(large_last_step)}
 
 
 def groups():

@@ -163,6 +163,7 @@ def test_one_ranks_mistake_spoils_no_other_model(tmp_path):
         assert mean["1.running_mean"].tolist() == [1, 1]
         assert mean["teacher"] == 1
         assert torch.equal(mean["unused"], unused)
+        assert "rank 1's weights or gradients moved wildly" in found["last step"]
         for (_, refuses_wild), (message, largest) in found["steps"].items():
             assert ("1's weights or gradients moved wildly" in str(message)) == refuses_wild
             assert rank == 1 or (largest < 5) == refuses_wild

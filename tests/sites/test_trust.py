@@ -169,11 +169,96 @@ def test_a_site_with_twenty_times_the_rows_is_not_wild(world, tmp_path, method):
     torch.testing.assert_close(assert_one_model(processes.values()), simulated)
 
 
+def test_a_stale_state_cannot_roll_the_run_back(world, tmp_path, caplog):
+    """After a long warm-up from zero, the others' moves are wild by the measure of the stale state."""
+
+    def script(site):
+        model, (inputs, targets) = linear(), shard(0)
+        nn.init.zeros_(model.weight)
+        optimizer, gossip = with_gossip(site, model)
+        if site.name in states:
+            gossip.load_state_dict(states[site.name])
+        while site.step < 300:
+            optimizer.param_groups[0]["lr"] = 1e-5 if site.step < 10 else 0.05
+            model.zero_grad()
+            mse_loss(model(inputs), 100 * targets).backward()
+            optimizer.step()
+            if site.name == "b":
+                steps.append(site.step)
+            if (site.name, site.step) == ("c", 4):
+                states["c"] = copy.deepcopy(gossip.state_dict())
+        return gossip.finish()
+
+    states, steps = {}, []
+    processes = at_each(world, tmp_path, LINE, script)
+    world.at(4, processes["c"].kill)
+    processes |= at_each(world, tmp_path, ["c"], script, at=5)
+    world.run()
+    assert results(*processes.values()) == [list(LINE)] * 3
+    assert states
+    assert steps == list(range(1, 301))
+    assert "wildly" not in caplog.text
+
+
+def test_a_site_that_joins_with_far_more_rows_is_not_wild(world, tmp_path, caplog):
+    def script(site):
+        inputs, targets = shard(site.agent, 1200 if site.name == "d" else 12)
+        nn.init.zeros_((model := linear()).weight)
+        ours = tw.Problem(model, mse_loss, [(inputs, 10 * targets)], weighting="size")
+        return tw.run(ours, tw.GNSD(lr=0.001, batch_size="full"), site, steps=150, timeout=20).model.weight.detach()
+
+    processes = at_each(world, tmp_path, LINE, script)
+    world.at(2, write_sites, tmp_path, LINE | {"d": ["c"]})
+    processes |= at_each(world, tmp_path, ["d"], script, at=2.1)
+    world.run()
+    assert_one_model(processes.values())
+    assert "wildly" not in caplog.text
+
+
+@pytest.mark.parametrize("value", [math.nan, 1e9])
+def test_a_site_that_takes_a_point_keeps_its_own_statistics_in_place_of_bad_ones(world, tmp_path, value):
+    def script(site):
+        model = layered()
+        optimizer, gossip = with_gossip(site, model)
+        train(site, model, optimizer, until=10)
+        if site.name == "a":
+            model[1].running_var.fill_(value)
+        else:
+            model.eval()[0].weight.data.fill_(math.nan)
+        train(site, model, optimizer, until=20)
+        own = model[1].running_var.clone()
+        gossip.finish()
+        return own
+
+    processes = at_each(world, tmp_path, {"a": [], "b": ["a"]}, script)
+    world.run()
+    _, at_b = results(*processes.values())
+    assert at_b.max() < 10
+
+
 # The mean
 
 
+def test_statistics_that_are_bad_everywhere_are_an_error_that_can_be_mended(world, tmp_path):
+    def script(site):
+        model = layered()
+        optimizer, gossip = with_gossip(site, model)
+        train(site, model, optimizer, until=5)
+        model[1].running_mean.fill_(math.nan)
+        with pytest.raises(tw.RunError, match=r"'1\.running_mean' is not finite at any site"):
+            gossip.finish()
+        model[1].reset_running_stats()
+        model(shard(site.agent)[0])
+        gossip.finish()
+        return model.state_dict()
+
+    processes = at_each(world, tmp_path, LINE, script)
+    world.run()
+    assert assert_one_model(processes.values())["1.running_mean"].isfinite().all()
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf, 1e9])
-def test_bad_statistics_are_left_out_of_the_mean(world, tmp_path, value):
+def test_bad_statistics_are_left_out_of_the_mean(world, tmp_path, caplog, value):
     def script(site):
         model = layered()
         optimizer, gossip = with_gossip(site, model)
@@ -187,6 +272,7 @@ def test_bad_statistics_are_left_out_of_the_mean(world, tmp_path, value):
     own = {}
     processes = at_each(world, tmp_path, LINE, script)
     world.run()
+    assert caplog.text.count("the buffers of b are not finite, or are wild") == 3
     mean, a, c = assert_one_model(processes.values()), own["a"], own["c"]
     torch.testing.assert_close(mean["1.running_mean"], (a.running_mean + c.running_mean) / 2)
     spread = (a.running_mean - c.running_mean).square() / 4

@@ -1,12 +1,13 @@
 """Soundness where nobody can leave: under `torchrun`, and at sites in lockstep."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from torch import Tensor
 
 from thinwire.errors import RunError
 from thinwire.exchange.soundness import HOW_TO_ALLOW, LIKELY_CAUSES, NOT_FINITE, READING, WILD, Gauge, Reading
 from thinwire.transport.base import Arrival, Label, Transport
+from thinwire.transport.collectives import Collectives
 
 
 class UnsoundError(RunError):
@@ -38,7 +39,7 @@ class GaugedTransport(Transport):
         def arrive_and_judge() -> dict[int, bytes]:
             heard = arrive()
             readings = {rank: Reading(*READING.unpack_from(frame)) for rank, frame in heard.items()}
-            require_sound({self.rank: ours} | readings, self._name_of, judge=self.rank)
+            _require_sound({self.rank: ours} | readings, self._name_of, judge=self.rank)
             return {rank: frame[READING.size :] for rank, frame in heard.items()}
 
         return arrive_and_judge
@@ -47,7 +48,14 @@ class GaugedTransport(Transport):
         return self._inner.all_reduce(tensor, operation)
 
 
-def require_sound(readings: Mapping[int, Reading], name_of: Callable[[int], str], judge: int | None = None) -> None:
+def require_all_sound(point: Iterable[Tensor], gauge: Gauge, team: Collectives) -> None:
+    """Before a mean, stop every rank if any one's point is unsound. It may have moved since its last round."""
+    gauge.note_point(point)
+    readings = team.gather(list(gauge.reading))
+    _require_sound({rank: Reading(*reading) for rank, reading in enumerate(readings)}, "rank {}".format)
+
+
+def _require_sound(readings: Mapping[int, Reading], name_of: Callable[[int], str], judge: int | None = None) -> None:
     """Name the first rank whose model is unsound. Given a `judge`, only that rank is compared with the others."""
     for rank, reading in readings.items():
         if not reading.is_bounded:

@@ -33,7 +33,7 @@ SKETCH_PIECE = 2**18
 NOT_FINITE = "weights or gradients are not finite, or so large that they have diverged"
 WILD = "weights or gradients moved wildly, over ten times as far as a neighbour's ever have"
 LIKELY_CAUSES = "The likely causes are a learning rate that is too large, and rows with huge values or in other units"
-HOW_TO_ALLOW = "If such moves are meant, set refuse_wild to false at all"
+HOW_TO_ALLOW = "If such moves are meant, set refuse_wild to false at every site"
 
 
 class Reading(NamedTuple):
@@ -53,7 +53,10 @@ class Reading(NamedTuple):
         return math.isfinite(self.move_limit)
 
     def is_wild_to(self, other: "Reading") -> bool:
-        """Whether the `other` agent must refuse ours. Of two that exceed each other's limits, the mover is wild."""
+        """Whether the `other` agent must refuse ours.
+
+        If our tracker is too large for it, but its own move is too large for us, then only it is wild.
+        """
         if self.move > other.move_limit:
             return True
         return self.tracker > other.tracker_limit and other.move <= self.move_limit
@@ -79,8 +82,10 @@ class Gauge:
 
     def __init__(self, refuses_wild: bool = True) -> None:
         self.refuses_wild = refuses_wild
-        self.allowance = 1.0
-        """How many times as much the heaviest agent's loss weighs as ours, which makes its moves longer by right."""
+        self.weight = 1.0
+        """How much our loss counts, beside the other agents'."""
+        self.heaviest = 0.0
+        """The largest weight of any agent. Its moves are longer by right, and so are those of all that follow it."""
         self.extremes = Extremes()
         self._sketches: dict[int, Tensor] = {}
 
@@ -89,14 +94,14 @@ class Gauge:
         move, tracker, length = self.extremes
         if not self.refuses_wild:
             return Reading(move, tracker)
-        harmless_move = max(length, SHORTEST_WILD_MOVE)
-        move_limit = max(WILD_FACTOR * self.allowance * move, harmless_move)
+        allowance = max(self.heaviest / self.weight, 1)
+        move_limit = max(WILD_FACTOR * allowance * move, length, SHORTEST_WILD_MOVE)
         if not tracker:
             return Reading(move, tracker, move_limit)
-        tracker_factor = LARGEST_TRACKER_FACTOR * self.allowance
-        if move:
-            tracker_factor = min(tracker_factor, move_limit / move)
-        return Reading(move, tracker, move_limit, max(tracker_factor * tracker, SHORTEST_WILD_TRACKER))
+        # Our largest tracker has caused our largest move. One k times as large would cause k times that move.
+        factor_for_a_wild_move = move_limit / move if move else math.inf
+        factor = min(factor_for_a_wild_move, LARGEST_TRACKER_FACTOR * allowance)
+        return Reading(move, tracker, move_limit, max(factor * tracker, SHORTEST_WILD_TRACKER))
 
     def restart(self, extremes: Extremes) -> None:
         """Go on with another point's history."""
@@ -152,8 +157,9 @@ def _sketch(tensors: Iterable[Tensor]) -> Tensor:
             first = len(folded) % SKETCH_PIECE  # tensors that move alike must not get the same signs
             signed = piece * _signs(piece.device)[first : first + len(piece)]
             padded = torch.nn.functional.pad(signed, (0, -len(piece) % SKETCH_WIDTH))
-            folded.append(padded.view(-1, SKETCH_WIDTH).sum(0).cpu())
-    return torch.stack(folded).sum(0)
+            folded.append(padded.view(-1, SKETCH_WIDTH).sum(0))
+    device = folded[0].device  # a model may lie on several
+    return torch.stack([each.to(device) for each in folded]).sum(0).cpu()
 
 
 @cache

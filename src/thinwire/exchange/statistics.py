@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from statistics import median_low
 from typing import TypeVar
 
+from thinwire.errors import RunError
 from thinwire.exchange.soundness import length_of
 from thinwire.transport.tensors import Tensors
 
-WILD_FACTOR = 100
+WILD_RATIO = 100
 """A variance this many times the usual one comes from values in other units, or from an outlier."""
+LEFT_OUT = "the buffers of %s are not finite, or are wild, and were left out of the mean"
 
 Agent = TypeVar("Agent")
 Lengths = Mapping[str, float]
@@ -33,12 +35,26 @@ def layers_left_out(lengths: Mapping[Agent, Lengths], refuse_wild: bool = True) 
         if not finite and len(known) == len(lengths):
             continue
         is_comparable = refuse_wild and finite
-        limit = WILD_FACTOR * max(median_low(finite), 1.0) if is_comparable else math.inf
+        limit = WILD_RATIO * max(median_low(finite), 1.0) if is_comparable else math.inf
         for agent, length in known.items():
             if length > limit or not math.isfinite(length):
                 left_out[agent].add(layer_of(name))
     everywhere = set.intersection(*left_out.values())
     return {agent: layers - everywhere for agent, layers in left_out.items()}
+
+
+def finite_names(buffers: Tensors) -> set[str]:
+    return {name for name, length in lengths_of(buffers).items() if math.isfinite(length)}
+
+
+def require_still_finite(buffers: Tensors, once_finite: set[str]) -> None:
+    """After a mean, refuse statistics that had gone bad at every site, so that none could be left out."""
+    if lost := sorted((once_finite & buffers.keys()) - finite_names(buffers)):
+        raise RunError(
+            f"the weights are averaged, but {lost[0]!r} is not finite at any site, so the model is not usable yet. At "
+            "each site, call that layer's reset_running_stats(), pass some clean batches through the model in train "
+            "mode, and take the mean again"
+        )
 
 
 def layer_of(name: str) -> str:

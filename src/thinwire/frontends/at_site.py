@@ -24,6 +24,7 @@ class AtSite:
         network: gives the method's network, or None while it has not started.
         restart: loads a neighbour's trained weights, and drops the method's state. It is told if ours had broken.
         round_steps: the steps from one round to the next.
+        may_share: whether other optimizers may use the same `Site`.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class AtSite:
         network: Callable[[], Network | None],
         restart: Callable[[Tensors, bool], None],
         round_steps: int,
+        may_share: bool = False,
     ) -> None:
         self._team = team
         self._model = model
@@ -46,7 +48,7 @@ class AtSite:
             saved_copies=lambda: saved_copies(network()),
             round_steps=round_steps,
         )
-        self.number = team.add_part(self.part)
+        self.number = team.add_part(self.part, is_in_own_loop=True, may_share=may_share)
 
     @property
     def step(self) -> int:
@@ -68,7 +70,6 @@ class AtSite:
 
     def keep_up(self, step: int) -> None:
         """Call this after each step. `step` may then have jumped."""
-        self._team.lacks_mean = True
         self._team.keep_up(self.part, step)
 
     def mean(self) -> MeanModel:
@@ -81,7 +82,7 @@ class AtSite:
         torch.clear_autocast_cache()
 
 
-def team_to_share(graph: object, parameters: Iterable[Tensor], lag: int) -> SiteTeam | None:
+def team_to_share(graph: object, parameters: Iterable[Tensor], lag: int, refuse_wild: bool) -> SiteTeam | None:
     """The team of a `Site` whose Gossips so far train other parameters than these, and have not begun."""
     team = team_of(graph) if isinstance(graph, Site) else None
     if not (team and team.takes_more_parts):
@@ -92,7 +93,7 @@ def team_to_share(graph: object, parameters: Iterable[Tensor], lag: int) -> Site
         raise InputError(
             f"lag is {lag} here and {team.conditions.delay} in this Site's other Gossip. Give both the same"
         )
-    team.set_up_another_part()
+    team.set_up_another_part(refuse_wild)
     return team
 
 

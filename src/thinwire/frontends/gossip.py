@@ -15,9 +15,10 @@ from thinwire.compressors import Compressor, Context
 from thinwire.compressors.count import Count
 from thinwire.differences import differences
 from thinwire.errors import InputError, RunError
-from thinwire.exchange.gauged import GaugedTransport, require_sound
+from thinwire.exchange.gauged import GaugedTransport, require_all_sound
 from thinwire.exchange.network import Network
-from thinwire.exchange.soundness import Extremes, Gauge, Reading
+from thinwire.exchange.soundness import Extremes, Gauge
+from thinwire.exchange.statistics import finite_names, require_still_finite
 from thinwire.frontends.at_site import AtSite, load_untrained, team_to_share
 from thinwire.frontends.buckets import BUCKET
 from thinwire.frontends.loop_faults import refuse_ddp_beyond, refuse_sharding
@@ -106,7 +107,7 @@ class Gossip:
         self._described = self._given.model_dump(mode="json", include=set(keys)) | {"lag": lag, "seed": seed}
         # A debt is paid once a round, and not at every step.
         self._conditions = Conditions(delay=lag, forget=max(1, Conditions().forget / local_steps))
-        shared = team_to_share(graph, parameters_of(self._optimizer), lag)
+        shared = team_to_share(graph, parameters_of(self._optimizer), lag, refuse_wild)
         self._everyone = shared or meet(graph, timeout, self._described, self._conditions, refuse_wild)
         self._gauge = self._everyone.gauge if isinstance(self._everyone, SiteTeam) else Gauge(refuse_wild)
         self._crew = Crew(group, self._everyone, timeout)
@@ -129,7 +130,9 @@ class Gossip:
         self._described["shape of"] = {name: list(parameter.shape) for name, parameter in self._trained.items()}
         require_alike(self._everyone, self._described)
         self._unseen = UnseenSteps(self._optimizer, list(self._trained.values()))
+        self._finite_buffers = finite_names(saved_buffers(model).tensors)
         self._own_step = 0
+        """Without a `Site`. With one, that owns the step."""
         self._bytes_before = 0
         self._has_stepped = self._is_corrected = False
         self._tensors: dict[str, list[Tensor]] = {}
@@ -178,6 +181,7 @@ class Gossip:
                 self._take_mean_of_ranks()
         self._copies.settle()
         self._unseen.note_weights()
+        require_still_finite(saved_buffers(self._model).tensors, self._finite_buffers)
         return sites
 
     def _take_mean_of_sites(self, site: AtSite) -> list[str]:
@@ -195,9 +199,7 @@ class Gossip:
     def _take_mean_of_ranks(self) -> None:
         if not self._tensors:
             self._start()
-        self._gauge.note_point(self._trained.values())
-        readings = self._everyone.gather(list(self._gauge.reading))
-        require_sound({rank: Reading(*reading) for rank, reading in enumerate(readings)}, "rank {}".format)
+        require_all_sound(self._trained.values(), self._gauge, self._everyone)
         frozen: list[str] = []
         if self._rounds and (team := self._crew.team):
             self._pull_last_round()
@@ -313,7 +315,6 @@ class Gossip:
             self._rounds.pull(self._step + self._options.lag)
 
     def _at_site(self, team: SiteTeam) -> AtSite:
-        team.takes_more_parts = True
         return AtSite(
             team,
             self._model,
@@ -321,6 +322,7 @@ class Gossip:
             network=lambda: self._rounds.network if self._rounds else None,
             restart=self._restart_at,
             round_steps=self._method.local_steps,
+            may_share=True,
         )
 
     @torch.no_grad()

@@ -12,9 +12,10 @@ from thinwire import kernels
 from thinwire.compressors import Compressor, Context
 from thinwire.errors import InputError, RunError
 from thinwire.exchange.changing import BY_AGENT
-from thinwire.exchange.gauged import GaugedTransport
+from thinwire.exchange.gauged import GaugedTransport, require_all_sound
 from thinwire.exchange.network import Network
 from thinwire.exchange.soundness import Extremes, Gauge
+from thinwire.exchange.statistics import finite_names, require_still_finite
 from thinwire.frontends.at_site import AtSite, load_untrained
 from thinwire.frontends.groups import Groups, group_defaults
 from thinwire.frontends.loop_faults import INSTEAD, SCALED, refuse_ddp, refuse_sharding, watched
@@ -26,7 +27,7 @@ from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for, round_steps, value_for
 from thinwire.objectives.closure import Closure, ClosureObjective
 from thinwire.objectives.copying import copy_module, ready_for_use
-from thinwire.objectives.flat import Layout, require_usable, trained_parameters
+from thinwire.objectives.flat import Layout, require_usable, saved_buffers, trained_parameters
 from thinwire.sites.model import POINT
 from thinwire.sites.site import Site, lag_of
 from thinwire.sites.team import SiteTeam
@@ -99,6 +100,7 @@ class Optimizer(torch.optim.Optimizer):
         self._groups().settings(method)
         self._context = Context(objective.shapes, objective.dtype)
         self._given, self._method = method, self._prepared(method)
+        self._finite_buffers = finite_names(saved_buffers(model).tensors)
         self._stepper: Stepper | None = None
         self._is_watching, self._is_midway, self._bytes_before = True, False, 0
         self._site: AtSite | None = None
@@ -174,6 +176,7 @@ class Optimizer(torch.optim.Optimizer):
         elif mean:
             weights.load(mean[POINT])
             load_untrained(module, mean, self._site.part)
+        require_still_finite(saved_buffers(module).tensors, self._finite_buffers)
         return ready_for_use(module)
 
     @torch.no_grad()
@@ -280,6 +283,7 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper = None
 
     def _average_over_ranks(self, module: nn.Module, weights: Layout) -> None:
+        require_all_sound([self._point()], self._gauge, self._team)
         equal = {name: weights.tensors[name].clone() for name in equal_everywhere(weights.tensors, self._team)}
         weights.load(self._team.reduce(self._point() / self._team.size))
         for name, values in equal.items():

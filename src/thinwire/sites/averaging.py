@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from thinwire.sites.actions import Action, Send
 from thinwire.sites.frames import Kind
-from thinwire.sites.messages import Claim, Mean, Point, Sum, Waiting, with_tensors
+from thinwire.sites.messages import Claim, Mean, PointFacts, Sum, Waiting, with_tensors
 from thinwire.sites.model import Model
 from thinwire.sites.neighbour import Neighbour
 from thinwire.sites.shares import View, merge
@@ -83,7 +83,13 @@ class Averaging:
             total = merge(total, branch)
         parent = view.parents.get(self._process)
         if parent is None:
-            return Result(Mean(number=self.number, sites=sorted(view.claims), point=view.mean_point()), total.tensors)
+            mean = Mean(
+                number=self.number,
+                sites=sorted(view.claims),
+                bad_statistics=sorted(site for site, layers in view.left_out.items() if layers),
+                point=view.mean_point(),
+            )
+            return Result(mean, total.tensors)
         self._summed_for = view.number
         payload = with_tensors(Sum(view=view.number, counts=total.counts), total.tensors)
         self._actions.append(Send(by_process[parent].name, Kind.SUM, payload))
@@ -133,7 +139,7 @@ class Averaging:
             neighbour.knows = {key for key in neighbour.knows if key.mean >= number}
             neighbour.branch = None
 
-    def earliest_claim(self, fellows: Collection[Neighbour]) -> Point | None:
+    def earliest_claim(self, fellows: Collection[Neighbour]) -> PointFacts | None:
         """Of the sites that wait for the next mean with a share, the point that is at the lowest step."""
         notes = self._reached_from([each.status.process for each in fellows if each.status.is_averaging])
         return min((note.claim.point for note in notes if note.claim), key=lambda point: point.step, default=None)

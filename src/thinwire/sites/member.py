@@ -13,7 +13,7 @@ from thinwire.sites.membership import Membership, Rules
 from thinwire.sites.messages import (
     AskPoint,
     Mean,
-    Point,
+    PointFacts,
     RoundHeader,
     Status,
     Stopped,
@@ -32,7 +32,7 @@ HEARERS: dict[Kind, Callable[[Membership, str, bytes], None]] = {
     Kind.STATUS: lambda site, name, data: site.hear_status(name, Status.decode(data)),
     Kind.ROUND: lambda site, name, data: site.hear_round(name, *RoundHeader.decode(data)),
     Kind.ASK_POINT: lambda site, name, data: site.hear_ask(name, AskPoint.decode(data)),
-    Kind.POINT: lambda site, name, data: site.hear_point(name, *note_and_tensors(Point, data)),
+    Kind.POINT: lambda site, name, data: site.hear_point(name, *note_and_tensors(PointFacts, data)),
     Kind.WAITING: lambda site, name, data: site.hear_waiting(name, Waiting.decode(data)),
     Kind.SUM: lambda site, name, data: site.hear_sum(name, *note_and_tensors(Sum, data)),
     Kind.MEAN: lambda site, name, data: site.hear_mean(name, *note_and_tensors(Mean, data)),
@@ -48,7 +48,14 @@ LOG_LINES = {
 }
 
 
+def never() -> bool:
+    """The `is_stopped` of a wait that no signal ends."""
+    return False
+
+
 class Member:
+    """Feeds the membership with frames and the time, and waits for as long as it says."""
+
     def __init__(self, peers: Peers, rules: Rules, gauge: Gauge) -> None:
         self._peers = peers
         self._timeout = rules.timeout
@@ -83,7 +90,7 @@ class Member:
             self.membership.tell_position()
             self._wait(is_over)
 
-    def settle(self, is_stopped: Callable[[], bool] = bool) -> None:
+    def settle(self, is_stopped: Callable[[], bool] = never) -> None:
         """Wait for as long as the membership's phase says, and then bring the model to its step and point."""
         membership = self.membership
         self._wait(lambda: not membership.is_waiting or is_stopped())

@@ -1,12 +1,11 @@
 """Who trains with whom: opening links, catching up, breaking, leaving, and the mean. A state machine with no I/O.
 
-                join                  begin
-    JOINING <----------> SETTING_UP --------> STARTING
-                             ^                   |
-                             | pause             v           reach
-                        (any phase)         CATCHING_UP <--------------> TRAINING <-----------> AVERAGING
-                                                 |                                   average        ^
-                                                 +--------------------------------------------------+
+            join                 begin                          reach                  average
+    JOINING <----> SETTING_UP ---------> STARTING ---> CATCHING_UP <----> TRAINING <-----------> AVERAGING
+                       ^                                   |                                         ^
+                       | start_from, in any phase          +----- a mean that it must relay ---------+
+
+An arrow's label is the input that takes it away from SETTING_UP or TRAINING. The other phases end by themselves:
 
 | Phase | The site | It ends when |
 |---|---|---|
@@ -28,10 +27,11 @@ A *point* is a model's trained weights. The rules that this keeps:
 2. **Only a sound model travels.** A neighbour whose round is unsound is *accused*, and gives no point until it has
    taken ours. `exchange.soundness` has the test.
 3. **A broken site harms only itself.** It takes a point and tries again. After three tries it stops, and all are told.
+   But if some neighbour accepts its rounds, it only *stays apart* from those that do not.
 4. **A mean is over models of one step.** If a site trains on for more than a round and its lag after another has come
-   to the mean, that is called off, with an error at all.
-5. **After a mean all hold one model.** A site with no share in it still passes the others' on, and takes the result
-   as its point. That is one that is broken, or came too late.
+   to the mean, that is called off, with an error at every site.
+5. **After a mean all hold one model.** A site that is broken, or has come too late, has no share in it. It still
+   relays the others' shares, and takes the result as its point.
 
 `life` keeps the last rule, that one process is one site.
 
@@ -56,9 +56,8 @@ from thinwire.exchange.soundness import (
     Extremes,
     Gauge,
     Reading,
-    is_bounded,
 )
-from thinwire.exchange.statistics import lengths_of
+from thinwire.exchange.statistics import layer_of, layers_left_out, lengths_of
 from thinwire.sites.actions import Action, HangUp, Report, Send
 from thinwire.sites.averaging import Averaging, Result
 from thinwire.sites.frames import BadFrameError, Kind
@@ -67,7 +66,7 @@ from thinwire.sites.messages import (
     Claim,
     Mean,
     Offer,
-    Point,
+    PointFacts,
     Position,
     RoundHeader,
     Status,
@@ -156,8 +155,9 @@ class Membership:
         # The neighbours
         self.neighbours: dict[str, Neighbour] = {}
         """Those that are connected, and have told us their status."""
-        self._told: dict[str, Told | None] = {}
-        """Has every one that is connected."""
+        self._connected: list[str] = []
+        self._ever_connected: set[str] = set()
+        self._told: dict[str, Told] = {}
         self._accused: set[str] = set()
         self._stopped: dict[str, Stopped] = {}
 
@@ -219,7 +219,7 @@ class Membership:
         self._origin = Origin.NOWHERE
         self._enter(Phase.JOINING)
 
-    def give(self, step: int, history: Mapping[str, Any] | None = None) -> None:
+    def start_from(self, step: int, history: Mapping[str, Any] | None = None) -> None:
         """The model now holds the starting point, or a saved one. Links close, as their copies do not follow.
 
         States from before there were histories have none.
@@ -258,7 +258,7 @@ class Membership:
             self.step = step
             self._note_training()
         self.position = max(self.position, (step, 0))
-        self.require_bounded()
+        self._break_if_unbounded()
         self._enter(Phase.CATCHING_UP)
 
     def lock_step(self) -> None:
@@ -266,7 +266,7 @@ class Membership:
         self._is_in_lockstep = True
 
     def count_to(self, step: int) -> None:
-        """In place of `reach` and `give`, for sites in lockstep, which are never behind."""
+        """In place of `reach` and `start_from`, for sites in lockstep, which are never behind."""
         self.step = self._trained = step
         self._averaging.result = None
 
@@ -276,25 +276,21 @@ class Membership:
         last_step, place = self.position
         self.position = (last_step, place + 1) if step <= last_step else (step, 1)
         self._note_training()
-        self.require_bounded()
+        self._break_if_unbounded()
         self._has_missed_round = not self.links
-
-    def require_bounded(self) -> None:
-        if not self._gauge.reading.is_bounded:
-            self._break(NOT_FINITE)
 
     def post(self, link: Link, header: RoundHeader, body: bytes) -> None:
         self.actions.append(Send(link.name, Kind.ROUND, header.encode() + body))
-        if told := self._told[link.name]:
+        if told := self._told.get(link.name):
             told.position = header.position
             told.at = self._now
 
     def tell_position(self) -> None:
         """Call this before waiting for a round."""
         for link in self.links:
-            told = self._told[link.name]
+            told = self._told.get(link.name)
             if told and told.position < self.position:
-                self._told[link.name] = None
+                self._send_status(link.name)
 
     def may_wait_for(self, link: Link) -> bool:
         """Whether to block for this neighbour's round. A new link holds nobody up, unless we have no other."""
@@ -323,7 +319,7 @@ class Membership:
         """Wait for a mean, with our model as a share if it is sound."""
         if self.has_point:
             self._model.measure(self._gauge)
-            self.require_bounded()
+            self._break_if_unbounded()
         lengths = lengths_of(self._model.statistics())
         self._averaging.begin(Claim(point=self._point(), lengths=lengths) if self.has_point else None)
         self._enter(Phase.AVERAGING)
@@ -345,13 +341,15 @@ class Membership:
     # Inputs from the neighbours
 
     def connected(self, name: str) -> None:
-        self._told[name] = None
+        self._connected.append(name)
+        self._ever_connected.add(name)
         for note in self._stopped.values():
             self.actions.append(Send(name, Kind.STOPPED, note.encode()))
 
     def disconnected(self, name: str, cause: str) -> None:
-        if name in self._told:
-            del self._told[name]
+        if name in self._connected:
+            self._connected.remove(name)
+            self._told.pop(name, None)
             neighbour = self.neighbours.pop(name, None)
             if neighbour and neighbour.link:
                 self._end_link(neighbour, cause)
@@ -366,6 +364,7 @@ class Membership:
                 self._stop_asking()
         neighbour.status = status
         neighbour.position = status.position
+        self._gauge.heaviest = max(self._gauge.heaviest, status.heaviest)
         if neighbour.offer and not neighbour.link and self._is_outdated_by(neighbour):
             self._close_link(neighbour, "it is too far behind")
         self._open_if_agreed(neighbour)
@@ -389,19 +388,17 @@ class Membership:
         if ask.generation == neighbour.generation:
             neighbour.wants_parts = ask.parts
 
-    def hear_point(self, name: str, point: Point, tensors: Tensors) -> None:
+    def hear_point(self, name: str, point: PointFacts, tensors: Tensors) -> None:
         donor = self._known(name)
         if donor is not self._donor:  # we have stopped waiting for it
             return
         self._require_whole_model(tensors)
-        # A point that has broken leaves nothing to compare with, and nor does one that has never moved.
-        can_judge = self.has_point and self._gauge.extremes.move > 0
-        if can_judge and point.reading.is_wild_to(self._gauge.reading):
+        if self._can_judge(point) and point.reading.is_wild_to(self._gauge.reading):
             self._accused.add(name)
             self._close_link(donor, f"{name}'s {WILD}")
             self._stop_asking()
         else:
-            self._take(point, tensors)
+            self._take(point, self._without_bad_statistics(tensors))
             for neighbour in self.neighbours.values():
                 if neighbour.status.accuses:  # each accuser wants us to have its own point
                     self._answer_accusation(neighbour)
@@ -476,13 +473,13 @@ class Membership:
 
     def _advance_starting(self) -> None:
         unlinked = [each for each in self.neighbours.values() if not each.link]
-        is_connected = self._awaited & self._told.keys()
+        is_connected = self._awaited.intersection(self._connected)
         limit = self._rules.timeout if is_connected else self._wait_for_absent
         is_late = self._now - self._waiting_since > limit
         is_staggered = any(each.status.has_point and each.status.step != self.step for each in unlinked)
         if self._awaited and self.has_point and not (is_late or is_staggered):
             return
-        # Our copies will not be those of our offers for long.
+        # Training will change our copies, so an offer that names them must not be taken up later.
         self._copies = {}
         for neighbour in unlinked:
             if neighbour.offer:
@@ -494,7 +491,7 @@ class Membership:
             self._stop()
         elif self._ask_for_point():
             return
-        elif self._has_missed_the_call():
+        elif self._must_relay_mean():
             self._averaging.begin(None)
             self._enter(Phase.AVERAGING)
         elif self._call_off_if_uneven():
@@ -509,7 +506,8 @@ class Membership:
         """A site does not train alone. But steps need no link if they have no round, or only a mean follows them."""
         if self.links or any(each.status.is_averaging for each in self._fellows()):
             return True
-        return not (self._has_missed_round or self._told)
+        # If all have hung up, the run may be over, and our last steps must not wait for them.
+        return not self._connected and not self._has_missed_round
 
     def _give_up_if_late(self) -> None:
         is_late = self._now - self._waiting_since > self._rules.timeout
@@ -522,8 +520,9 @@ class Membership:
 
     def _have_all_broken(self) -> bool:
         """Whether every neighbour has been broken for `patience`, or has stopped. Then the run has diverged."""
-        are_broken = [each.status.is_broken for each in self._fellows()]
-        if not all(are_broken) or not (are_broken or self._stopped):
+        broken = {name for name, each in self.neighbours.items() if each.status.is_broken}
+        stopped = {note.site for note in self._stopped.values()}.difference(self._connected)
+        if not self._ever_connected or self._ever_connected - broken - stopped:
             self._had_hope_at = self._now
         return self._now - max(self._had_hope_at, self._waiting_since) > self._rules.patience
 
@@ -588,7 +587,17 @@ class Membership:
     # Catching up (rule 1)
 
     def _is_outdated_by(self, neighbour: Neighbour) -> bool:
-        """Whether we must take this neighbour's point, and not just trail it or skip ahead."""
+        """Whether we must take this neighbour's point. The first row that fits says what we do:
+
+        | If | We |
+        |---|---|
+        | it is not ahead, or we have just taken a point as good as its own | go on |
+        | we have only a starting or saved point, and no link to it yet | take |
+        | it is ahead by no more than rounds and lag explain | go on |
+        | we have been cut off from all | take |
+        | our point has had nine tenths of its steps | skip ahead, once a link is open |
+        | else | take |
+        """
         gap = neighbour.step - self.step
         # A model takes time to travel, and to ask again for that reason alone might never end.
         is_settled = neighbour.settled_in == neighbour.status.generation and not neighbour.status.is_averaging
@@ -602,6 +611,11 @@ class Membership:
         return was_cut_off or not self._may_skip_to(neighbour.step)
 
     def _allowed_gap(self, neighbour: Neighbour) -> int:
+        """How far this neighbour may be ahead without any fault.
+
+        With a lag either end may leave rounds out, so their steps drift apart by a few times that. A step that we know
+        from a status, and not from a round that we have applied, may be a whole round further.
+        """
         slack = SLACK + 4 * self._rules.lag
         if neighbour.link and not neighbour.status.is_averaging:
             return slack
@@ -647,7 +661,7 @@ class Membership:
             for neighbour in self.neighbours.values():
                 neighbour.settled_in = None
 
-    def _take(self, point: Point, tensors: Tensors) -> None:
+    def _take(self, point: PointFacts, tensors: Tensors) -> None:
         self._close_links("it has taken a neighbour's point")
         had_broken = bool(self._fault) or bool(self._taken and self._taken.had_broken)
         self._taken = Taken(tensors, had_broken)
@@ -680,14 +694,29 @@ class Membership:
             self.actions.append(Send(neighbour.name, Kind.POINT, payload))
             neighbour.wants_parts = None
 
+    def _can_judge(self, point: PointFacts) -> bool:
+        """Whether our own moves say what to expect of this point. They do not if it has been trained far longer."""
+        is_near = point.step - self.step <= SLACK + self._tolerance or self._may_skip_to(point.step)
+        return is_near and self.has_point and self._gauge.extremes.move > 0
+
     def _sound_tensors(self) -> Tensors:
         statistics = self._model.statistics()
-        sound = {name for name, tensor in statistics.items() if not tensor.is_floating_point() or is_bounded([tensor])}
+        bad_layers = {layer_of(name) for name, length in lengths_of(statistics).items() if not math.isfinite(length)}
+        sound = {name for name in statistics if layer_of(name) not in bad_layers}
         return for_travel(self._model.weights()) | for_travel(statistics, sound)
 
-    def _point(self) -> Point:
+    def _without_bad_statistics(self, tensors: Tensors) -> Tensors:
+        """We keep our own in their place. Those of an untrained model are no measure of what is wild."""
+        weights = self._model.weights()
+        theirs = {name: tensor for name, tensor in tensors.items() if name not in weights}
+        ours = {name: tensor for name, tensor in self._model.others().items() if name in theirs}
+        lengths = {"theirs": lengths_of(theirs), "ours": lengths_of(ours)}
+        bad_layers = layers_left_out(lengths, self._gauge.refuses_wild and self._trained > 0)["theirs"]
+        return {name: tensor for name, tensor in tensors.items() if name in weights or layer_of(name) not in bad_layers}
+
+    def _point(self) -> PointFacts:
         gauge = self._gauge
-        return Point(
+        return PointFacts(
             site=self._rules.name, step=self.step, trained=self._trained, extremes=gauge.extremes, reading=gauge.reading
         )
 
@@ -701,9 +730,13 @@ class Membership:
     def _check_own_point(self) -> None:
         """The point may have moved since its last round, and the site that asks for it may have nothing to judge by."""
         self._model.measure(self._gauge)
-        self.require_bounded()
+        self._break_if_unbounded()
         if self._is_wild_to_all():
             self._break(WILD)
+
+    def _break_if_unbounded(self) -> None:
+        if not self._gauge.reading.is_bounded:
+            self._break(NOT_FINITE)
 
     def _is_wild_to_all(self) -> bool:
         ours = self._gauge.reading
@@ -778,18 +811,24 @@ class Membership:
 
     @property
     def _tolerance(self) -> int:
+        """The steps by which the models in a mean may differ: a round and its lag."""
         return self._model.round_steps + self._rules.lag
 
-    def _has_missed_the_call(self) -> bool:
-        """Whether others wait for a mean to which our user's loop will not come, through no fault of its own."""
+    def _must_relay_mean(self) -> bool:
+        """Whether others wait for a mean to which our user's loop will not come, through no fault of its own.
+
+        Say the others wait at step 500, and we restart and take their point. Our loop then goes on to step 501, without
+        the call that it would have made at the end of step 500. A site with no point has no loop running at all.
+        """
         earliest = self._averaging.earliest_claim(self._fellows())
         if not earliest:
             return False
         if not self.has_point:
             return True
-        if self._arrived_at is None or self.step == self._arrived_at:
+        if self._arrived_at is None:
             return False
-        return earliest.step <= self._arrived_at <= earliest.step + self._tolerance
+        has_arrived_at_the_mean = earliest.step <= self._arrived_at <= earliest.step + self._tolerance
+        return has_arrived_at_the_mean and self.step > self._arrived_at
 
     def _call_off_if_uneven(self) -> bool:
         earliest = self._averaging.earliest_claim(self._fellows())
@@ -811,22 +850,24 @@ class Membership:
     # Telling the neighbours
 
     def _tell_statuses(self) -> None:
-        for name in self._told:
+        for name in self._connected:
             self._tell_status(name)
 
     def _tell_status(self, name: str) -> None:
         """Send our status if it has news, or if the neighbour would soon take our silence for a hang."""
         neighbour = self.neighbours.get(name)
-        status = self._status_for(neighbour)
-        told = self._told[name]
-        if told and status.standing == told.status.standing:
-            if not neighbour or self._is_in_lockstep:
-                return
+        told = self._told.get(name)
+        if not told or told.status.standing != self._status_for(neighbour).standing:
+            self._send_status(name)
+        elif neighbour and not self._is_in_lockstep:
             # On a link, the rounds say how far we have come.
-            has_moved = status.step != told.status.step and not neighbour.link
+            has_moved = self.step != told.status.step and not neighbour.link
             pause = STEP_PAUSE if has_moved else neighbour.status.timeout / BEATS
-            if self._now - told.at < pause:
-                return
+            if self._now - told.at >= pause:
+                self._send_status(name)
+
+    def _send_status(self, name: str) -> None:
+        status = self._status_for(self.neighbours.get(name))
         self._told[name] = Told(status, self.position, self._now)
         self.actions.append(Send(name, Kind.STATUS, status.encode()))
 
@@ -841,6 +882,7 @@ class Membership:
             position=self.position,
             has_point=self.has_point and self.phase not in (Phase.SETTING_UP, Phase.JOINING),
             is_broken=bool(self._fault),
+            heaviest=float(self._gauge.heaviest),
             generation=neighbour.generation if neighbour else 0,
             closed_because=neighbour.closed_because if neighbour else "",
             offer=neighbour.offer if neighbour else None,
@@ -853,7 +895,7 @@ class Membership:
         )
 
     def _tell_all(self, kind: Kind, payload: bytes) -> None:
-        self.actions += [Send(name, kind, payload) for name in self._told]
+        self.actions += [Send(name, kind, payload) for name in self._connected]
 
     # Small helpers
 

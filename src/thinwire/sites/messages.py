@@ -81,6 +81,8 @@ class Status(Note):
     has_point: bool
     """Whether it has a sound point to train from, and to give."""
     is_broken: bool
+    heaviest: float = Field(ge=0, lt=2**62)
+    """The largest weight of a site's loss that it has heard of. A site that joins may raise that."""
 
     generation: Number
     """Goes up whenever the sender closes the link, which also voids all offers and requests made so far."""
@@ -111,7 +113,7 @@ class AskPoint(Note):
     """How many of the model's parts the sender knows of so far."""
 
 
-class Point(Note):
+class PointFacts(Note):
     """Comes before a model's tensors, and says how far they are trained."""
 
     site: str
@@ -125,7 +127,7 @@ class Point(Note):
 class Claim(Note):
     """What the other sites need to know of a site's share in a mean."""
 
-    point: Point
+    point: PointFacts
     lengths: dict[str, float]
     """The length of each buffer, and of each frozen tensor that has changed."""
 
@@ -165,7 +167,9 @@ class Mean(Note):
 
     number: Number
     sites: list[str]
-    point: Point
+    bad_statistics: list[str]
+    """The sites among those of which some statistics were left out."""
+    point: PointFacts
 
 
 class Uneven(Note):

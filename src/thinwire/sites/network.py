@@ -43,10 +43,10 @@ class _OneSite(Collectives):
 
 def conditions_at_site(given: Conditions | None, lag: int) -> Conditions:
     given = given or Conditions()
-    for key in given.changes:
-        raise InputError(
-            f"{key} is for simulated links, and a site's are real. Remove it" + ", or use lag" * (key == "delay")
-        )
+    if given.changes:
+        key = given.changes[0]
+        remedy = "Remove it, or use lag" if key == "delay" else "Remove it"
+        raise InputError(f"{key} is for simulated links, and a site's are real. {remedy}")
     return Conditions(delay=lag, forget=given.forget)
 
 

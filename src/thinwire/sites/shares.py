@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Collection
+from functools import cached_property
 from typing import NamedTuple
 
 import networkx as nx
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from thinwire.exchange.soundness import Extremes
 from thinwire.exchange.statistics import layer_of, layers_left_out
-from thinwire.sites.messages import Claim, Point, Waiting
+from thinwire.sites.messages import Claim, PointFacts, Waiting
 from thinwire.sites.model import Model, for_travel
 from thinwire.transport.tensors import Tensors
 
@@ -38,17 +39,22 @@ class View:
         self.claims = {site: claim for site, claim in claims.items() if not _is_wild(claim, claims.values())}
         """Of the sites whose weights go into the mean."""
 
+    @cached_property
+    def left_out(self) -> dict[str, set[str]]:
+        """For each of those sites, the layers whose statistics do not."""
+        lengths = {site: claim.lengths for site, claim in self.claims.items()}
+        refuse_wild = any(claim.point.reading.refuses_wild for claim in self.claims.values())
+        return layers_left_out(lengths, refuse_wild)
+
     def share_of(self, site: str, model: Model) -> Share:
         if site not in self.claims:
             return Share({}, {})
-        lengths = {name: claim.lengths for name, claim in self.claims.items()}
-        refuse_wild = any(claim.point.reading.refuses_wild for claim in self.claims.values())
-        left_out = layers_left_out(lengths, refuse_wild)[site]
-        wanted = {name for each in lengths.values() for name in each if layer_of(name) not in left_out}
+        statistics = {name for claim in self.claims.values() for name in claim.lengths}
+        wanted = {name for name in statistics if layer_of(name) not in self.left_out[site]}
         tensors = for_travel(model.weights()) | for_travel(model.others(), wanted)
         return Share(tensors, dict.fromkeys(tensors, 1))
 
-    def mean_point(self) -> Point:
+    def mean_point(self) -> PointFacts:
         """How far the mean is trained, for a site that takes it as its point."""
         points = [claim.point for claim in self.claims.values()]
         furthest = max(points, key=lambda point: point.step)

@@ -13,6 +13,7 @@ from thinwire.errors import InputError
 from thinwire.exchange.gauged import GaugedTransport
 from thinwire.exchange.network import Network
 from thinwire.exchange.soundness import Extremes, Gauge
+from thinwire.exchange.statistics import LEFT_OUT
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.link_events import FINISHED
@@ -20,8 +21,9 @@ from thinwire.memory import memory_limit
 from thinwire.sites.facts import Facts, Values
 from thinwire.sites.frames import Kind, frame_limits
 from thinwire.sites.lockstep import Lockstep
-from thinwire.sites.member import Member
+from thinwire.sites.member import Member, never
 from thinwire.sites.membership import LostError, Rules
+from thinwire.sites.messages import printable
 from thinwire.sites.model import Part, of_part, wire_name
 from thinwire.sites.network import SiteNetwork
 from thinwire.sites.peers import Peer, Peers
@@ -97,8 +99,8 @@ class SiteTeam(Collectives):
         self._values = 0
         self._last_mean_of: dict[int, int] = {}
         """For each part, the number of the last mean that it was given."""
-        self.lacks_mean = False
-        """Whether a user's loop has stepped since its last mean."""
+        self._is_in_own_loop = False
+        self._has_stepped_since_mean = False
 
     @property
     def step(self) -> int:
@@ -171,7 +173,7 @@ class SiteTeam(Collectives):
         if self.conditions.delay:
             raise InputError("it waits for every site at every step, so it cannot run with a lag. Remove that")
         neighbours = self._peers.lines.neighbours
-        self._membership.give(0)
+        self._membership.start_from(0)
         self._membership.begin(self._run, {}, neighbours, self._rules.timeout)
         self.member.settle()
         if len(self.links) < len(neighbours):
@@ -181,18 +183,26 @@ class SiteTeam(Collectives):
         self.is_in_lockstep = True
         self.has_begun = True
 
-    def add_part(self, part: Part) -> int:
-        """End the set-up, with a part of the model to train. Returns its number."""
+    def add_part(self, part: Part, is_in_own_loop: bool = False, may_share: bool = False) -> int:
+        """End the set-up, with a part of the model to train. Returns its number.
+
+        Args:
+            is_in_own_loop: whether it is up to the user to call for the mean.
+            may_share: whether other parts may be added before the first step.
+        """
+        self._is_in_own_loop = is_in_own_loop
+        self.takes_more_parts = may_share
         part.step = self.step
         self.parts.append(part)
         self._is_setting_up = False
         if not self.is_in_lockstep:
             self._run = self._run or self.facts.digest()
             if self.is_founder and not self.has_point:
-                self._membership.give(0)
+                self._membership.start_from(0)
         return len(self.parts) - 1
 
-    def set_up_another_part(self) -> None:
+    def set_up_another_part(self, refuse_wild: bool) -> None:
+        self.gauge.refuses_wild &= refuse_wild
         self._is_setting_up = True
 
     def join(self) -> None:
@@ -226,13 +236,13 @@ class SiteTeam(Collectives):
             self._membership.count_to(self.step)
             self.gauge.restart(Extremes(*history["extremes"]) if history else Extremes())
             return
-        self._membership.give(self.step, history)
+        self._membership.start_from(self.step, history)
         self.has_begun = False
         self.member.listen()
 
     # Training
 
-    def begin(self, is_stopped: Callable[[], bool] = bool) -> None:
+    def begin(self, is_stopped: Callable[[], bool] = never) -> None:
         """Open the links, unless that is done. Call it before a step, when the model holds what it is to start from."""
         self._require_open()
         if self.has_begun:
@@ -250,13 +260,14 @@ class SiteTeam(Collectives):
             self._membership.begin(self._run, copies, founders, self._rules.patience)
         self.member.settle(is_stopped)
 
-    def keep_up(self, part: Part, step: int, is_stopped: Callable[[], bool] = bool) -> None:
+    def keep_up(self, part: Part, step: int, is_stopped: Callable[[], bool] = never) -> None:
         """Say that a part has come to this step. Its step may then jump, and it may have to adopt another point.
 
         A site with no link waits here.
         """
         self._require_open()
         part.step = step
+        self._has_stepped_since_mean = True
         if self.is_in_lockstep:
             self._peers.limits[Kind.POST] = frame_limits(self._values)[Kind.POST]
             self._membership.count_to(self.step)
@@ -264,7 +275,7 @@ class SiteTeam(Collectives):
         self._membership.reach(self.step)
         self.member.settle(is_stopped)
 
-    def mean(self, part: int, is_stopped: Callable[[], bool] = bool) -> MeanModel:
+    def mean(self, part: int, is_stopped: Callable[[], bool] = never) -> MeanModel:
         """A part's mean over the connected sites. A site with no link waits for one.
 
         All parts are averaged at once, and the calls for the others then get that result.
@@ -280,11 +291,13 @@ class SiteTeam(Collectives):
         mean, tensors = membership.result
         if self.step == step:  # else the mean of that step was over, and the loop is yet to call for this one
             self._last_mean_of[part] = mean.number
-        self.lacks_mean = False
+        self._has_stepped_since_mean = False
         listed = list(self._peers.lines.sites)
         if absent := [name for name in listed if name not in mean.sites]:
             counts = len(mean.sites), len(listed)
             log.warning("the model is the mean of %d of the %d sites, without %s", *counts, ", ".join(absent))
+        if mean.bad_statistics:
+            log.warning(LEFT_OUT, ", ".join(map(printable, mean.bad_statistics)))
         sites = sorted(mean.sites, key=lambda name: listed.index(name) if name in listed else len(listed))
         return MeanModel(of_part(part, tensors), sites)
 
@@ -294,8 +307,10 @@ class SiteTeam(Collectives):
         self.is_closed = True
         if cause != FINISHED and self._is_setting_up:
             self.facts.fail()
-        if cause == FINISHED and self.lacks_mean:
-            log.warning("this site ends with its own model. For the sites' mean, call finish() or mean_model() at all")
+        if cause == FINISHED and self._is_in_own_loop and self._has_stepped_since_mean:
+            log.warning(
+                "this site ends with its own model. For the sites' mean, all must call finish() or mean_model()"
+            )
         self._peers.lines.close(cause)
 
     def _require_open(self) -> None:

@@ -1,16 +1,19 @@
 """Several processes' copies of one model: making them alike, and their mean."""
 
+import logging
 from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from thinwire.errors import InputError, RunError
-from thinwire.exchange.statistics import layers_left_out, lengths_of
+from thinwire.exchange.statistics import LEFT_OUT, layers_left_out, lengths_of
 from thinwire.objectives.flat import Layout, frozen_parameters, is_plain, saved_buffers
 from thinwire.sites.team import SiteTeam
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.tensors import checksum
+
+log = logging.getLogger("thinwire")
 
 
 def _varying_buffers(module: nn.Module, team: Collectives) -> Layout:
@@ -48,6 +51,8 @@ def average_untrained(
     sound = [rank for rank, layers in left_out.items() if not layers]
     if not sound:
         raise RunError("every rank has buffers that are not finite, or are wild, so they cannot be averaged")
+    if unsound := [f"rank {rank}" for rank in left_out if rank not in sound]:
+        log.warning(LEFT_OUT, ", ".join(unsound))
     row = statistics.flatten(torch.float64)[None]
     statistics.load(mean_buffers(statistics, row if team.rank in sound else row[:0], len(sound), team))
     return list(changed)

@@ -24,6 +24,8 @@ from thinwire.transport.tensors import Tensors
 
 
 class SiteRun(Run):
+    """The step belongs to the sites, which may move it. The stepper's follows after each call to them."""
+
     def __init__(self, method: Method, stage: SiteStage, is_stopped: Callable[[], bool]) -> None:
         self.sites = stage.team
         self.objective = stage.objective
@@ -40,7 +42,9 @@ class SiteRun(Run):
             round_steps=round_steps(method),
         )
         self.sites.add_part(self._part)
-        self.sites.gauge.allowance = _allowance(stage)
+        if stage.task.weighting == "size":
+            self.sites.gauge.weight = rows = int(self.objective.sizes[0])
+            self.sites.gauge.heaviest = max(rows, *self.objective.all_sizes)
         if self.sites.is_founder:  # its links open first, as the method's streams begin on them
             self.sites.begin()
         super().__init__(method, stage)
@@ -71,7 +75,7 @@ class SiteRun(Run):
 
     def restore(self, saved: Flat) -> None:
         has_mean = "output.0" in saved and saved["step"] == self.steps
-        self._output = [torch.zeros(0)] * (2 * has_mean)
+        self._output = [saved["output.0"], saved["output.1"]] if has_mean else []
         self.sites.go_back_to(self._part, saved["step"], saved.get("history"))
         super().restore(saved)
 
@@ -153,11 +157,3 @@ class SiteRun(Run):
     def _load_frozen(self, tensors: Tensors) -> None:
         for name in self._part.frozen.keys() & tensors.keys():
             self._part.frozen[name].copy_(tensors[name])
-
-
-def _allowance(stage: SiteStage) -> float:
-    """Under `weighting = "size"` the largest site's loss weighs more than ours, and its moves are that much longer."""
-    objective = stage.objective
-    if stage.task.weighting != "size":
-        return 1.0
-    return max(1.0, max(objective.all_sizes) / int(objective.sizes[0]))
