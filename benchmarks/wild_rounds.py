@@ -23,7 +23,7 @@ import torch
 from sklearn.datasets import load_digits
 
 import thinwire as tw
-from thinwire.exchange.soundness import Gauge
+from thinwire.exchange.soundness import RUNAWAY, Extremes, Gauge
 from thinwire.experiments.experiment import load_experiments
 from thinwire.experiments.papers import PAPERS
 from thinwire.experiments.papers.reproduction import load_paper
@@ -36,32 +36,43 @@ GRID_SAMPLE = 60
 
 
 class Gauges:
-    """Stands in for one site's gauge, with one for each of the simulator's agents."""
+    """Stands in for one site's gauge. It measures all agents at once and exactly, and lets a real gauge judge each."""
 
     def __init__(self, weights):
         self.closeness = 0.0
+        self._extremes = torch.zeros(3, len(weights), dtype=torch.float64)
         self._gauges = [Gauge() for _ in weights]
         for gauge, weight in zip(self._gauges, weights, strict=True):
             gauge.weight = weight
             gauge.heaviest = max(weights)
 
     def start_at(self, rows):
-        self._note(Gauge.start_at, *rows)
+        self._last = rows[0].clone()
+        self.note_point(rows)
 
     def note_point(self, rows):
-        self._note(Gauge.note_point, *rows)
+        (point,) = rows
+        self._note(move=(point - self._last).norm(dim=-1), length=point.norm(dim=-1))
+        self._last = point.clone()
 
     def note_tracker(self, rows):
-        self._note(Gauge.note_tracker, *rows)
+        self._note(tracker=rows[0].norm(dim=-1))
 
     def note_other(self, rows):
         pass
 
-    def _note(self, note, rows):
-        for gauge, row in zip(self._gauges, rows.expand(len(self._gauges), -1), strict=True):
-            note(gauge, [row])
-        moves, trackers, move_limits, tracker_limits = zip(*(gauge.reading for gauge in self._gauges), strict=True)
-        self.closeness = max(self.closeness, max(moves) / min(move_limits), max(trackers) / min(tracker_limits))
+    def _note(self, move=0.0, tracker=0.0, length=0.0):
+        extremes = torch.zeros_like(self._extremes)
+        extremes[0], extremes[1], extremes[2] = move, tracker, length
+        extremes = extremes.nan_to_num(RUNAWAY).maximum(self._extremes)
+        # A longer point only raises the limits.
+        has_grown = not torch.equal(extremes[:2], self._extremes[:2])
+        self._extremes = extremes
+        if has_grown:
+            for gauge, own in zip(self._gauges, extremes.T.tolist(), strict=True):
+                gauge.extremes = Extremes(*own)
+            moves, trackers, move_limits, tracker_limits = zip(*(each.reading for each in self._gauges), strict=True)
+            self.closeness = max(self.closeness, max(moves) / min(move_limits), max(trackers) / min(tracker_limits))
 
 
 class Watch:

@@ -22,8 +22,14 @@ def one_spike(shape):
     return change
 
 
-@pytest.mark.parametrize("change_of", [torch.randn, torch.ones, one_spike])
-@pytest.mark.parametrize("shapes", [[(5,)], [(1024, 600)], [(64, 64)] * 40])
+def one_column(shape):
+    change = torch.zeros(shape)
+    change[..., 0] = 7
+    return change
+
+
+@pytest.mark.parametrize("change_of", [torch.randn, torch.ones, one_spike, one_column])
+@pytest.mark.parametrize("shapes", [[(5,)], [(600, 1024)], [(64, 64)] * 40])
 def test_a_move_is_measured_to_within_a_tenth_without_a_copy(shapes, change_of):
     torch.manual_seed(0)
     point, changes = [torch.randn(shape) for shape in shapes], [change_of(shape) for shape in shapes]

@@ -27,7 +27,8 @@ LARGEST_TRACKER_FACTOR = 1000
 SHORTEST_WILD_TRACKER = 10.0
 """An agent whose rows are already fitted has almost no gradient to compare a tracker with."""
 
-SKETCH_WIDTH = 1024
+SKETCH_WIDTH = 1021
+"""A prime, so that a column of a weight matrix does not fold into one place."""
 SKETCH_PIECE = 2**18
 
 NOT_FINITE = "weights or gradients are not finite, or so large that they have diverged"
@@ -154,9 +155,10 @@ def _sketch(tensors: Iterable[Tensor]) -> Tensor:
     folded: list[Tensor] = []
     for tensor in tensors:
         for piece in tensor.detach().reshape(-1).split(SKETCH_PIECE):
-            first = len(folded) % SKETCH_PIECE  # tensors that move alike must not get the same signs
-            signed = piece * _signs(piece.device)[first : first + len(piece)]
-            padded = torch.nn.functional.pad(signed, (0, -len(piece) % SKETCH_WIDTH))
+            # Tensors that move alike must get other places, and other signs in each place.
+            shift = len(folded) % SKETCH_WIDTH
+            signed = piece * _signs(piece.device)[2 * shift : 2 * shift + len(piece)]
+            padded = torch.nn.functional.pad(signed, (shift, -(shift + len(piece)) % SKETCH_WIDTH))
             folded.append(padded.view(-1, SKETCH_WIDTH).sum(0))
     device = folded[0].device  # a model may lie on several
     return torch.stack([each.to(device) for each in folded]).sum(0).cpu()
