@@ -167,3 +167,22 @@ def test_a_preview_is_all_that_is_sent(write, tmp_path, keys):
 
     load_data(chosen, tmp_path, 3, lambda _: range(1, 2), gather, ["a", "b"])
     assert sent == [{"rules": 2, "files": preview_facts(chosen, tmp_path, 3, ["a", "b"], "b").facts}]
+
+
+@pytest.mark.parametrize(("outlier", "is_refused"), [(99999, True), (-9999, True), (120, False)])
+def test_a_variance_that_rests_on_one_value_is_not_sent(load_sites, outlier, is_refused):
+    ages = {f"{age},east,{label}": 1 for age in range(30, 60) for label in ("no", "yes")}
+    tables = repeated(HEADER, ages), repeated(HEADER, ages | {f"{outlier},east,no": 1})
+    if is_refused:
+        with pytest.raises(InputError, match=f"site-1.csv, column 'age': a few values, such as {outlier},"):
+            load_sites(*tables, standardize=True)
+        assert not load_sites.sent
+    keys = {"dictionary": {"age": {"missing": [outlier]}}, "missing": "fill"} if is_refused else {}
+    assert 8 < load_sites(*tables, standardize=True, **keys).schema.scale[0] < 12
+
+
+@pytest.mark.parametrize("classes", [None, ["no", "yes", "kuru"]])
+def test_a_site_is_told_if_the_name_of_a_rare_class_leaves_it(load_sites, caplog, classes):
+    load_sites(USUAL, USUAL + "\n40,east,kuru", label="label", classes=classes)
+    is_told = "site-1.csv: fewer than 5 rows have the class 'kuru'" in caplog.text
+    assert is_told == ("kuru" in json.dumps(load_sites.sent)) == (classes is None)

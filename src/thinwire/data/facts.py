@@ -12,7 +12,8 @@ from pydantic import BaseModel, Field
 
 from thinwire.data.dictionary import entries_for
 from thinwire.data.files import DataFile
-from thinwire.data.labels import class_names, may_be_measurements, require_repeated_labels
+from thinwire.data.labels import class_names, count_classes, may_be_measurements, require_repeated_labels
+from thinwire.data.notes import note_own
 from thinwire.data.rows import FIRST_RULES
 from thinwire.data.samples import Categories, column_key
 from thinwire.data.scaling import Moments, moments_of
@@ -22,6 +23,8 @@ from thinwire.errors import InputError
 
 TABLE = "a table"
 LIBSVM = "LIBSVM rows"
+OUTLIER_FACTOR = 10
+"""By how much a few values may raise a column's deviation."""
 
 
 class ColumnFacts(BaseModel):
@@ -111,7 +114,19 @@ def _describe_labels(facts: FileFacts, file: DataFile, settings: DataSettings) -
             facts.rows_with_number_labels = len(file.samples)
     if file.min_rows > 1:
         require_repeated_labels(file.samples)
+        if not file.is_test:
+            _note_rare_classes(file)
     facts.label_spellings = dict(sorted(file.samples.codes.items()))
+
+
+def _note_rare_classes(file: DataFile) -> None:
+    """Class names travel however few rows they have, as a rare outcome may be the very one to predict."""
+    counts = count_classes(file.samples.labels)
+    if rare := sorted(name for name, count in counts.items() if count < file.min_rows):
+        note_own(
+            f"{file.samples.origin}: fewer than {file.min_rows} rows have the class {rare[0]!r}, and the other sites "
+            "learn its name. To send no names, state the classes in data.classes"
+        )
 
 
 def _describe_columns(
@@ -133,6 +148,8 @@ def _describe_columns(
         elif np.isnan(cells).all():
             column.is_blank = True
         elif rows is not None:
+            if wants_scaling:
+                _require_no_outliers(name, cells[rows], file)
             _add_statistics(column, cells[rows], file.min_rows, settings.missing == "fill", wants_scaling)
     return columns
 
@@ -174,6 +191,25 @@ def _category_counts(cells: Categories, column: ColumnFacts, min_rows: int) -> d
         commonest = max(common, key=common.__getitem__)
         common[commonest] += counts.total() - sum(common.values())
     return common
+
+
+def _require_no_outliers(name: str, cells: np.ndarray, file: DataFile) -> None:
+    """Refuse a column whose variance rests on fewer than `min_rows` values, such as 99999 for a gap.
+
+    That variance would give those values away, and scaling by it would flatten the column at every site.
+    """
+    values = cells[~np.isnan(cells)]
+    few = file.min_rows - 1
+    if not few or len(values) < 4 * file.min_rows:
+        return
+    nearest_first = values[np.argsort(np.abs(values - np.median(values)))]
+    usual_deviation = nearest_first[:-few].std()
+    if 0 < OUTLIER_FACTOR * usual_deviation < values.std():
+        raise InputError(
+            f"{file.samples.origin}, column {name!r}: a few values, such as {nearest_first[-1]:g}, lie so far from the "
+            "rest that standardising would flatten this column at every site. Correct them, or in data.dictionary list "
+            "them as missing, or give the column a range"
+        )
 
 
 def _add_statistics(
