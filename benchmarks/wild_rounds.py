@@ -13,7 +13,7 @@ sample of `stability.py`. In `sizes` one agent has 20 times the others' rows, an
 import argparse
 import random
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import product
 from pathlib import Path
 from unittest.mock import patch
@@ -48,7 +48,16 @@ class Gauges:
 
     def start_at(self, rows):
         self._last = rows[0].clone()
-        self.note_point(rows)
+        self._note(length=self._last.norm(dim=-1))
+
+    def note_flow(self, rows):
+        self._last += rows[0]
+
+    @contextmanager
+    def gossiping(self, rows):
+        self._last -= rows[0]
+        yield
+        self._last += rows[0]
 
     def note_point(self, rows):
         (point,) = rows

@@ -67,3 +67,12 @@ def test_a_point_or_tracker_past_the_bound_stays_unbounded(value):
     assert not gauge_after(0, value, 0).reading.is_bounded
     assert not gauge_after(value).reading.is_bounded
     assert not gauge_after(0, tracker=value).reading.is_bounded
+
+
+def test_what_gossip_adds_is_no_move():
+    gauge, point = gauge_after(0), torch.zeros(1)
+    with gauge.gossiping([point]):
+        point += 100
+    gauge.note_flow([torch.tensor([50.0])])
+    gauge.note_point([point + 50 + 2])
+    assert gauge.extremes.move == 2

@@ -74,6 +74,30 @@ def test_a_site_with_a_huge_learning_rate_stops_and_all_are_told(world, tmp_path
         assert (weight - optimum(range(3))).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("keys", [{}, {"lag": 1}, {"outer_momentum": 0.3}, None], ids=str)
+def test_rounds_that_grow_wild_by_degrees_do_not_raise_the_neighbours_limits(world, tmp_path, keys):
+    """At c the weights are pushed along, thirty times as hard as elsewhere, from a gentle start."""
+
+    def script(site):
+        model = linear()
+        if keys is None:
+            optimizer = tw.Optimizer(model, tw.ChocoSGD(lr=1.0, compressor="none"), site, timeout=20)
+        else:
+            optimizer, _ = with_gossip(site, model, torch.optim.SGD(model.parameters(), lr=1.0), tracking=False, **keys)
+
+        def closure():
+            push = min(1e-4 * 1.5**site.step, 10) * (30 if site.name == "c" else 1)
+            model.weight.grad = torch.full_like(model.weight, push * (-1) ** (site.step // 2))
+
+        while site.step < 80:
+            optimizer.step(closure)
+            world.running.sleep(0.05)
+
+    processes = at_each(world, tmp_path, LINE, script)
+    world.run()
+    assert "this site diverged" in str(processes["c"].error)
+
+
 @pytest.mark.parametrize("value", [math.nan, 1e20, 1e5])
 @pytest.mark.parametrize("step", [0, 20, 58])
 def test_a_site_recovers_from_one_bad_batch_with_its_optimizer(world, tmp_path, value, step):
@@ -257,7 +281,7 @@ def test_statistics_that_are_bad_everywhere_are_an_error_that_can_be_mended(worl
     assert assert_one_model(processes.values())["1.running_mean"].isfinite().all()
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf, 1e9])
+@pytest.mark.parametrize("value", [math.nan, math.inf, 1e9, 30])
 def test_bad_statistics_are_left_out_of_the_mean(world, tmp_path, caplog, value):
     def script(site):
         model = layered()

@@ -47,7 +47,11 @@ class CompressedGossip:
     def pull(self, x: Tensor, step: float) -> None:
         """`x += step * M Xh`, in place."""
         self._require_shape(x)
-        self._stream.pull(x, step)
+        if gauge := self._network.gauge_of_point(x, self._tracker):
+            with gauge.gossiping([x]):
+                self._stream.pull(x, step)
+        else:
+            self._stream.pull(x, step)
         increment_version(x)  # PyTorch does not see what a compiled loop writes
 
     def due_flow(self, step: float) -> Tensor | None:
@@ -58,6 +62,8 @@ class CompressedGossip:
         if not self._stream.is_due:
             return None
         self._stream.pull(flow := torch.zeros(self._shape, dtype=self._dtype, device=self._device), step)
+        if gauge := self._network.gauge_of_point(flow, self._tracker):
+            gauge.note_flow([flow])
         return flow
 
     @property

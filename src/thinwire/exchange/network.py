@@ -81,7 +81,17 @@ class Network:
         self._mixes[kind] += 1
         context = self.context_of(x)
         self.measure(x, tracker)
-        return self.links.mix(f"{kind}-{self._mixes[kind]}", x, context, tracker)
+        mixed = self.links.mix(f"{kind}-{self._mixes[kind]}", x, context, tracker)
+        gauge = self.gauge_of_point(x, tracker)
+        if gauge is None:
+            return mixed
+
+        def mixed_and_noted() -> Tensor:
+            result = mixed()
+            gauge.start_at([result])
+            return result
+
+        return mixed_and_noted
 
     def average(self, rows: Tensor) -> Tensor:
         """The mean of all agents' rows, uncompressed, by way of the server."""
@@ -116,6 +126,10 @@ class Network:
             self.gauge.note_point([rows])
         else:
             self.gauge.note_tracker([rows])
+
+    def gauge_of_point(self, rows: Tensor, tracker: bool | None) -> Gauge | None:
+        """The gauge, if there is one and these rows are the point. It must be told what gossip adds to them."""
+        return self.gauge if self.gauge and tracker is False and rows.shape[1] == self._size else None
 
     def require_fixed(self, reason: str) -> None:
         if self.timetable:

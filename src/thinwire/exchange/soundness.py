@@ -1,8 +1,11 @@
 """The one test of whether a model may travel: it must be finite, below the bound for divergence, and not wild.
 
-An agent's *move* is how far its point went between two of its messages. It is *wild* to another agent if it is over
-ten times that one's largest so far, and longer than that one's point has ever been, and longer than 1. A tracker's row
-counts as the move that it would cause.
+An agent's *move* is how far its own steps took its point between two of its messages. It is *wild* to another agent if
+it is over ten times that one's largest so far, and longer than that one's point has ever been, and longer than 1. A
+tracker's row counts as the move that it would cause.
+
+What gossip adds to a point is no part of a move. Else one large round would raise the neighbours' own limits, and after
+it no round could be ten times as large as theirs.
 
 Each agent measures itself with a `Gauge`, and sends the `Reading` along with its messages. So both ends of a link
 come to the same verdict, whatever the compressor has left of the move.
@@ -10,7 +13,8 @@ come to the same verdict, whatever the compressor has left of the move.
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -124,6 +128,17 @@ class Gauge:
         seen = self.extremes
         self.extremes = Extremes(max(seen.move, move), seen.tracker, max(seen.length, length))
 
+    def note_flow(self, flow: Iterable[Tensor], part: int = 0) -> None:
+        """Gossip is about to add this to the point."""
+        self._shift_start(_sketch(flow), part)
+
+    @contextmanager
+    def gossiping(self, point: Collection[Tensor], part: int = 0) -> Iterator[None]:
+        """Count as no move whatever the block does to these tensors."""
+        before = _sketch(point)
+        yield
+        self._shift_start(_sketch(point) - before, part)
+
     def note_tracker(self, tracker: Iterable[Tensor]) -> None:
         length = math.hypot(*map(length_of, tracker))
         self.extremes = self.extremes._replace(tracker=max(self.extremes.tracker, length))
@@ -132,6 +147,10 @@ class Gauge:
         """Note values that have no known scale, and need only be bounded."""
         if not is_bounded([values]):
             self.extremes = self.extremes._replace(tracker=math.inf)
+
+    def _shift_start(self, change: Tensor, part: int) -> None:
+        if part in self._sketches:
+            self._sketches[part] = self._sketches[part] + change
 
 
 def is_bounded(tensors: Iterable[Tensor]) -> bool:

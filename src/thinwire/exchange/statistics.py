@@ -9,8 +9,10 @@ from thinwire.errors import RunError
 from thinwire.exchange.soundness import length_of
 from thinwire.transport.tensors import Tensors
 
+WILD_VARIANCE = 10
+"""A running variance this many times the usual one comes from values in other units, or from an outlier."""
 WILD_RATIO = 100
-"""A variance this many times the usual one comes from values in other units, or from an outlier."""
+"""For any other buffer, whose usual value may well be near zero."""
 LEFT_OUT = "the buffers of %s are not finite, or are wild, and were left out of the mean"
 
 Agent = TypeVar("Agent")
@@ -35,12 +37,18 @@ def layers_left_out(lengths: Mapping[Agent, Lengths], refuse_wild: bool = True) 
         if not finite and len(known) == len(lengths):
             continue
         is_comparable = refuse_wild and finite
-        limit = WILD_RATIO * max(median_low(finite), 1.0) if is_comparable else math.inf
+        limit = _limit(name, median_low(finite)) if is_comparable else math.inf
         for agent, length in known.items():
             if length > limit or not math.isfinite(length):
                 left_out[agent].add(layer_of(name))
     everywhere = set.intersection(*left_out.values())
     return {agent: layers - everywhere for agent, layers in left_out.items()}
+
+
+def _limit(name: str, usual_length: float) -> float:
+    if name.endswith("running_var"):
+        return WILD_VARIANCE * usual_length
+    return WILD_RATIO * max(usual_length, 1.0)
 
 
 def finite_names(buffers: Tensors) -> set[str]:

@@ -302,9 +302,11 @@ class Gossip:
     def _exchange(self, t: int, sends: bool, is_due: bool) -> None:
         """Send this step's round, apply the one that is due, and hand the result to the site's other ranks."""
         with _naming_uneven_steps():
-            if self._rounds and sends:
+            if self._rounds and sends and is_due:
+                self._rounds.send_and_pull(t)
+            elif self._rounds and sends:
                 self._rounds.send(t)
-            if self._rounds and is_due:
+            elif self._rounds:
                 self._rounds.pull(t)
         for tensor in (*self._tensors["x"], *self._tensors.get("c", ())):
             self._crew.share(tensor)

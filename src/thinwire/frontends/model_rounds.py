@@ -32,7 +32,7 @@ class ModelRounds:
         self._part = part
         self._buckets = make_buckets([tensor.numel() for tensor in tensors["x"]])
         self._states: list[State] = []
-        gauge.start_at(tensors["x"], part)
+        self._start_next_move()
         for bucket in self._buckets:
             s = method.start(bucket.read(tensors["x"], network.context.dtype, network.wire.device), network)
             self._states.append(State(**{name: part for name, part in vars(s).items() if name not in tensors}))
@@ -43,23 +43,24 @@ class ModelRounds:
         return self.network.wire.bytes_sent
 
     def send(self, t: int) -> None:
-        self.network.begin(t)
-        # The whole round is measured first, so that no bucket of a wild one is applied.
-        self._gauge.note_point(self._tensors["x"], self._part)
-        self._gauge.note_tracker(self._tensors.get("a", ()))
-        for s in self._each("x", "a"):
-            self._method.send(s)
-        if int(self.network.wire.faults) < NO_FAULT:
-            raise RunError(f"this site's weights or gradients are not finite at step {t}. Lower the learning rate")
+        self._send(t)
+        self._start_next_move()
 
     def pull(self, t: int) -> None:
         self.network.begin(t)
-        for s in self._each("x", "c"):
-            self._method.pull(s, t)
+        with self._gauge.gossiping(self._tensors["x"], self._part):
+            self._pull(t)
+
+    def send_and_pull(self, t: int) -> None:
+        """In one step. This reads the model less often than the two calls would."""
+        self._send(t)
+        self._pull(t)
+        self._start_next_move()
 
     def move_to(self, weights: list[Tensor]) -> None:
         for bucket, s in zip(self._buckets, self._each("x"), strict=True):
             self._move(s, bucket.read(weights, s.x.dtype, s.x.device))
+        self._start_next_move()
 
     def move_to_mean(self, keeping: list[bool]) -> None:
         """Take the mean over the team, a bucket at a time. `keeping` says of each tensor whether to leave it alone."""
@@ -68,6 +69,7 @@ class ModelRounds:
         for bucket, s in zip(self._buckets, self._each("x"), strict=True):
             is_kept = bucket.read(flags, torch.bool, s.x.device)
             self._move(s, torch.where(is_kept, s.x, team.reduce(s.x / team.size)))
+        self._start_next_move()
 
     def state_dict(self) -> dict[str, Any]:
         return {"links": self.network.state_dict(), "buckets": state.flatten(self._states)}
@@ -79,6 +81,24 @@ class ModelRounds:
 
     def settle(self) -> None:
         self.network.wire.settle()
+
+    def _send(self, t: int) -> None:
+        self.network.begin(t)
+        # The whole round is measured first, so that no bucket of a wild one is applied.
+        self._gauge.note_point(self._tensors["x"], self._part)
+        self._gauge.note_tracker(self._tensors.get("a", ()))
+        for s in self._each("x", "a"):
+            self._method.send(s)
+        if int(self.network.wire.faults) < NO_FAULT:
+            raise RunError(f"this site's weights or gradients are not finite at step {t}. Lower the learning rate")
+
+    def _pull(self, t: int) -> None:
+        for s in self._each("x", "c"):
+            self._method.pull(s, t)
+
+    def _start_next_move(self) -> None:
+        """Only the optimizer's steps are this site's own move, and not what a round or a mean has done since."""
+        self._gauge.start_at(self._tensors["x"], self._part)
 
     def _move(self, s: State, x: Tensor) -> None:
         if self._method.outer_momentum:  # which must not take this for a move to repeat

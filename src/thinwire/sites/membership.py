@@ -514,15 +514,22 @@ class Membership:
         if self._fault and (is_late or self._have_all_broken()):
             self._stop()
         elif is_late:
-            reasons = [self._why_absent(), *(f"{name}'s {WILD}. {HOW_TO_ALLOW}" for name in sorted(self._accused))]
+            refused = [f"{name}'s {WILD}. {HOW_TO_ALLOW}" for name in sorted(self._accused - self._stopped_sites)]
+            stopped = [f"{name} has broken. Mend and restart it, or link around it" for name in self._stopped_sites]
+            reasons = [*sorted(stopped), self._why_absent(), *refused]
             why = "; ".join(filter(None, reasons)) or "Its neighbours are connected, but are not training"
             self._fail(LostError(f"this site has had no link for {self._rules.timeout:g} seconds. {why}"))
+
+    @property
+    def _stopped_sites(self) -> set[str]:
+        """The neighbours that have given up, and have not come back."""
+        stopped = {note.site for note in self._stopped.values()}
+        return (stopped & self._ever_connected).difference(self._connected)
 
     def _have_all_broken(self) -> bool:
         """Whether every neighbour has been broken for `patience`, or has stopped. Then the run has diverged."""
         broken = {name for name, each in self.neighbours.items() if each.status.is_broken}
-        stopped = {note.site for note in self._stopped.values()}.difference(self._connected)
-        if not self._ever_connected or self._ever_connected - broken - stopped:
+        if not self._ever_connected or self._ever_connected - broken - self._stopped_sites:
             self._had_hope_at = self._now
         return self._now - max(self._had_hope_at, self._waiting_since) > self._rules.patience
 
