@@ -74,6 +74,24 @@ def test_a_site_with_a_huge_learning_rate_stops_and_all_are_told(world, tmp_path
         assert (weight - optimum(range(3))).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize(("lr", "warming_up", "warnings"), [(0.0005, False, 3), (0.02, False, 0), (0.05, True, 0)])
+def test_all_are_told_of_a_learning_rate_that_is_far_from_the_others(world, tmp_path, caplog, lr, warming_up, warnings):
+    def script(site):
+        model = linear()
+        sgd = torch.optim.SGD(model.parameters(), lr=lr if site.name == "c" else 0.05)
+        if warming_up and site.name == "c":
+            torch.optim.lr_scheduler.LinearLR(sgd, start_factor=0.01)
+        optimizer, gossip = with_gossip(site, model, sgd)
+        train(site, model, optimizer, until=2)
+        return gossip.finish()
+
+    processes = at_each(world, tmp_path, LINE, script)
+    world.run()
+    assert results(*processes.values()) == [["a", "b", "c"]] * 3
+    assert caplog.text.count("the learning rate is") == warnings
+    assert caplog.text.count("is 0.05 at a, but 0.0005 at c") == warnings
+
+
 @pytest.mark.parametrize("keys", [{}, {"lag": 1}, {"outer_momentum": 0.3}, None], ids=str)
 def test_rounds_that_grow_wild_by_degrees_do_not_raise_the_neighbours_limits(world, tmp_path, keys):
     """At c the weights are pushed along, thirty times as hard as elsewhere, from a gentle start."""

@@ -21,6 +21,7 @@ from thinwire.exchange.soundness import Extremes, Gauge
 from thinwire.exchange.statistics import finite_names, require_still_finite
 from thinwire.frontends.at_site import AtSite, load_untrained, team_to_share
 from thinwire.frontends.buckets import BUCKET
+from thinwire.frontends.learning_rates import warn_of_unlike_rates
 from thinwire.frontends.loop_faults import refuse_ddp_beyond, refuse_sharding
 from thinwire.frontends.model_rounds import ModelRounds
 from thinwire.frontends.point_copies import Findings, PointCopies
@@ -129,6 +130,8 @@ class Gossip:
             self._method = self._prepared(self._given)
         self._described["shape of"] = {name: list(parameter.shape) for name, parameter in self._trained.items()}
         require_alike(self._everyone, self._described)
+        name = self._everyone.name if isinstance(self._everyone, SiteTeam) else f"site {self._crew.site}"
+        warn_of_unlike_rates(self._optimizer, name, self._everyone)
         self._unseen = UnseenSteps(self._optimizer, list(self._trained.values()))
         self._finite_buffers = finite_names(saved_buffers(model).tensors)
         self._own_step = 0
