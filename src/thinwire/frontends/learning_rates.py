@@ -20,7 +20,7 @@ def warn_of_unlike_rates(optimizer: torch.optim.Optimizer, name: str, team: Coll
 
     Steps that are too short, or only somewhat too long, are not wild. So no later check would notice them.
     """
-    ours = [name, _base_rate(optimizer)]
+    ours = (name, _base_rate(optimizer))
     # A site that comes late is not among those whose values it is given.
     rates = {site: rate for site, rate in (*team.gather(ours), ours) if rate > 0}
     if not rates:
