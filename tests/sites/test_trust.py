@@ -211,6 +211,20 @@ def test_a_site_with_twenty_times_the_rows_is_not_wild(world, tmp_path, method):
     torch.testing.assert_close(assert_one_model(processes.values()), simulated)
 
 
+def test_a_site_that_its_first_step_almost_fits_calls_nobody_wild(world, tmp_path, caplog):
+    """Site a's first gradient is 20, and the first tracker that it sends only 0.2. Site b's are both about 20."""
+    start = torch.zeros(1, dtype=torch.float64)
+    given = tw.Problem.from_functions(
+        [lambda x: 49.5 * (x - 0.2).square().sum(), lambda x: (x - 20).square().sum() / 2], start
+    )
+    method = tw.DoCoM(lr=0.01, compressor="none", consensus_step=0.5)
+    sites = at_each(world, tmp_path, {"a": [], "b": ["a"]}, lambda site: tw.run(given, method, site, steps=20).points)
+    world.run()
+    simulated = tw.run(given, method, "ring", steps=20).points
+    torch.testing.assert_close(torch.cat(results(*sites.values())), simulated)
+    assert "wild" not in caplog.text
+
+
 def test_a_stale_state_cannot_roll_the_run_back(world, tmp_path, caplog):
     """After a long warm-up from zero, the others' moves are wild by the measure of the stale state."""
 

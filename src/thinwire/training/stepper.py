@@ -28,6 +28,7 @@ class Stepper:
         self.state = method.init(x, objective, network)
         if self.state is None or not isinstance(state.fields(self.state).get("x"), Tensor):
             raise InputError(f"{method.name}.init must return a thinwire.State that holds the point as x")
+        self._measure_first_gradients()
 
     @property
     def x(self) -> Tensor:
@@ -77,6 +78,19 @@ class Stepper:
     def _start_gauge(self, x: Tensor) -> None:
         if self.network.gauge:
             self.network.gauge.start_at([x])
+
+    def _measure_first_gradients(self) -> None:
+        """Show the gauge what the method starts with beside its point, such as a tracker's first value.
+
+        That causes the first move, but may be replaced before it is ever sent. The gauge would then put the move down
+        to a much shorter tracker, and find the neighbours' ordinary ones wild.
+        """
+        if not self.network.gauge:
+            return
+        for rows in state.fields(self.state).values():
+            is_like_point = isinstance(rows, Tensor) and rows.shape == self.x.shape and rows.is_floating_point()
+            if is_like_point and not rows.equal(self.x):
+                self.network.gauge.note_tracker([rows])
 
     def _step_with_some(self, moment: Moment) -> None:
         """A method steps all its rows. Those of agents that sleep or have left are then put back."""
