@@ -19,9 +19,10 @@ import thinwire as tw
 from thinwire.data.text import read_text
 from thinwire.frontends.tasks import make_task
 from thinwire.methods.local import LocalMethod
+from thinwire.teams.cluster import Cluster
+from thinwire.training.instance import Instance
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings
-from thinwire.training.stage import Stage
 from thinwire.transport.collectives import Collectives
 
 AGENTS, TUNING_SEED, SEEDS = 8, 100, (0, 1, 2)
@@ -68,8 +69,8 @@ def train(data, steps, seed, kind, lr, **keys):
     method = kind(lr=schedule, local="adamw", decays=(0.9, 0.99), weight_decay=0.01, batch_size=8, **keys)
     torch.manual_seed(seed)
     task = make_task(tw.Problem(Transformer(characters), loss, shards), Collectives(), seed, torch.float32)
-    stage = Stage(task, tw.ring(AGENTS), RunSettings(steps=steps), seed, Collectives())
-    run = Run(stage.prepare(method), stage)
+    instance = Instance(task, tw.ring(AGENTS), RunSettings(steps=steps), seed, Cluster())
+    run = Run(instance.prepare(method), instance)
     while not run.is_over:
         run.advance()
     # A server's methods are charged for a ring all-reduce, in which a host sends nearly twice its message.

@@ -9,22 +9,22 @@ from pathlib import Path
 import psutil
 
 from thinwire.experiments.experiment import make_experiment
-from thinwire.experiments.staging import make_stage
+from thinwire.experiments.jobs import make_instance
+from thinwire.teams.cluster import Cluster
 from thinwire.training.run import Run
-from thinwire.transport.collectives import Collectives
 
 
-def stage_of(source, agents, partition, model, method, team=None, **settings):
+def instance_of(source, agents, partition, model, method, ranks=None, **settings):
     data = {"source": source, "agents": agents, "partition": partition}
     document = {"steps": 10**6, "data": data, "model": model, "network": {"topology": "ring"}, "method": [method]}
     experiment = make_experiment(document | settings, Path(__file__))
-    stage = make_stage(experiment, 0, team or Collectives())
-    return stage, stage.prepare(experiment.methods[0])
+    instance = make_instance(experiment, 0, Cluster(ranks))
+    return instance, instance.prepare(experiment.methods[0])
 
 
 def start(*workload, **settings):
-    stage, method = stage_of(*workload, **settings)
-    return Run(method, stage)
+    instance, method = instance_of(*workload, **settings)
+    return Run(method, instance)
 
 
 def milliseconds_per_step(run, steps):

@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from thinwire.experiments.experiment import make_experiment
-from thinwire.experiments.staging import make_job
+from thinwire.experiments.jobs import make_job
 from thinwire.training.checkpoints import Checkpoints
 from thinwire.training.outputs import Outputs
 from thinwire.transport.collectives import Collectives

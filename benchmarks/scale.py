@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import scipy.sparse
-from measure import milliseconds_per_step, peak, reset_peak, stage_of, start
+from measure import instance_of, milliseconds_per_step, peak, reset_peak, start
 from sklearn.datasets import dump_svmlight_file
 
+from thinwire.store.checkpoints import Origin
 from thinwire.training import state
-from thinwire.training.checkpoints import Checkpoints, Origin
+from thinwire.training.checkpoints import Checkpoints
 from thinwire.training.run import Run
 
 DOCOM = {"name": "docom", "lr": 0.01, "compressor": "top-k:5%"}
@@ -23,7 +24,7 @@ def agents(count):
     milliseconds_per_step(start("a9a", 10, "iid", {"name": "logistic"}, DOCOM), 2)  # loads the kernels
     idle = reset_peak()
     run = start("a9a", int(count), "iid", {"name": "logistic"}, DOCOM)
-    gap, _ = run.stage.graph.spectral_gap, run.evaluate()
+    gap, _ = run.instance.graph.spectral_gap, run.evaluate()
     time = statistics.median(milliseconds_per_step(run, 20) for _ in range(7))
     print(f"{count} agents on a ring (gap {gap:.2g}): {time:.3g} ms a step, {(peak() - idle) / 1e6:.0f} MB above idle")
 
@@ -50,13 +51,13 @@ def changing(count):
 def degree(topology):
     model, network = {"name": "mlp"}, {"topology": topology}
     start("digits", 2, "iid", model, DOCOM).advance()  # loads the kernels
-    stage, method = stage_of("mnist", 100, "iid", model, DOCOM, network=network)
-    idle, unit = reset_peak(), 100 * stage.objective.size * 4
-    run = Run(method, stage)
+    instance, method = instance_of("mnist", 100, "iid", model, DOCOM, network=network)
+    idle, unit = reset_peak(), 100 * instance.objective.size * 4
+    run = Run(method, instance)
     milliseconds_per_step(run, 10)
     run.evaluate()
     with tempfile.TemporaryDirectory() as folder:
-        Checkpoints(Path(folder), 100, Origin({}, {}), stage.team).save(run.snapshot())
+        Checkpoints(Path(folder), 100, Origin({}, {}), instance.team.reporters).save(run.snapshot())
     highest, saved = peak() - idle, sum(tensor.nbytes for tensor in state.flatten(run.state).values())
     print(f"DoCoM, 100 agents, {topology}: saves {saved / unit:.1f} d floats an agent, peaks at {highest / unit:.1f} d")
 

@@ -10,7 +10,7 @@ import sys
 
 import optuna
 import torch
-from measure import stage_of
+from measure import instance_of
 
 import thinwire as tw
 from thinwire.training.run import Run
@@ -46,12 +46,12 @@ def suggest(trial):
     )
 
 
-def cost(trial, stage, inputs, labels, most=22):
+def cost(trial, instance, inputs, labels, most=22):
     def accuracy(x, rows):
-        model = stage.objective.replica.model_at(x, torch.zeros(0))
+        model = instance.objective.replica.model_at(x, torch.zeros(0))
         return (model(inputs[:rows]).argmax(1) == labels[:rows]).float().mean().item()
 
-    run, best = Run(stage.prepare(method := suggest(trial)), stage), 0.0
+    run, best = Run(instance.prepare(method := suggest(trial)), instance), 0.0
     while not run.divergence:
         run.advance(pause_every=10 * math.ceil(method.local_steps / 2))
         spent = seconds(run.step, method, run.counts()["bytes"] / 10)
@@ -64,13 +64,13 @@ def cost(trial, stage, inputs, labels, most=22):
 
 
 if __name__ == "__main__":
-    stage, _ = stage_of("mnist", 10, "by-class", {"name": "mlp"}, {"name": "local-gossip", "lr": 0.1})
-    shards = [stage.task.train.take(agent, slice(0, 1000)) for agent in range(10)]
+    instance, _ = instance_of("mnist", 10, "by-class", {"name": "mlp"}, {"name": "local-gossip", "lr": 0.1})
+    shards = [instance.task.train.take(agent, slice(0, 1000)) for agent in range(10)]
     inputs, labels = (torch.stack(parts, 1).flatten(0, 1) for parts in zip(*shards, strict=True))
     minutes, seed = map(int, sys.argv[1:])
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, multivariate=True, n_startup_trials=4))
     for changes in ({}, {"local_steps": 3}, {"share": 8, "consensus_step": 0.95, "warmup": 30, "decay_at": 32}):
         study.enqueue_trial(START | changes)
     with torch.no_grad():
-        study.optimize(lambda trial: cost(trial, stage, inputs, labels), timeout=60 * minutes)
+        study.optimize(lambda trial: cost(trial, instance, inputs, labels), timeout=60 * minutes)
     print(f"{study.best_value:.1f} s with {suggest(optuna.trial.FixedTrial(study.best_params))!r}")

@@ -8,18 +8,17 @@ import tempfile
 from pathlib import Path
 
 from thinwire.experiments.experiment import load_experiments, make_experiment
-from thinwire.experiments.staging import make_stage
+from thinwire.experiments.jobs import make_instance
 from thinwire.experiments.tuning import tune_experiment
 from thinwire.report import Target
 from thinwire.training.run import Run
-from thinwire.transport.collectives import Collectives
 
 
 def grid(experiment):
     """Each point runs until it has sent as much as the best so far."""
-    stage, target, best = make_stage(experiment, 0, Collectives()), Target.parse(experiment.report.target), float("inf")
+    instance, target, best = make_instance(experiment, 0), Target.parse(experiment.report.target), float("inf")
     for method in experiment.methods:
-        run, row = Run(stage.prepare(method), stage), {"bytes_per_agent": 0}
+        run, row = Run(instance.prepare(method), instance), {"bytes_per_agent": 0}
         while not (run.is_over or target.met_by(row) or row["bytes_per_agent"] >= best):
             run.advance()
             row = run.measure(target.column) if run.evaluation_is_due else row

@@ -25,10 +25,10 @@ from sklearn.datasets import load_digits
 import thinwire as tw
 from thinwire.exchange.soundness import RUNAWAY, Extremes, Gauge
 from thinwire.experiments.experiment import load_experiments
+from thinwire.experiments.jobs import make_job
 from thinwire.experiments.papers import PAPERS
 from thinwire.experiments.papers.reproduction import load_paper
-from thinwire.experiments.staging import make_job
-from thinwire.training.run import Run
+from thinwire.training.sampled_part import SampledPart
 from thinwire.transport.collectives import Collectives
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -90,10 +90,12 @@ class Watch:
     def __init__(self):
         self.newest = None
 
-    def network_for(self, run):
-        network = run.stage.network()
-        network.gauge = self.newest = Gauges(run.objective.weights.tolist())
-        return network
+    def start(self, part, network, start=SampledPart.start):
+        instance = part._instance
+        self.newest = Gauges(instance.objective.weights.tolist())
+        # The team has the gauge only while the method starts, so that it judges nothing itself.
+        with patch.object(instance.team, "gauge", self.newest):
+            start(part, network)
 
 
 def of_experiments(experiments, watch):
@@ -171,7 +173,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("groups", nargs="*", default=list(groups), help=", ".join(groups))
     watch, faults = Watch(), 0
-    with patch.object(Run, "_new_network", lambda run: watch.network_for(run)):
+    with patch.object(SampledPart, "start", lambda part, network: watch.start(part, network)):
         for group in parser.parse_args().groups:
             finished = []
             for name, has_finished, closeness in groups[group](watch):

@@ -14,11 +14,12 @@ import torch
 
 import thinwire as tw
 from thinwire.experiments.experiment import load_experiments
-from thinwire.experiments.staging import make_job
+from thinwire.experiments.jobs import make_job
 from thinwire.frontends.tasks import make_task
+from thinwire.teams.cluster import Cluster
+from thinwire.training.instance import Instance
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings
-from thinwire.training.stage import Stage
 from thinwire.transport.collectives import Collectives
 
 ROOT = Path(__file__).parents[1]
@@ -53,15 +54,15 @@ def train_file(path, *assignments, case="", out=None, **options):
     return job
 
 
-def make_stage(problem, graph="ring", dtype=torch.float64, seed=0, conditions=None, **settings):
+def make_instance(problem, graph="ring", dtype=torch.float64, seed=0, conditions=None, **settings):
     task = make_task(problem, Collectives(), seed, dtype)
-    return Stage(
-        task, tw.Graph(graph, task.agents), RunSettings(**{"steps": 100, **settings}), seed, Collectives(), conditions
+    return Instance(
+        task, tw.Graph(graph, task.agents), RunSettings(**{"steps": 100, **settings}), seed, Cluster(), conditions
     )
 
 
-def start_run(method, stage):
-    return Run(stage.prepare(method), stage)
+def start_run(method, instance):
+    return Run(instance.prepare(method), instance)
 
 
 def timeless(rows):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from methods.cases import CONTRACT, ON_CHANGING_LINKS
 from objectives.test_plain_loop import ALONE, build, name_of, shards_for
-from support import THINWIRE, finish, make_stage, start_run, timeless, write_experiment
+from support import THINWIRE, finish, make_instance, start_run, timeless, write_experiment
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -71,8 +71,8 @@ class Recurrent(nn.Module):
 def test_a_recurrent_layer_with_dropout_has_the_same_masks_for_both_gradients_of_a_step():
     torch.manual_seed(0)
     problem = tw.Problem(Recurrent(), cross_entropy, [(torch.randn(20, 5, 4), torch.arange(20) % 2)] * 2)
-    stage = make_stage(problem, device="cuda")
-    first, again, later = (stage.objective.gradient(stage.start(), t, "full") for t in (1, 1, 2))
+    instance = make_instance(problem, device="cuda")
+    first, again, later = (instance.objective.gradient(instance.start(), t, "full") for t in (1, 1, 2))
     torch.testing.assert_close(first, again)
     assert not torch.allclose(first, later)
     runs = [tw.run(problem, tw.DSGD(lr=0.1), "ring", steps=1, dtype="float64", device=d) for d in ("cpu", "cuda")]
@@ -96,12 +96,12 @@ def test_a_run_repeats():
 
 @pytest.mark.parametrize("method", [method for method in METHODS if "dct" not in label_of(method)], ids=label_of)
 def test_a_step_never_waits_for_the_gpu(method):
-    stage = make_stage(tw.Problem("mlp", None, shards(6)), "complete", torch.float32, device="cuda")
-    run = start_run(method.model_copy(update={"D": 0.1, "batch_size": 4} if hasattr(method, "D") else {}), stage)
-    run.stepper.advance()
+    instance = make_instance(tw.Problem("mlp", None, shards(6)), "complete", torch.float32, device="cuda")
+    run = start_run(method.model_copy(update={"D": 0.1, "batch_size": 4} if hasattr(method, "D") else {}), instance)
+    run.driver.take_step()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        run.stepper.advance()
+        run.driver.take_step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert run.x.is_cuda

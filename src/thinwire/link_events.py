@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-EVENTS = "events.csv"
 FINISHED = "it has finished"
 """Part of the cause, if a link closed as it should."""
 

@@ -14,10 +14,15 @@ def csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
 
 
 def as_text(label: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from taking a label for a formula."""
+    """Put an apostrophe before a label that a spreadsheet would take for a formula."""
     return "'" + label if label.startswith(tuple("=+-@'\t\r")) else label
 
 
+def from_text(cell: str) -> str:
+    """Undo `as_text`."""
+    return cell.removeprefix("'")
+
+
 def as_cell(value: Any) -> Any:
-    """A number such as -1 is no formula, even as text."""
+    """Apply `as_text` to a value, unless it is a number such as -1, which is no formula even as text."""
     return as_text(value) if isinstance(value, str) and not re.fullmatch(r"[-+]?\d+(\.\d+)?", value) else value

@@ -5,7 +5,7 @@ import signal
 import time
 
 import thinwire as tw
-from thinwire.training import files
+from thinwire.store import tensor_files
 
 
 class Faulty(tw.DoCoM):
@@ -27,7 +27,7 @@ def die_in_the_next_save():
         os.kill(os.getppid(), signal.SIGKILL)  # the launcher that the test started
         die()
 
-    files.save_file = save_half
+    tensor_files.save_file = save_half
 
 
 FAULTS = {

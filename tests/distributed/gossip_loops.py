@@ -107,7 +107,7 @@ def resumed(case, stop):
 def exact():
     found = {case: trained(case) for case in CASES}
     found |= {f"{case}, resumed at {stop}": resumed(case, stop) for case in CASES for stop in (0, 6, 7)}
-    with patch("thinwire.frontends.buckets.BUCKET", 512):
+    with patch("thinwire.exchange.buckets.BUCKET", 512):
         found["lag, in buckets"] = trained("lag", model=make_model().to(memory_format=torch.channels_last))
         found["lag, in buckets, resumed at 7"] = resumed("lag", 7)
     return found | {"lag, offloaded": trained("lag", offload=True)}

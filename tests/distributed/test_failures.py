@@ -23,6 +23,7 @@ from support import (
 
 import thinwire as tw
 from thinwire.exchange.channel import Channel
+from thinwire.exchange.network import NetworkPlan
 from thinwire.report import read_results
 from thinwire.testing.processes import require_same_metrics
 
@@ -197,7 +198,9 @@ def test_a_damaged_message_names_its_sender(payload, cause):
     from thinwire.compressors import make_compressor
     from thinwire.transport.collectives import Collectives
 
-    network = tw.Network(2, None, tw.Context(((4,),), torch.float32), torch.device("cpu"), 0, Collectives())
+    network = tw.Network(
+        NetworkPlan(2, None, tw.Context(((4,),), torch.float32), torch.device("cpu"), 0), Collectives()
+    )
     channel = Channel(network.wire, "stream", make_compressor("rand-k:2"), network.context)
     with pytest.raises(tw.RunError, match=f"agent 7 sent a damaged message.*{cause}"):
         list(channel.unpack(payload, [7], step=1, purpose=16))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from distributed import gossip_loops
 from distributed.gossip_loops import CASES, LR, STEPS, make_model, shard
-from support import make_stage, start_rank, start_run, wait_for
+from support import make_instance, start_rank, start_run, wait_for
 from torch.nn.functional import cross_entropy
 
 import thinwire as tw
@@ -28,7 +28,7 @@ def simulated(case, model=None, shards=None):
     conditions = tw.Conditions(delay=keys.pop("lag", 0))
     problem = tw.Problem(model or make_model(), cross_entropy, shards or [shard(site) for site in range(3)])
     method = tw.LocalGossip(lr=LR, local=local, weight_decay=0.1, batch_size="full", **keys)
-    run = start_run(method, make_stage(problem, "path", conditions=conditions, steps=STEPS))
+    run = start_run(method, make_instance(problem, "path", conditions=conditions, steps=STEPS))
     while not run.is_over:
         run.advance()
     return run
@@ -101,7 +101,7 @@ def test_refusals_and_unusual_scripts(tmp_path):
 
 
 def test_a_count_is_refused_where_it_would_hold_for_each_bucket(monkeypatch):
-    monkeypatch.setattr("thinwire.frontends.gossip.BUCKET", 512)
+    monkeypatch.setattr("thinwire.exchange.buckets.BUCKET", 512)
     gossip_loops.set_up(compressor="top-k:1%,per-tensor")
     with pytest.raises(tw.InputError, match="a share, such as"):
         gossip_loops.set_up(compressor="top-k:10,per-tensor")

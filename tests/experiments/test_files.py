@@ -7,7 +7,7 @@ from support import ROOT, finish, timeless, train_file, write_experiment
 
 import thinwire as tw
 from thinwire.experiments.experiment import load_experiments
-from thinwire.experiments.staging import _graph
+from thinwire.experiments.jobs import _graph
 
 
 def methods(path, *assignments):

@@ -13,7 +13,7 @@ from support import THINWIRE, train_file, write_experiment
 import thinwire as tw
 from thinwire.cli.place import Place
 from thinwire.experiments.experiment import load_experiments
-from thinwire.experiments.staging import make_job
+from thinwire.experiments.jobs import make_job
 from thinwire.transport.collectives import Collectives
 
 HEADER = "age,pain,ward,smoker,label"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import make_stage, start_run, timeless
+from support import make_instance, start_run, timeless
 from torch import nn
 
 import thinwire as tw
@@ -26,9 +26,9 @@ def network():
 @pytest.mark.parametrize("model", ["logistic", "softmax", "network"])
 def test_the_loss_is_the_function_whose_gradient_is_taken(model, batch_size):
     problem = tw.Problem(*((network(), F.cross_entropy) if model == "network" else (model, None)), SHARDS, **PENALTIES)
-    objective = (stage := make_stage(problem)).objective
+    objective = (instance := make_instance(problem)).objective
     objective.restart(batch_size)
-    x, direction = stage.start() + 0.3, torch.randn(3, objective.size, dtype=torch.float64)
+    x, direction = instance.start() + 0.3, torch.randn(3, objective.size, dtype=torch.float64)
     slopes, samples = (objective.gradient(x, 3) * direction).sum(1), objective.samples
     statistics = objective.statistics.clone()
     above, below = (objective.loss(x + h * direction, 3) for h in (1e-6, -1e-6))
@@ -38,7 +38,7 @@ def test_the_loss_is_the_function_whose_gradient_is_taken(model, batch_size):
 
 
 def test_the_agents_mean_loss_is_the_one_that_is_reported():
-    run = start_run(tw.CFGD1(D=0.1), make_stage(LOGISTIC))
+    run = start_run(tw.CFGD1(D=0.1), make_instance(LOGISTIC))
     run.advance()
     assert run.objective.loss(run.x, 1).mean().item() == pytest.approx(run.evaluate()["loss"])
 
@@ -48,7 +48,7 @@ def test_the_agents_mean_loss_is_the_one_that_is_reported():
 @pytest.mark.parametrize("kind", [tw.CFGD1, tw.CFGD2, tw.DetCGD1, tw.DetCGD2])
 def test_steps_follow_the_formula(kind, D, every):
     method = kind(D=D, compressor="rand-k:2", adaptive=True, loss_every=every, step_scale=0.5)
-    run, P, w, factors = start_run(method, make_stage(LOGISTIC)), D if D.ndim == 2 else np.diag(D), math.inf, []
+    run, P, w, factors = start_run(method, make_instance(LOGISTIC)), D if D.ndim == 2 else np.diag(D), math.inf, []
     for t in range(1, 12):
         x, f = run.x.numpy().copy(), run.objective.loss(run.x, t).mean().item()
         run.advance(pause_every=1)

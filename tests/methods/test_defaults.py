@@ -7,23 +7,22 @@ import runpy
 import networkx as nx
 import pytest
 import torch
-from support import ROOT, make_stage
+from support import ROOT, make_instance
 
 import thinwire as tw
 from thinwire.compressors import make_compressor
 from thinwire.experiments import staging
 from thinwire.experiments.experiment import load_experiments
 from thinwire.stepsizes.consensus import consensus_step
-from thinwire.training.migrations import as_first_released
+from thinwire.store.migrations.automatic import as_first_released
 from thinwire.training.summary import describe_method
-from thinwire.transport.collectives import Collectives
 
 TREE = nx.full_rary_tree(2, 16)
 
 
 def stage_for(graph, agents=16, features=200):
     shards = [(torch.ones(1, features), torch.tensor([agent % 2])) for agent in range(agents)]
-    return make_stage(tw.Problem("logistic", None, shards), graph)
+    return make_instance(tw.Problem("logistic", None, shards), graph)
 
 
 class Kick:
@@ -34,9 +33,9 @@ class Kick:
         return push * (t == 1)
 
 
-def disagreement_left(method, stage, steps):
-    method, network = stage.prepare(method), stage.network()
-    state, gaps = method.init(stage.start(), Kick(), network), []
+def disagreement_left(method, instance, steps):
+    method, network = instance.prepare(method), instance.network()
+    state, gaps = method.init(instance.start(), Kick(), network), []
     for t in range(1, steps + 1):
         network.begin(t)
         method.step(state, t, Kick(), network)
@@ -64,8 +63,8 @@ def test_cedas_does_not_swing_apart(compressor, graph):
 @pytest.mark.parametrize("rounds", [None, 1, 2, 3])
 @pytest.mark.parametrize("graph", [tw.ring(16), tw.ring(64), tw.Graph("ring", 16, weights="fastest"), tw.Graph(TREE)])
 def test_detag_brings_agents_together(graph, rounds):
-    stage = stage_for(graph.matrix, graph.agents, features=8)
-    assert disagreement_left(tw.DeTAG(lr=1.0, rounds=rounds), stage, 100) < 0.1
+    instance = stage_for(graph.matrix, graph.agents, features=8)
+    assert disagreement_left(tw.DeTAG(lr=1.0, rounds=rounds), instance, 100) < 0.1
 
 
 def test_classes_apart_are_learnt_on_graphs_with_and_without_a_hub():
@@ -85,8 +84,8 @@ def test_a_step_near_the_limit_is_not_kept_on_a_tree():
     [("top-k:5%", "ring"), ("top-k:10%", "ring"), ("none", "star"), ("sign", "star"), ("qsgd:4", "exponential")],
 )
 def test_a_step_that_was_stable_is_kept(compressor, graph):
-    stage, method = stage_for(graph, features=1000), tw.DoCoM(lr=0.1, compressor=compressor)
-    assert stage.prepare(method).consensus_step == as_first_released(method, stage.network()).consensus_step
+    instance, method = stage_for(graph, features=1000), tw.DoCoM(lr=0.1, compressor=compressor)
+    assert instance.prepare(method).consensus_step == as_first_released(method, instance.network()).consensus_step
 
 
 @pytest.mark.parametrize(
@@ -100,10 +99,10 @@ def test_a_step_that_was_stable_is_kept(compressor, graph):
     ],
 )
 def test_the_released_step_is_lowered_only_if_it_fails(compressor, graph, agents, is_stable):
-    stage, method = stage_for(graph, agents), tw.ChocoSGD(lr=1.0, compressor=compressor)
-    released = as_first_released(method, stage.network())
-    assert (disagreement_left(released, stage, 600) < 0.1) == is_stable
-    assert (stage.prepare(method).consensus_step == released.consensus_step) == is_stable
+    instance, method = stage_for(graph, agents), tw.ChocoSGD(lr=1.0, compressor=compressor)
+    released = as_first_released(method, instance.network())
+    assert (disagreement_left(released, instance, 600) < 0.1) == is_stable
+    assert (instance.prepare(method).consensus_step == released.consensus_step) == is_stable
 
 
 def test_a_lowered_step_leaves_room_for_noise():
@@ -112,9 +111,9 @@ def test_a_lowered_step_leaves_room_for_noise():
 
 
 def test_the_tracker_gets_the_step_of_its_own_compressor():
-    stage = stage_for("star")
-    both = stage.prepare(tw.BEER(lr=0.1, compressor="none", tracker_compressor="top-k:5%"))
-    assert both.tracker_consensus_step == stage.prepare(tw.BEER(lr=0.1)).consensus_step != both.consensus_step
+    instance = stage_for("star")
+    both = instance.prepare(tw.BEER(lr=0.1, compressor="none", tracker_compressor="top-k:5%"))
+    assert both.tracker_consensus_step == instance.prepare(tw.BEER(lr=0.1)).consensus_step != both.consensus_step
 
 
 def test_the_most_compressed_tensor_limits_the_step():
@@ -165,21 +164,21 @@ def test_cedas_warns_of_a_contraction_that_lags(caplog):
 
 
 def test_detag_fills_in_only_what_is_left_out():
-    stage = stage_for("ring")
-    s = math.sqrt(1 - (1 - stage.graph.spectral_gap) ** 2)
+    instance = stage_for("ring")
+    s = math.sqrt(1 - (1 - instance.graph.spectral_gap) ** 2)
     best, given = (1 - s) / (1 + s), [{}, {"rounds": 1}, {"rounds": 3}, {"kappa": 0.1}, {"rounds": 2, "kappa": 0.0}]
-    found = [stage.prepare(tw.DeTAG(lr=0.1, **each)) for each in given]
+    found = [instance.prepare(tw.DeTAG(lr=0.1, **each)) for each in given]
     assert [(ready.rounds, ready.kappa) for ready in found] == [(7, best), (1, 0), (3, best), (1, 0.1), (2, 0)]
 
 
 @pytest.mark.parametrize("agents", [1, 16])
 @pytest.mark.parametrize("kind", [tw.DoCoM, tw.CEDAS, tw.DeTAG])
 def test_prepared_settings_are_plain_and_give_the_same_run(kind, agents):
-    stage = stage_for("star", agents)
-    ready = stage.prepare(kind(lr=0.1))
+    instance = stage_for("star", agents)
+    ready = instance.prepare(kind(lr=0.1))
     settings = json.loads(json.dumps(ready.model_dump(mode="json", exclude={"label", "tracker_compressor"})))
     assert not {None, "auto"} & set(settings.values())
-    again = stage.prepare(kind(**settings))
+    again = instance.prepare(kind(**settings))
     assert (describe_method(again), again.__pydantic_private__) == (describe_method(ready), ready.__pydantic_private__)
 
 
@@ -187,16 +186,16 @@ def test_prepared_settings_are_plain_and_give_the_same_run(kind, agents):
 def test_the_first_releases_settings_are_worked_out_again(fixture):
     folder = ROOT / "tests" / "training" / fixture
     experiment = load_experiments(folder / "experiment.toml", ())[""]
-    stage = staging.make_stage(experiment, experiment.settings.seeds[0], Collectives())
+    instance = staging.make_instance(experiment, experiment.settings.seeds[0])
     saved = json.loads((folder / "out" / "summary.json").read_text())["settings"]["method"]
     for method, released in zip(experiment.methods, saved, strict=True):
-        found = describe_method(stage.prepare(as_first_released(method, stage.network())))
+        found = describe_method(instance.prepare(as_first_released(method, instance.network())))
         assert found.pop("unbiased", False) is False
         assert found.pop("kappa", 0) == pytest.approx(released.pop("kappa", 0), rel=1e-12)
         assert found == released
 
 
 def test_the_first_releases_tracker_followed_a_given_step():
-    stage = stage_for("star")
-    method = as_first_released(tw.DoCoM(lr=0.1, consensus_step=0.3, tracker_compressor="sign"), stage.network())
-    assert stage.prepare(method).tracker_consensus_step.value == 0.3
+    instance = stage_for("star")
+    method = as_first_released(tw.DoCoM(lr=0.1, consensus_step=0.3, tracker_compressor="sign"), instance.network())
+    assert instance.prepare(method).tracker_consensus_step.value == 0.3

@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import make_stage, start_run
+from support import make_instance, start_run
 
 import thinwire as tw
 from thinwire.testing.problem import shards
@@ -18,7 +18,7 @@ def test_a_schedule_warms_up_and_decays():
 
 
 def test_a_schedule_reaches_the_steps():
-    run = start_run(tw.DSGD(lr={"value": 0.1, "decay_at": [2]}, batch_size="full"), make_stage(PROBLEM, "complete"))
+    run = start_run(tw.DSGD(lr={"value": 0.1, "decay_at": [2]}, batch_size="full"), make_instance(PROBLEM, "complete"))
     run.advance(pause_every=1)
     before = run.x.clone()
     run.advance(pause_every=1)
@@ -49,10 +49,10 @@ def test_what_a_step_costs(method, bytes_sent, rounds, samples):
     ("graph", "dtype", "error"), [("complete", torch.float64, 1e-13), ("star", torch.float32, 1e-6)]
 )
 def test_the_running_sum_equals_the_mixed_public_copies(graph, dtype, error):
-    stage = make_stage(tw.Problem("logistic", None, shards(6)), graph, dtype)
-    run = start_run(tw.DoCoM(lr=0.1, compressor="sign-top-k:3"), stage)
+    instance = make_instance(tw.Problem("logistic", None, shards(6)), graph, dtype)
+    run = start_run(tw.DoCoM(lr=0.1, compressor="sign-top-k:3"), instance)
     run.advance()
-    gossip, mixing = run.state.x_hat, torch.tensor(stage.graph.matrix.toarray() - np.eye(6))
+    gossip, mixing = run.state.x_hat, torch.tensor(instance.graph.matrix.toarray() - np.eye(6))
     assert torch.allclose(gossip.mixed, mixing @ gossip.public.double(), atol=error)
     assert torch.allclose(gossip.mixed_increment, mixing @ gossip.increment.double(), atol=error)
     gossip.pull(pulled := torch.zeros_like(run.x), 0.5)
@@ -61,14 +61,14 @@ def test_the_running_sum_equals_the_mixed_public_copies(graph, dtype, error):
 
 
 def test_docom_saves_nine_floats_per_agent_and_parameter():
-    run = start_run(tw.DoCoM(lr=0.1), make_stage(PROBLEM, "complete", torch.float32))
+    run = start_run(tw.DoCoM(lr=0.1), make_instance(PROBLEM, "complete", torch.float32))
     assert sum(tensor.nbytes for tensor in state.flatten(run.state).values()) == 9 * 5 * 8 * 4
 
 
 @pytest.mark.parametrize(("compressor", "expected"), [("top-k:5%", 0.2), ("top-k:10%", 0.3), ("none", 0.68)])
 def test_the_default_consensus_step_is_near_the_papers_tuned_one(compressor, expected):
     wide = [(torch.ones(1, 20_000), torch.ones(1, dtype=torch.long))] * 10
-    method = make_stage(tw.Problem("logistic", None, wide)).prepare(
+    method = make_instance(tw.Problem("logistic", None, wide)).prepare(
         copy.deepcopy(tw.DoCoM(lr=0.1, compressor=compressor))
     )
     assert method.consensus_step.value == method.tracker_consensus_step.value == pytest.approx(expected, abs=0.015)
@@ -76,7 +76,7 @@ def test_the_default_consensus_step_is_near_the_papers_tuned_one(compressor, exp
 
 @pytest.mark.parametrize("compressor", ["top-k:3", "qsgd:4", "none", "sign"])
 def test_a_value_that_is_not_finite_stays_with_its_agent(compressor):
-    run = start_run(tw.ChocoSGD(lr=0.1, compressor=compressor), make_stage(PROBLEM, eval_every=100))
+    run = start_run(tw.ChocoSGD(lr=0.1, compressor=compressor), make_instance(PROBLEM, eval_every=100))
     run.advance(pause_every=3)
     run.state.x[2, 1] = torch.nan
     run.advance()

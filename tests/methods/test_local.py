@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import make_stage, start_run, train_file, write_experiment
+from support import make_instance, start_run, train_file, write_experiment
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -44,11 +44,13 @@ def test_a_round_costs_two_bits_a_value_on_each_link(tracking, streams):
 
 @pytest.mark.parametrize("delay", [0, 2])
 def test_a_step_with_nothing_due_leaves_the_streams_alone(delay, monkeypatch):
-    run = start_run(tw.LocalGossip(lr=0.1, local_steps=5), make_stage(PROBLEM, conditions=tw.Conditions(delay=delay)))
+    run = start_run(
+        tw.LocalGossip(lr=0.1, local_steps=5), make_instance(PROBLEM, conditions=tw.Conditions(delay=delay))
+    )
     stream, pulled = run.state.x_hat._stream, []
     monkeypatch.setattr(stream, "pull", lambda *_: pulled.append(run.network.wire.step))
     for _ in range(5 + delay):
-        run.stepper.advance()
+        run.driver.take_step()
     assert pulled == [5 + delay]
 
 

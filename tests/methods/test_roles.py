@@ -8,7 +8,7 @@ import torch
 from support import write_experiment
 
 import thinwire as tw
-from thinwire.training.run import remedy
+from thinwire.training.stepper import remedy
 
 USUAL = """
 import thinwire as tw

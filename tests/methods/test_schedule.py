@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from scipy import stats
-from support import ROOT, make_stage, start_run, timeless
+from support import ROOT, make_instance, start_run, timeless
 
 import thinwire as tw
 from thinwire.testing import check_processes
@@ -67,7 +67,7 @@ def problem():
 def test_draws_have_their_distribution_and_differ_by_agent_call_step_and_seed(dtype):
     rows = []
     for seed in (0, 1):
-        network = make_stage(problem(), dtype=dtype, seed=seed).network()
+        network = make_instance(problem(), dtype=dtype, seed=seed).network()
         for step in (1, 2):
             network.begin(step)
             rows += [*network.uniform(5000), *torch.special.ndtr(network.normal(5000)), *network.uniform(5000)]
@@ -94,7 +94,9 @@ def test_numbered_batches_are_those_of_so_many_steps():
             for h in range(3):
                 super().step(s, (t - 1) * 3 + h + 1, objective, network)
 
-    runs = [start_run(kind(lr=0.1, steps=steps), make_stage(problem())) for kind, steps in ((tw.DSGD, 6), (Thrice, 2))]
+    runs = [
+        start_run(kind(lr=0.1, steps=steps), make_instance(problem())) for kind, steps in ((tw.DSGD, 6), (Thrice, 2))
+    ]
     for run in runs:
         while not run.is_over:
             run.advance()

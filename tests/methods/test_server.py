@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from support import make_stage, start_run, train_file, write_experiment
+from support import make_instance, start_run, train_file, write_experiment
 
 import thinwire as tw
 from thinwire.experiments.papers import PAPERS
@@ -22,14 +22,14 @@ def expected_square(matrix, d=4, k=2):
 
 def over_all_sketches(method, monkeypatch, change):
     """`change(state)` after one real step from START, for each of the two agents' 36 pairs of sketches."""
-    stage, results = make_stage(PROBLEM), []
-    monkeypatch.setattr(stage, "start", lambda: START.repeat(2, 1))
+    instance, results = make_instance(PROBLEM), []
+    monkeypatch.setattr(instance, "start", lambda: START.repeat(2, 1))
     for pair in itertools.product(itertools.combinations(range(4), 2), repeat=2):
         monkeypatch.setattr("thinwire.compressors.rand_k.subsets", lambda *_, pair=pair: np.array(pair))
-        run = start_run(method, stage)
+        run = start_run(method, instance)
         run.advance(pause_every=1)
         results.append(change(run.state).numpy())
-    return np.array(results), stage.objective
+    return np.array(results), instance.objective
 
 
 def assert_moments(samples, rows, weight, outer):
@@ -69,8 +69,8 @@ def test_marinas_coin_has_the_chance_k_over_d():
 
 
 def test_the_average_gradient_is_measured_in_the_normalised_step_size():
-    stage = make_stage(PROBLEM, average_gradient=True, eval_every=1)
-    run, terms = start_run(tw.CFGD1(D=0.1 * D, compressor="rand-k:2"), stage), []
+    instance = make_instance(PROBLEM, average_gradient=True, eval_every=1)
+    run, terms = start_run(tw.CFGD1(D=0.1 * D, compressor="rand-k:2"), instance), []
     for _ in range(5):
         gradient = run.objective.gradient(run.x, 0).mean(0).numpy()
         terms.append(gradient @ D @ gradient / np.linalg.det(D) ** (1 / 4))

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 import torch
 from scipy.linalg import block_diag, sqrtm
-from support import make_stage, train_file, write_experiment
+from support import make_instance, train_file, write_experiment
 
 import thinwire as tw
 from thinwire.stepsizes.matrix import Matrix
@@ -24,9 +24,9 @@ def smoothness(agents):
 
 
 def prepared(method, agents, model="logistic"):
-    stage = make_stage(tw.Problem(model, None, shards(agents), l2=0.01, nonconvex=0.1))
-    step = stage.prepare(method).step_size
-    return (step @ torch.eye(stage.objective.size, dtype=torch.float64)).numpy(), step.facts
+    instance = make_instance(tw.Problem(model, None, shards(agents), l2=0.01, nonconvex=0.1))
+    step = instance.prepare(method).step_size
+    return (step @ torch.eye(instance.objective.size, dtype=torch.float64)).numpy(), step.facts
 
 
 def over_all_sketches(matrix, k):
@@ -143,8 +143,8 @@ def test_another_models_smoothness_is_estimated_per_layer(caplog):
     problem = tw.Problem(
         torch.nn.Linear(8, 1), lambda out, y: (out[:, 0] - y).square().mean(), [(inputs, labels * 1.0)]
     )
-    stage = make_stage(problem)
-    estimate = stage.objective.smoothness(stage.start()[0], layerwise=True)
+    instance = make_instance(problem)
+    estimate = instance.objective.smoothness(instance.start()[0], layerwise=True)
     hessians = [top(2 * inputs.T @ inputs / 60), 2]
     assert [estimate.diagonal(0, block)[0] for block in (0, 1)] == pytest.approx(2 * np.array(hessians), rel=0.02)
     assert "is an estimate" in caplog.text
@@ -186,15 +186,15 @@ def test_refusals(settings, message):
 @pytest.mark.parametrize("preconditioner", ["diagonal", "inverse", "optimal"])
 def test_a_singular_smoothness_matrix_is_refused(preconditioner):
     ((inputs, labels),) = shards(1)
-    stage = make_stage(tw.Problem("logistic", None, [(inputs * (np.arange(8) > 1), labels)]))
+    instance = make_instance(tw.Problem("logistic", None, [(inputs * (np.arange(8) > 1), labels)]))
     with pytest.raises(tw.InputError, match=r"singular, as 2 features are zero.*Add a penalty"):
-        stage.prepare(tw.CFGD1(preconditioner=preconditioner))
+        instance.prepare(tw.CFGD1(preconditioner=preconditioner))
 
 
 def test_a_dense_step_size_that_cannot_fit_is_refused():
     problem = tw.Problem("logistic", None, [(scipy.sparse.eye_array(2, 10**6), np.array([0, 1]))], l2=0.1)
     with pytest.raises(tw.InputError, match=r"1,000,000 x 1,000,000 needs about 96 TB.*diagonal"):
-        make_stage(problem).prepare(tw.CFGD1(preconditioner="inverse"))
+        make_instance(problem).prepare(tw.CFGD1(preconditioner="inverse"))
 
 
 def test_optimal_says_how_to_install_its_solver(monkeypatch):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from methods.cases import CONTRACT
 from scipy.stats import chisquare
-from support import make_stage, start_run
+from support import make_instance, start_run
 
 import thinwire as tw
 from thinwire import kernels
@@ -76,13 +76,13 @@ def test_the_plain_path_gives_the_same_run(graph, monkeypatch):
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: method.label or method.name)
 def test_a_step_never_reads_from_its_device(method, model, monkeypatch):
     """A meta tensor holds no values, so whatever would make a GPU synchronise raises here."""
-    monkeypatch.setattr("thinwire.training.stage.choose_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr("thinwire.training.instance.choose_device", lambda name: torch.device("meta"))
     monkeypatch.setattr("thinwire.objectives.agreement.agree", lambda *_: True)  # the probes come before the steps
-    stage = make_stage(tw.Problem(model, None, shards(6), nonconvex=0.1), "complete", torch.float32)
+    instance = make_instance(tw.Problem(model, None, shards(6), nonconvex=0.1), "complete", torch.float32)
     changes = {"D": 0.1, "batch_size": 4} if hasattr(method, "D") else {}
-    run = start_run(method.model_copy(update=changes), stage)
+    run = start_run(method.model_copy(update=changes), instance)
     for _ in range(2):
-        run.stepper.advance()
+        run.driver.take_step()
     assert run.x.is_meta
 
 

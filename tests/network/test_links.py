@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from methods.ragged import Ragged
-from support import THINWIRE, finish, make_stage, start_run, timeless, train_file, write_experiment
+from support import THINWIRE, finish, make_instance, start_run, timeless, train_file, write_experiment
 from torch import nn
 
 import thinwire as tw
@@ -81,9 +81,9 @@ def test_a_point_that_travels_whole_counts():
 
 @pytest.mark.parametrize("method", [m for m in METHODS if m.name not in ("dsgd", "choco-sgd")], ids=name_of)
 def test_trackers_sum_to_the_gradients_and_the_debts_at_every_step(method):
-    run = start_run(method, make_stage(PROBLEM, conditions=tw.Conditions(**STORM)))
+    run = start_run(method, make_instance(PROBLEM, conditions=tw.Conditions(**STORM)))
     for _ in range(40):
-        run.stepper.advance()
+        run.driver.take_step()
         debts = sum(rows for name, rows in run.stepper.state_dict().items() if name.endswith(".debt"))
         assert (run.state.y - run.state.v - debts)[run.objective.present].sum(0).norm() < 1e-12
     assert debts.norm() > 1e-3
@@ -92,10 +92,10 @@ def test_trackers_sum_to_the_gradients_and_the_debts_at_every_step(method):
 def test_a_sleeper_stands_still_and_draws_nothing():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
-    stage = make_stage(tw.Problem(model, F.cross_entropy, shards(6)), conditions=tw.Conditions(awake=0.5))
-    run = start_run(tw.DoCoM(lr=0.1, batch_size=4, compressor="top-k:30%"), stage)
+    instance = make_instance(tw.Problem(model, F.cross_entropy, shards(6)), conditions=tw.Conditions(awake=0.5))
+    run = start_run(tw.DoCoM(lr=0.1, batch_size=4, compressor="top-k:30%"), instance)
     for t in range(1, 8):
-        before, active = copy.deepcopy(run.stepper.state_dict()), stage.timetable.at(t).active
+        before, active = copy.deepcopy(run.stepper.state_dict()), instance.timetable.at(t).active
         run.advance(pause_every=1)
         after = run.stepper.state_dict()
         for name in ("state.x", "state.v", "state.y", "buffers"):
@@ -118,14 +118,14 @@ def test_metrics_and_the_model_are_those_of_the_agents_present(model):
 
 
 def test_every_step_of_a_storm_is_a_place_to_resume():
-    stage = make_stage(PROBLEM, conditions=tw.Conditions(**STORM), steps=30)
+    instance = make_instance(PROBLEM, conditions=tw.Conditions(**STORM), steps=30)
     for method in METHODS:
-        unbroken = start_run(method, stage)
+        unbroken = start_run(method, instance)
         while not unbroken.is_over:
             unbroken.advance()
         saved = None
         for _ in range(30):
-            run = start_run(method, stage)
+            run = start_run(method, instance)
             if saved:
                 run.restore(saved)
             run.advance(pause_every=1)

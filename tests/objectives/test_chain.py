@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from objectives.zoo import Custom
-from support import make_stage
+from support import make_instance
 from torch import nn
 
 import thinwire as tw
@@ -48,8 +48,8 @@ def objective_of(model, shape, loss=F.cross_entropy, dtype=torch.float64, labels
         (torch.randint(-1, 2, (rows, *shape)).to(dtype), torch.tensor(labels)[torch.randint(len(labels), (rows,))])
         for rows in (30, 50, 70)
     ]
-    stage = make_stage(tw.Problem(model.to(dtype), loss, shards, l2=0.01, weighting="size"), dtype=dtype)
-    return stage.objective, stage.start(), shards
+    instance = make_instance(tw.Problem(model.to(dtype), loss, shards, l2=0.01, weighting="size"), dtype=dtype)
+    return instance.objective, instance.start(), shards
 
 
 def path_after_checking(model, shape, batch_size=7, loss=F.cross_entropy, **options):

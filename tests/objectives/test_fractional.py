@@ -4,7 +4,7 @@ import scipy.sparse
 import torch
 from scipy.integrate import quad
 from scipy.special import expit
-from support import make_stage
+from support import make_instance
 
 import thinwire as tw
 from thinwire.objectives.fractional import Caputo
@@ -16,7 +16,7 @@ X = torch.linspace(-1, 1, 8, dtype=torch.float64)
 
 
 def logistic_objective():
-    return make_stage(tw.Problem("logistic", None, shards(1), nonconvex=0.1)).objective
+    return make_instance(tw.Problem("logistic", None, shards(1), nonconvex=0.1)).objective
 
 
 @pytest.mark.parametrize(("order", "delta"), [(0.1, 0), (0.5, 0.25), (0.95, -0.3), (1, 0)])
@@ -63,7 +63,7 @@ def test_autograd_agrees_with_the_closed_forms(model, sparse):
         (kind(x[:size] * (x[:size] > 0.3)), np.arange(size) % classes)
         for (x, _), size in zip(shards(2), (7, 30), strict=True)
     ]
-    objective = make_stage(tw.Problem(model, None, data, l2=0.01, nonconvex=0.1, weighting="size")).objective
+    objective = make_instance(tw.Problem(model, None, data, l2=0.01, nonconvex=0.1, weighting="size")).objective
     x = torch.randn(2, objective.size, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     rule, only = Caputo(0.3, -0.8, 0.2, 4), np.array([[0, objective.size - 1], [5, 2]])
     for objective.batch_size in ("full", 5):
@@ -83,7 +83,7 @@ def test_autograd_agrees_with_the_closed_forms(model, sparse):
 
 @pytest.mark.parametrize("call", ["gradient", "loss"])
 def test_the_first_call_through_the_module_is_at_the_given_point(call):
-    objective = make_stage(tw.Problem("logistic", None, shards(2))).objective
+    objective = make_instance(tw.Problem("logistic", None, shards(2))).objective
     objective.batch_size, x = "full", torch.ones(2, objective.size, dtype=torch.float64)
     torch.testing.assert_close(getattr(ModuleObjective, call)(objective, x, 1), getattr(objective, call)(x, 1))
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from objectives.zoo import SIZES, Custom, call, make_zoo, rows_of
-from support import make_stage, timeless
+from support import make_instance, timeless
 from torch import nn
 from torch.ao.quantization import PerChannelMinMaxObserver
 
@@ -42,9 +42,9 @@ def plain_loop(case, x, rows, keys):
 
 @pytest.mark.parametrize("name", ZOO)
 def test_gradients_are_those_of_a_plain_loop(name, caplog):
-    stage = make_stage(problem(name, l2=0.01))
-    objective = stage.objective
-    x = stage.start() + 0.05 * torch.randn(3, objective.size, dtype=torch.float64)
+    instance = make_instance(problem(name, l2=0.01))
+    objective = instance.objective
+    x = instance.start() + 0.05 * torch.randn(3, objective.size, dtype=torch.float64)
     keys, everything = objective.keys(1, random.DROPOUT).tolist(), [[0, 0], *map(torch.arange, SIZES[1:])]
     for size, rows in ((5, torch.tensor(objective.draw(1, 5))), ("full", everything)):
         objective.restart(size)
@@ -121,8 +121,8 @@ def test_pretrained_statistics_serve_from_the_start_and_can_stay_frozen():
 def test_bfloat16_weights_have_float32_state(name):
     case = ZOO[name]
     model = copy.deepcopy(case.model).bfloat16()
-    stage = make_stage(tw.Problem(model, case.loss, case.shards), dtype=None)
-    gradient = stage.objective.gradient(stage.start(), 1, "full")[2]
+    instance = make_instance(tw.Problem(model, case.loss, case.shards), dtype=None)
+    gradient = instance.objective.gradient(instance.start(), 1, "full")[2]
     inputs, targets = case.shards[2]
     case.loss(model(inputs.bfloat16()), targets.float() if name == "regression" else targets).backward()
     assert torch.equal(gradient, nn.utils.parameters_to_vector(p.grad for p in model.parameters()).float())
@@ -145,19 +145,19 @@ class Endless(torch.utils.data.Dataset):
 
 def test_a_dataset_is_read_a_batch_at_a_time_and_augmented_alike():
     shards = [Endless(), Endless()]
-    stage = make_stage(tw.Problem(ZOO["plain"].model, F.cross_entropy, shards))
-    first, second = (stage.objective.gradient(stage.start(), 1, 8) for _ in range(2))
+    instance = make_instance(tw.Problem(ZOO["plain"].model, F.cross_entropy, shards))
+    first, second = (instance.objective.gradient(instance.start(), 1, 8) for _ in range(2))
     assert torch.equal(first, second)
     assert sum(shard.reads for shard in shards) < 100
 
 
 def test_a_whole_shard_runs_in_chunks(monkeypatch):
-    stage = make_stage(problem("dataset"))
-    whole = stage.objective.gradient(stage.start(), 1, "full")
-    monkeypatch.setattr("thinwire.objectives.passes.CHUNK_BYTES", stage.objective._traits.whole.of(16))
-    objective, sizes = make_stage(problem("dataset")).objective, []
+    instance = make_instance(problem("dataset"))
+    whole = instance.objective.gradient(instance.start(), 1, "full")
+    monkeypatch.setattr("thinwire.objectives.passes.CHUNK_BYTES", instance.objective._traits.whole.of(16))
+    objective, sizes = make_instance(problem("dataset")).objective, []
     objective.replica.module.head.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
-    assert torch.allclose(objective.gradient(stage.start(), 1, "full"), whole)
+    assert torch.allclose(objective.gradient(instance.start(), 1, "full"), whole)
     assert max(sizes) == 15
 
 
@@ -167,23 +167,23 @@ def test_a_model_that_does_not_fit_its_data_is_refused():
 
 
 def test_one_large_batch_leaves_the_others_batched(caplog):
-    stage = make_stage(problem("batch norm"))
+    instance = make_instance(problem("batch norm"))
     for size in (10**5, 5, 10**5):
-        stage.objective.gradient(stage.start(), 1, size)
-    assert [path_of(stage.objective, size) for size in (10**5, 5)] == ["loop", "vmap"]
+        instance.objective.gradient(instance.start(), 1, size)
+    assert [path_of(instance.objective, size) for size in (10**5, 5)] == ["loop", "vmap"]
     assert caplog.text.count("a batch of 100000 fills the cache") == 1
 
 
 def test_a_batched_path_that_is_wrong_is_found_out(monkeypatch, caplog):
     monkeypatch.setitem(batching._FASTER, F.linear, lambda x, weight, bias: F.linear(x, weight, bias.detach()))
-    assert path_of(make_stage(problem("batch norm")).objective, 5) == "loop"
+    assert path_of(make_instance(problem("batch norm")).objective, 5) == "loop"
     assert "batching would change its result" in caplog.text
 
 
 def test_a_padded_embedding_stays_batched():
     model = nn.Sequential(nn.Embedding(9, 2, padding_idx=0), nn.Flatten(), nn.Linear(8, 3))
     shards = [(torch.randint(9, (20, 4)), torch.randint(3, (20,)))] * 3
-    assert path_of(make_stage(tw.Problem(model, F.cross_entropy, shards)).objective, 5) == "vmap"
+    assert path_of(make_instance(tw.Problem(model, F.cross_entropy, shards)).objective, 5) == "vmap"
 
 
 def test_a_lazy_module_takes_its_weights_from_the_seed():
@@ -244,7 +244,7 @@ def test_buffers_that_cannot_be_written_as_floats_stay_what_they_are():
 
 
 def test_a_dataset_that_augments_is_not_taken_for_hidden_state(caplog):
-    make_stage(tw.Problem(ZOO["plain"].model, F.cross_entropy, [Endless()]))
+    make_instance(tw.Problem(ZOO["plain"].model, F.cross_entropy, [Endless()]))
     assert not caplog.text
 
 

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import thinwire as tw
-from thinwire.objectives.auc import TOLERANCE, areas
+from thinwire.metrics.auc import TOLERANCE, areas
 
 NAMES = ["auc", "precision", "recall", "f1", "balanced_accuracy"]
 

@@ -5,7 +5,7 @@ import random as draws
 import pytest
 import torch
 from objectives.parts import CLASSES, FRONTS, LAYERS, LOSSES, TOKENS, WIDTH
-from support import make_stage
+from support import make_instance
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
@@ -62,10 +62,10 @@ def name_of(recipe):
 @pytest.mark.parametrize("recipe", RECIPES, ids=name_of)
 def test_each_agent_gets_a_plain_loops_gradients_and_buffers(recipe, caplog):
     shards = shards_for(recipe[0])
-    stage = make_stage(tw.Problem(*build(*recipe), shards))
-    objective, agents = stage.objective, [build(*recipe) for _ in shards]
+    instance = make_instance(tw.Problem(*build(*recipe), shards))
+    objective, agents = instance.objective, [build(*recipe) for _ in shards]
     for t, size in enumerate((8, "full", 8), 1):
-        x = stage.start() + 0.2 * torch.randn(len(shards), objective.size, dtype=torch.float64)
+        x = instance.start() + 0.2 * torch.randn(len(shards), objective.size, dtype=torch.float64)
         given, rows, keys = x.clone(), objective.draw(t, size), objective.keys(t, random.DROPOUT).tolist()
         gradients = objective.gradient(given, t, size)
         assert torch.equal(given, x)
@@ -81,8 +81,8 @@ def test_each_agent_gets_a_plain_loops_gradients_and_buffers(recipe, caplog):
 def test_a_shard_in_chunks_has_pytorchs_loss_and_gradient(recipe, monkeypatch):
     monkeypatch.setattr("thinwire.objectives.passes.CHUNK_BYTES", 1)
     (shard,) = shards_for(recipe[0], [30])
-    stage = make_stage(tw.Problem(*build(*recipe), [shard]))
-    x, objective = stage.start()[0], stage.objective
+    instance = make_instance(tw.Problem(*build(*recipe), [shard]))
+    x, objective = instance.start()[0], instance.objective
     scores = objective.scores(x, objective.statistics, gradient=True)
     model, loss = build(*recipe)
     value, gradient = plain_gradient(model.eval(), loss, x, *shard)
@@ -112,9 +112,9 @@ def test_one_agent_ends_at_the_model_of_pytorchs_sgd(recipe):
 )
 def test_fractional_gradients_rest_on_the_same_gradients(recipe):
     shards, rule = shards_for(recipe[0], [9, 9]), Caputo(0.5, -0.5, nodes=2)
-    stage = make_stage(tw.Problem(*build(*recipe), shards))
-    x, wanted = stage.start()[0], [0, 1, 50 % stage.objective.size, stage.objective.size - 25]
-    found = stage.objective.fractional_gradient(x, 1, rule, torch.tensor([wanted] * 2).numpy())
+    instance = make_instance(tw.Problem(*build(*recipe), shards))
+    x, wanted = instance.start()[0], [0, 1, 50 % instance.objective.size, instance.objective.size - 25]
+    found = instance.objective.fractional_gradient(x, 1, rule, torch.tensor([wanted] * 2).numpy())
     for row, shard in zip(found, shards, strict=True):
         slope = plain_gradient(*build(*recipe), x, *shard)[1]
         for j in wanted:

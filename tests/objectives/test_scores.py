@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from objectives.zoo import Custom
-from support import make_stage
+from support import make_instance
 from torch import nn
 
 import thinwire as tw
@@ -88,19 +88,21 @@ def test_a_long_run_of_ignored_labels_leaves_the_loss_pytorchs(monkeypatch):
 
 @pytest.mark.parametrize("loss", [F.cross_entropy, partial(F.cross_entropy, weight=torch.tensor([1.0, 2, 5]).double())])
 def test_where_the_outputs_do_not_fit_the_run_says_what_is_approximated(loss, monkeypatch, caplog):
-    stage = make_stage(tw.Problem(THREE, loss, [(X, CLASS.sort().values)]))
-    exact = stage.objective.gradient(stage.start(), 1, "full")
-    monkeypatch.setattr("thinwire.objectives.passes.CHUNK_BYTES", stage.objective._traits.whole.of(20))
+    instance = make_instance(tw.Problem(THREE, loss, [(X, CLASS.sort().values)]))
+    exact = instance.objective.gradient(instance.start(), 1, "full")
+    monkeypatch.setattr("thinwire.objectives.passes.CHUNK_BYTES", instance.objective._traits.whole.of(20))
     monkeypatch.setattr("thinwire.objectives.passes.MEMORY_SHARE", 0)
-    parts = make_stage(tw.Problem(THREE, loss, [(X, CLASS.sort().values)])).objective.gradient(stage.start(), 1, "full")
+    parts = make_instance(tw.Problem(THREE, loss, [(X, CLASS.sort().values)])).objective.gradient(
+        instance.start(), 1, "full"
+    )
     assert (parts - exact).norm() < (1e-12 if loss is F.cross_entropy else 0.1 * exact.norm())
     assert caplog.text.count("means over random parts of up to 20 rows") == 1
 
 
 def test_a_loss_over_pairs_of_rows_is_not_given_a_shard_that_it_cannot_hold():
-    traits = make_stage(tw.Problem(THREE, contrastive, [(X, CLASS)])).objective._traits
+    traits = make_instance(tw.Problem(THREE, contrastive, [(X, CLASS)])).objective._traits
     assert traits.outputs.of(10**5) > 8 * 10**10
-    assert make_stage(tw.Problem(THREE, F.cross_entropy, [(X, CLASS)])).objective._traits.outputs.pair == 0
+    assert make_instance(tw.Problem(THREE, F.cross_entropy, [(X, CLASS)])).objective._traits.outputs.pair == 0
 
 
 def test_state_that_no_buffer_holds_is_pointed_out(caplog):
@@ -108,7 +110,7 @@ def test_state_that_no_buffer_holds_is_pointed_out(caplog):
         module.calls += 1
         return module.layer(x) * module.calls
 
-    make_stage(tw.Problem(Custom(count_calls, layer=THREE, calls=0), F.cross_entropy, [(X, CLASS)]))
+    make_instance(tw.Problem(Custom(count_calls, layer=THREE, calls=0), F.cross_entropy, [(X, CLASS)]))
     assert "keeps something outside its parameters and buffers" in caplog.text
 
 
@@ -141,7 +143,9 @@ def test_a_loss_that_names_the_model_reads_the_copy_and_one_that_reaches_the_cal
 def test_frozen_layers_count_towards_a_chunks_memory():
     frozen = nn.Sequential(nn.Linear(4, 1000), nn.Tanh(), nn.Linear(1000, 4)).requires_grad_(False).double()
     assert (
-        make_stage(tw.Problem(nn.Sequential(frozen, THREE), F.cross_entropy, [(X, CLASS)])).objective._traits.whole.row
+        make_instance(
+            tw.Problem(nn.Sequential(frozen, THREE), F.cross_entropy, [(X, CLASS)])
+        ).objective._traits.whole.row
         > 16_000
     )
 
@@ -149,4 +153,4 @@ def test_frozen_layers_count_towards_a_chunks_memory():
 def test_outputs_may_hold_more_than_tensors_and_still_run_in_chunks():
     model = Custom(lambda m, x: {"scores": m.layer(x), "cache": object()}, layer=THREE)
     problem = tw.Problem(model, lambda output, y: F.cross_entropy(output["scores"], y), [(X, CLASS)])
-    assert make_stage(problem).objective._traits.separable_in_training
+    assert make_instance(problem).objective._traits.separable_in_training

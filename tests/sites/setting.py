@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import thinwire as tw
 from thinwire.experiments.experiment import load_experiments
-from thinwire.experiments.staging import make_site_job
+from thinwire.experiments.jobs import make_site_job
 from thinwire.sites.keys import make_keys
 from thinwire.sites.roster import Roster
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sites.parts import Point
 from sites.setting import LINE, optimum, problem, results, write_sites
 from sites.world import World
 
@@ -15,7 +16,7 @@ import thinwire as tw
 from thinwire.sites import messages
 from thinwire.sites.frames import CHUNK, HEADER, BadFrameError, Decoder, Kind, chunks, frame_limits
 from thinwire.sites.life import Closed, LinkLife, Opened, Received, Tried
-from thinwire.sites.model import Model, Part
+from thinwire.sites.model import Model
 from thinwire.transport.base import PROTOCOL
 from thinwire.transport.tensors import pack
 
@@ -104,7 +105,7 @@ def test_damaged_tensors_are_refused_or_keep_their_form(data):
 )
 def test_a_point_or_a_sum_must_be_sound_and_of_our_model(changes, words):
     model = Model()
-    model.parts.append(Part(lambda: {"w": torch.ones(2)}, lambda: {"b": torch.ones(1)}, {}, print, dict))
+    model.add(Point(torch.ones(2)), rejoin=print)
     fitting = {"0/w": torch.zeros(2), "0/b": torch.zeros(1)}
     model.require_fitting(fitting)
     with pytest.raises(BadFrameError, match=words):

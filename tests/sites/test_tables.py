@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from sites.setting import STAR, results, train_site, write_sites
 
 import thinwire as tw
-from thinwire.training.models import SavedModel
+from thinwire.store.models import SavedModel
 
 RELEASED = Path(__file__).parents[1] / "training" / "format-2-sites"
 METHODS = {"gossip": "docom", "lockstep": "ef21"}

@@ -7,19 +7,18 @@ from functools import partial
 import networkx as nx
 import pytest
 import torch
+from sites.parts import Point
 from sites.world import World
 
 import thinwire as tw
 from thinwire.errors import RunError
 from thinwire.exchange.soundness import Gauge
 from thinwire.link_events import FINISHED
-from thinwire.methods.roles import round_steps
 from thinwire.objectives.objective import Objective
 from thinwire.sites.membership import Rules
 from thinwire.sites.messages import Hello
-from thinwire.sites.model import Part
 from thinwire.sites.team import Sites, SiteTeam
-from thinwire.training.stepper import Stepper
+from thinwire.training.driver import Driver
 
 PATIENCE, CALM, LAST_STEPS = 1.0, 5.0, 8
 CONTEXT = tw.Context(((3,),), torch.float64)
@@ -98,42 +97,33 @@ class Schedule:
     def train(self, agent):
         peers = self.world.peers(lambda: (self.names, self.neighbours[agent]), Hello(settings={}, patience=PATIENCE))
         rules = Rules(f"s{agent}", agent, self.conditions.delay, 30, PATIENCE)
-        team = SiteTeam(peers, Sites(self.names, self.names, self.graph), rules, Gauge(), self.conditions)
-        start, stepper = torch.full((3,), float(agent), dtype=torch.float64), None
-
-        def point():
-            return stepper.x[0] if stepper else start
-
-        def adopt(tensors, had_broken):
-            nonlocal start, stepper
-            start, stepper = tensors["x"], None
-
-        team.start_alike({"x": start}, ["x"])
-        team.add_part(part := Part(lambda: {"x": point()}, dict, {}, adopt, lambda: None, round_steps(self.method)))
+        team = SiteTeam(peers, Sites(self.names, self.names, self.graph), rules, Gauge())
+        start = torch.full((3,), float(agent), dtype=torch.float64)
+        part = Point(start, self.method, Bowl(agent), self.graph, CONTEXT, self.conditions.forget)
+        team.start_alike(part.module)
+        driver = Driver(team, part)
         self.began += 1
         if self.began == len(self.names):
             self.plan_faults()
-        team.begin()
         while True:
-            network = None if stepper else team.network(CONTEXT, torch.device("cpu"), 0)
-            stepper = stepper or Stepper(self.method, Bowl(agent), network, start[None].clone())
-            stepper.step = self.steps[agent] = part.step
-            if part.step >= self.last_step:
+            driver.begin_step()
+            self.steps[agent] = driver.step
+            if driver.step >= self.last_step:
                 break
-            stepper.advance()
-            team.keep_up(part, stepper.step)
-        mean = team.mean(0).tensors["x"]
+            driver.end_step()
+        stepper = part.stepper
+        mean = driver.mean().tensors["w"]
         team.close(FINISHED)
-        return point(), mean, self.surplus(stepper)
+        return part.weights()["w"], mean, self.surplus(stepper)
 
     def surplus(self, stepper):
         """By how much the tracker exceeds the gradient. A round that the other end has applied counts here too."""
         s = stepper.state
         surplus = s.c if self.method.name == "local-gossip" else s.y - s.v
-        (stream,) = (stream for stream in stepper.network.links._streams.values() if stream._stream.is_tracker)
+        (stream,) = (stream for stream in stepper.network.links._streams.values() if stream._spec.is_tracker)
         for link, end in stream._ends.items():
-            if end.sent and link.inbox[stream._stream.number]:
-                stream._apply(link, end, end.sent, surplus, stream._last_factor)
+            if end.sent and link.inbox[stream._number]:
+                stream._apply(link, end, end.sent, surplus, stream._last_step_size)
         return surplus
 
 

@@ -9,8 +9,8 @@ from support import timeless, train_file, write_experiment
 
 import thinwire as tw
 from thinwire.report import read_results
+from thinwire.store import tensor_files
 from thinwire.testing.problem import shards
-from thinwire.training import files
 
 PROBLEM = tw.Problem("logistic", None, shards(5), l2=0.1)
 
@@ -89,14 +89,14 @@ def test_changed_settings_are_refused(experiment, tmp_path, change, message, wit
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(experiment, tmp_path, monkeypatch):
-    def save_until_full(tensors, path, metadata, save=files.save_file):
+    def save_until_full(tensors, path, metadata, save=tensor_files.save_file):
         if "000000030" in path.name:
             path.write_bytes(b"half a file")
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         save(tensors, path, metadata)
 
     with monkeypatch.context() as patch:
-        patch.setattr(files, "save_file", save_until_full)
+        patch.setattr(tensor_files, "save_file", save_until_full)
         with pytest.raises(tw.RunError, match=r"No space left on device.*--resume"):
             train_file(experiment, out=tmp_path / "out")
     assert [path.name[5:14] for path in saved(tmp_path / "out")] == ["000000010", "000000020"]

@@ -7,7 +7,7 @@ from support import write_experiment
 from torch import nn
 
 import thinwire as tw
-from thinwire.training.explosions import explosion
+from thinwire.metrics.divergence import explosion
 
 
 def fitting(*targets, loss=F.mse_loss):

@@ -12,7 +12,7 @@ from support import timeless, train_file, write_experiment
 
 import thinwire as tw
 from thinwire.experiments.experiment import load_experiments
-from thinwire.experiments.staging import make_job
+from thinwire.experiments.jobs import make_job
 from thinwire.report import Target, read_results, write_report
 from thinwire.transport.collectives import Collectives
 

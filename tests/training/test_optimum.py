@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
-from support import make_stage, timeless, train_file, write_experiment
+from support import make_instance, timeless, train_file, write_experiment
 
 import thinwire as tw
 
@@ -39,8 +39,8 @@ def test_the_solved_optimum_is_scikit_learns(dtype):
 def test_least_squares_are_solved_to_the_last_digits():
     targets, design = RNG.normal(size=60), np.column_stack([INPUTS, np.ones(60)])
     best = np.linalg.solve(design.T @ design / 30 + 0.1 * np.eye(4), design.T @ targets / 30)
-    stage = make_stage(tw.Problem("softmax", None, shards(targets), l2=0.1, optimum="solve"))
-    measured = stage.optimum.measure(torch.tensor(best), stage.objective.statistics[0])
+    instance = make_instance(tw.Problem("softmax", None, shards(targets), l2=0.1, optimum="solve"))
+    measured = instance.optimum.measure(torch.tensor(best), instance.objective.statistics[0])
     assert measured == pytest.approx({"optimality_gap": 0, "distance": 0}, abs=1e-12)
 
 
@@ -56,7 +56,7 @@ def test_tracking_reaches_the_optimum_of_unlike_quadratics_and_dsgd_does_not(opt
 
 
 def test_noise_has_the_stated_size_and_the_loss_has_it_too():
-    objective = make_stage(quadratics(noise=2.0)).objective
+    objective = make_instance(quadratics(noise=2.0)).objective
     objective.restart(16)
     x, exact = torch.ones(4, 3).double(), SCALES * (1 - CENTRES)
     noise = torch.stack([objective.gradient(x, t) - exact for t in range(300)])

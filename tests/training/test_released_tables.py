@@ -12,8 +12,8 @@ from support import train_file
 import thinwire as tw
 from thinwire.data import FIRST_RULES, DataSettings, Schema, load_data
 from thinwire.report import read_results
+from thinwire.store.models import SavedModel
 from thinwire.testing.processes import require_same_metrics
-from thinwire.training.models import SavedModel
 
 TABLES = Path(__file__).with_name("format-2-tables")
 EXPERIMENT = TABLES / "experiment.toml"

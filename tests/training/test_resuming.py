@@ -8,11 +8,11 @@ import pytest
 from support import timeless, train_file, write_experiment
 
 import thinwire as tw
-from thinwire.folders import Folder
 from thinwire.report import read_results
+from thinwire.store.checkpoints import Origin
+from thinwire.store.folder import Folder
 from thinwire.testing.problem import shards
-from thinwire.training import attempts, job
-from thinwire.training.checkpoints import Origin
+from thinwire.training import job, resuming
 from thinwire.training.summary import describe_method
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -124,7 +124,7 @@ def test_format_one_is_migrated_once(tmp_path, monkeypatch):
 
     shutil.copytree(RELEASED / "out", tmp_path / "out")
     for steps, migration in ((15, migrate), (20, None)):
-        monkeypatch.setattr(attempts, "as_first_released", migration)
+        monkeypatch.setattr(resuming, "as_first_released", migration)
         resumed = train_file(RELEASED / "experiment.toml", f"steps={steps}", out=tmp_path / "out", resume=True)
         assert resumed.summary["methods"]["detag"]["settings"]["kappa"] == 0.125
 
@@ -150,7 +150,7 @@ def test_a_fixed_default_of_format_one_may_have_become_automatic(tmp_path, monke
     monkeypatch.setattr(job, "saved_origins", in_format_one)
     with pytest.raises(tw.InputError, match="rounds was 1 and is now not set"):
         run(Opened(lr=0.1), 10, out=tmp_path, resume=True)
-    monkeypatch.setattr(attempts, "as_first_released", lambda method, _: method.model_copy(update={"rounds": 1}))
+    monkeypatch.setattr(resuming, "as_first_released", lambda method, _: method.model_copy(update={"rounds": 1}))
     resumed = run(Opened(lr=0.1), 10, out=tmp_path, resume=True)
     assert resumed.summary["methods"]["dsgd"]["runs"][0]["automatic"] == {"rounds": 1}
 

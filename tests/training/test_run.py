@@ -1,7 +1,6 @@
 """`thinwire.run`, and what it measures."""
 
 import csv
-import doctest
 import json
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from support import make_stage, start_run, timeless
+from support import make_instance, start_run, timeless
 from torch import nn
 
 import thinwire as tw
@@ -32,7 +31,7 @@ def problem(**options):
 def test_every_metric_against_its_definition(shared, weighting):
     tests, margin = [TESTS[0]] * 3 if shared else TESTS, {"margin": lambda out, _: out.diff().mean()}
     task = problem(test=tests[0] if shared else tests, l2=0.1, nonconvex=0.2, weighting=weighting, metrics=margin)
-    run = start_run(tw.DSGD(lr=0.5), make_stage(task, "path", worst_agent=True))
+    run = start_run(tw.DSGD(lr=0.5), make_instance(task, "path", worst_agent=True))
     run.advance()
     weights = [1, 1, 1] if weighting == "equal" else [3 * len(y) / 37 for _, y in SHARDS]
 
@@ -151,31 +150,27 @@ def test_a_run_that_cannot_fit_is_refused_before_any_data_is_asked_for():
         (lambda: tw.run(problem(metrics={"loss": F.mse_loss}), DOCOM, "ring", steps=1), "column is taken"),
         (lambda: tw.run(problem(test=TESTS[:2]), DOCOM, "ring", steps=1), "2 sets for 3 agents"),
         (
-            lambda: make_stage(tw.Problem("logistic", None, SHARDS, test=(np.ones((1, 9)), np.ones(1)))),
+            lambda: make_instance(tw.Problem("logistic", None, SHARDS, test=(np.ones((1, 9)), np.ones(1)))),
             r"the test data has rows of the shape \(9,\), but agent 0's data has \(8,\)",
         ),
         (
-            lambda: make_stage(tw.Problem("softmax", None, SHARDS, test=(np.ones((1, 8)), -np.ones(1)))),
+            lambda: make_instance(tw.Problem("softmax", None, SHARDS, test=(np.ones((1, 8)), -np.ones(1)))),
             "row 0 of the test data has the target -1",
         ),
         (lambda: tw.Problem(nn.Linear(1, 1), F.mse_loss, SHARDS[0]), "one entry per agent"),
         (
-            lambda: make_stage(tw.Problem("mlp", None, [(np.ones((3, 2)), np.ones(2))])),
+            lambda: make_instance(tw.Problem("mlp", None, [(np.ones((3, 2)), np.ones(2))])),
             "differ in their number of rows",
         ),
-        (lambda: make_stage(tw.Problem("mlp", None, [SHARDS[0], tuple(t[:0] for t in SHARDS[0])])), "agent 1 has no"),
+        (
+            lambda: make_instance(tw.Problem("mlp", None, [SHARDS[0], tuple(t[:0] for t in SHARDS[0])])),
+            "agent 1 has no",
+        ),
     ],
 )
 def test_refusals(attempt, message):
     with pytest.raises(tw.InputError, match=message):
         attempt()
-
-
-@pytest.mark.parametrize("name", ["DoCoM", "CFGD1", "fractional_gradient"])
-def test_docstring_examples(name):
-    (test, *_) = doctest.DocTestFinder().find(getattr(tw, name), globs={name: getattr(tw, name), "torch": torch})
-    outcome = doctest.DocTestRunner().run(test)
-    assert outcome.attempted > outcome.failed == 0
 
 
 def test_every_public_name_loads_and_help_needs_no_pytorch():

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from thinwire.errors import InputError
 from thinwire.experiments.experiment import Experiment
-from thinwire.folders import Folder
-from thinwire.folders.layout import RESULTS
 from thinwire.report.files import report_files
-from thinwire.training.claims import locked
-from thinwire.training.outputs import read_summary
+from thinwire.store.folder import Folder
+from thinwire.store.layout import RESULTS
+from thinwire.store.summary import find_summary
+from thinwire.training.locks import locked
 from thinwire.transport.collectives import Collectives
 
 log = logging.getLogger("thinwire")
@@ -38,5 +38,5 @@ def make_room(out: Path, experiments: Mapping[str, Experiment], resume: bool, ov
 
 def _is_swept(folder: Path) -> bool:
     """A case that was copied or renamed is the user's."""
-    sweep = ((read_summary(folder) or {}).get("settings") or {}).get("sweep") or {}
+    sweep = (find_summary(folder).get("settings") or {}).get("sweep") or {}
     return sweep.get("folder") == folder.name

@@ -12,7 +12,7 @@ from thinwire.errors import InputError
 if TYPE_CHECKING:
     from thinwire.experiments.experiment import Experiment
     from thinwire.sites.roster import Roster
-    from thinwire.training.at_site.job import SiteJob
+    from thinwire.training.job import Job
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Place:
 
         return Roster(self.sites) if self.sites else None
 
-    def job(self, experiments: Mapping[str, "Experiment"], **options: Any) -> "SiteJob":
-        from thinwire.experiments.staging import make_site_job
+    def job(self, experiments: Mapping[str, "Experiment"], **options: Any) -> "Job":
+        from thinwire.experiments.jobs import make_site_job
 
         assert self.site
         return make_site_job(self._only(experiments), self.site, self.key, self.listen, **options)
@@ -68,6 +68,7 @@ class Place:
         from thinwire.sites.probe import try_links
 
         job = self.job(experiments)
+        assert job.site
         faults = try_links(job.site, job.shared_settings)
         printing.print_table(
             f"Links of {self.site}", ["", ""], [(name, why or "works") for name, why in faults.items()]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from thinwire.errors import InputError
 from thinwire.experiments.document import overridden
-from thinwire.folders.writing import replacing
 from thinwire.frontends.predictor import READING_KEYS, load
 from thinwire.spreadsheets import as_cell
+from thinwire.writing import replacing
 
 
 def write_answers(model: Path, file: Path, out: Path | None, assignments: Sequence[str], overwrite: bool) -> None:

@@ -39,7 +39,7 @@ def train(
     `make_room` is called at rank 0 once every case has proved sound, and before any is trained.
     """
     from thinwire.documents import naming
-    from thinwire.experiments.staging import make_job
+    from thinwire.experiments.jobs import make_job
     from thinwire.training.job import Job
     from thinwire.training.progress import make_display
     from thinwire.transport.collectives import Collectives

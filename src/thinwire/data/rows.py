@@ -91,13 +91,12 @@ class Schema:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Schema:
-        """Read what `to_json` gave. Model files of format 1 lack `dictionary`, `has_other` and `rules`."""
+        """Read what `to_json` gave."""
         values: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()
         }
         values["categories"] = {name: tuple(texts) for name, texts in saved["categories"].items()}
-        values["dictionary"] = {name: Entry(**entry) for name, entry in saved.get("dictionary", {}).items()}
-        values.setdefault("rules", FIRST_RULES)
+        values["dictionary"] = {name: Entry(**entry) for name, entry in saved["dictionary"].items()}
         return cls(**values)
 
 

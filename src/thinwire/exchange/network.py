@@ -1,14 +1,16 @@
 """What a method sees of the other agents."""
 
+from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any, Protocol
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from thinwire.compressors import Compressor, Context
+from thinwire.compressors import Context
 from thinwire.compressors.identity import Identity
 from thinwire.errors import InputError
 from thinwire.exchange.changing import ChangingLinks
@@ -17,59 +19,80 @@ from thinwire.exchange.ends import hand_over
 from thinwire.exchange.fixed import FixedLinks
 from thinwire.exchange.server import Server
 from thinwire.exchange.soundness import Gauge
+from thinwire.exchange.streams import Links
+from thinwire.exchange.timetabled import TimetableLinks
 from thinwire.exchange.wire import NO_FAULT, Wire
+from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.graphs.timetable import Moment, Timetable
 from thinwire.kernels import random
 from thinwire.transport.collectives import Collectives
 
 
-class Links(Protocol):
-    """What makes a network's streams."""
+@dataclass(frozen=True)
+class NetworkPlan:
+    """All that a `Network` is made from, except the processes. A method gets a new network each time it starts."""
 
-    def stream(self, compressor: Compressor, context: Context, start: Tensor, tracker: bool | None) -> Any: ...
-    def mix(self, name: str, x: Tensor, context: Context, tracker: bool | None) -> Callable[[], Tensor]: ...
-    def extra_rows(self, is_sparse: bool) -> int:
-        """About how many rows of `d` values two streams hold at their peak, beyond a method's own count."""
+    agents: int
+    graph: Graph | None
+    """A method with a server needs none."""
+    context: Context
+    """The shapes and the type of the model's parameters."""
+    device: torch.device
+    seed: int
+    timetable: Timetable | None = None
+    """When simulated links are on, and how slow they are. Without one, all are on at every step."""
+    forget: float = Conditions().forget
+    """At a site, a tracker pays back `1 / forget` of its debt at a time. A timetable has its own value."""
 
 
 class Network:
-    """Mixes with neighbours or talks to the server, and counts what is sent.
+    """Mixes rows with the neighbours' or averages them at the server, and counts what is sent.
 
-    Methods use `agents`, `local`, `graph`, `mix`, `mix_later`, `average`, `coin`, `uniform` and `normal`. The rest
-    serves the shared parts.
+    A method gets one in `prepare`, `init` and `step`. It uses `agents`, `local`, `graph`, `mix`, `mix_later`,
+    `average`, `coin`, `uniform` and `normal`, or hands it to a `CompressedGossip` or an `Uplink`. The other members
+    serve those shared parts.
+
+    Args:
+        processes: those that take every step together.
+        make_links: for links that are not the plan's, such as a site's real ones.
     """
 
     def __init__(
         self,
-        agents: int,
-        graph: Graph | None,
-        context: Context,
-        device: torch.device,
-        seed: int,
-        team: Collectives,
-        timetable: Timetable | None = None,
+        plan: NetworkPlan,
+        processes: Collectives,
+        make_links: Callable[[Wire], ChangingLinks[Any]] | None = None,
     ) -> None:
-        self.agents, self._graph, self.context, self.timetable = agents, graph, context, timetable
-        self.team = team
-        """For a method's set-up. A step never uses it."""
-        self.wire = Wire(team.transport, team.place(agents), seed, device)
+        self._plan = plan
+        self.agents = plan.agents
+        self.context = plan.context
+        self.timetable = plan.timetable
+        self.processes = processes
+        """For a method's set-up. A step never uses them."""
+        self.wire = Wire(processes.transport, processes.place(plan.agents), plan.seed, plan.device)
         self.local = self.wire.placement.local
         """The numbers of this process's agents, in the order of their rows."""
-        self._changing = timetable and ChangingLinks(self.wire, timetable, timetable.graph.links)
-        self._averages: dict[tuple[torch.Size, torch.dtype], Channel] = {}
-        self._mixes, self._draws = {"mix": 0, "tracker": 0}, 0
         self.gauge: Gauge | None = None
-        """Measures all that is sent, if a front end has set it. The simulator has none."""
+        """Measures all that is sent, if the team judges soundness. The simulator has none."""
+        if plan.timetable and not make_links:
+            make_links = partial(TimetableLinks, timetable=plan.timetable, links=plan.timetable.graph.links)
+        self._changing = make_links(self.wire) if make_links else None
+        self._model_size = plan.context.size
+        self._averages: dict[tuple[torch.Size, torch.dtype], Channel] = {}
+        self._calls = Counter[str]()
+        """How often each kind of call has been made in this step."""
+
+    # What a method calls
 
     @property
     def graph(self) -> Graph:
-        if self._graph is None:
+        if self._plan.graph is None:
             raise InputError('a gossip method needs a graph: [network] with topology = "ring", or thinwire.ring(n)')
-        return self._graph
+        return self._plan.graph
 
     def mix(self, x: Tensor, *, tracker: bool | None = None) -> Tensor:
-        """`W x`, uncompressed. `tracker` says whether the rows' sum must survive a link that closes."""
+        """Return `W x`, sending `x` whole. `tracker` says whether the rows' sum must survive a link that closes."""
         return self.mix_later(x, tracker=tracker)()
 
     def mix_later(self, x: Tensor, *, tracker: bool | None = None) -> Callable[[], Tensor]:
@@ -78,10 +101,10 @@ class Network:
         Each step's first call for a tracker is one stream, its second another, and so on. The same holds for the rest.
         """
         kind = "tracker" if tracker else "mix"
-        self._mixes[kind] += 1
+        self._calls[kind] += 1
         context = self.context_of(x)
         self.measure(x, tracker)
-        mixed = self.links.mix(f"{kind}-{self._mixes[kind]}", x, context, tracker)
+        mixed = self.links.mix(f"{kind}-{self._calls[kind]}", x, context, tracker)
         gauge = self.gauge_of_point(x, tracker)
         if gauge is None:
             return mixed
@@ -94,47 +117,40 @@ class Network:
         return mixed_and_noted
 
     def average(self, rows: Tensor) -> Tensor:
-        """The mean of all agents' rows, uncompressed, by way of the server."""
+        """Return the mean of all agents' rows, which travel whole to the server and back."""
         if rows.dim() > 2:
             return self.average(rows.flatten(1)).view(rows.shape[1:])
-        if (layout := (rows.shape, rows.dtype)) not in self._averages:
+        layout = (rows.shape, rows.dtype)
+        if layout not in self._averages:
             self._averages[layout] = Channel(self.wire, "average", Identity(), self.context_of(rows))
         self.measure(rows, tracker=None)
-        return self.server.average(self._averages[layout], rows)[1]
+        _, mean = self.server.average(self._averages[layout], rows)
+        return mean
 
     def coin(self, probability: float) -> bool:
-        """This step's coin, which falls the same way for all agents."""
+        """Toss this step's coin, which falls the same way for all agents."""
         keys = random.make_keys(self.wire.seed, 0, 1, self.wire.step, random.COIN)
         return bool(random.uniform(keys, 1)[0, 0] < probability)
 
     def uniform(self, count: int) -> Tensor:
-        """`count` numbers in [0, 1) for each local agent. They follow from seed, agent, step and call."""
+        """Draw `count` numbers in [0, 1) for each local agent. They follow from seed, agent, step and call."""
         dtype = self.context.dtype
-        return self._draw(count).to(dtype).clamp_(max=1 - torch.finfo(dtype).eps / 2)  # float32 may round up to 1
+        below_one = 1 - torch.finfo(dtype).eps / 2  # float32 may round up to 1
+        return self._draw(count).to(dtype).clamp_(max=below_one)
 
     def normal(self, count: int) -> Tensor:
-        """Like `uniform`, from the standard normal distribution."""
+        """Draw like `uniform`, from the standard normal distribution."""
         return random.as_normal(self._draw(count)).to(self.context.dtype)
 
-    def measure(self, rows: Tensor, tracker: bool | None) -> None:
-        """Show the gauge what is about to be sent. Rows of an undeclared kind get a tracker's wider limits."""
-        if self.gauge is None:
-            return
-        if rows.shape[1] != self._size:
-            self.gauge.note_other(rows)
-        elif tracker is False:
-            self.gauge.note_point([rows])
-        else:
-            self.gauge.note_tracker([rows])
-
-    def gauge_of_point(self, rows: Tensor, tracker: bool | None) -> Gauge | None:
-        """The gauge, if there is one and these rows are the point. It must be told what gossip adds to them."""
-        return self.gauge if self.gauge and tracker is False and rows.shape[1] == self._size else None
-
     def require_fixed(self, reason: str) -> None:
-        if self.timetable:
-            keys = " or ".join(self.timetable.conditions.changes)
-            raise InputError(f"it cannot run with {keys}, as {reason}. Remove that, or use a method such as docom")
+        """Declare, in `prepare`, that the method needs every link at every step.
+
+        It is then refused on a timetable, and sites run it in lockstep.
+        """
+        if self._changing:
+            self._changing.refuse_method(reason)
+
+    # What the shared parts call
 
     @cached_property
     def links(self) -> Links:
@@ -145,68 +161,81 @@ class Network:
         self.require_fixed("a server waits for every agent at every step")
         return Server(self.wire)
 
+    def measure(self, rows: Tensor, tracker: bool | None) -> None:
+        """Show the gauge what is about to be sent. Rows of an undeclared kind get a tracker's wider limits."""
+        if self.gauge is None:
+            return
+        if rows.shape[1] != self._model_size:
+            self.gauge.note_other(rows)
+        elif tracker is False:
+            self.gauge.note_point([rows])
+        else:
+            self.gauge.note_tracker([rows])
+
+    def gauge_of_point(self, rows: Tensor, tracker: bool | None) -> Gauge | None:
+        """Return the gauge, if there is one and these rows are the point. It must be told what gossip adds to them."""
+        if self.gauge and tracker is False and rows.shape[1] == self._model_size:
+            return self.gauge
+        return None
+
+    def context_of(self, rows: Tensor) -> Context:
+        """Describe rows to a compressor. Those as wide as the model hold its tensors, and others are one tensor."""
+        shape = rows.shape
+        if shape == (len(self.local), self._model_size) and rows.dtype == self.context.dtype:
+            return self.context
+        has_a_row_each = len(shape) == 2 and shape[0] == len(self.local) and shape[1] > 0
+        if not has_a_row_each or rows.dtype not in (torch.float32, torch.float64):
+            raise InputError(
+                f"a message is a float32 or float64 matrix with a row for each of the {len(self.local)} local agents, "
+                f"not {rows.dtype} of shape {list(shape)}. Cast it, or reshape it to [agents, values]"
+            )
+        shapes = self.context.shapes if shape[1] == self._model_size else ((shape[1],),)
+        return Context(shapes, rows.dtype)
+
+    # What training calls
+
+    @property
+    def can_change(self) -> bool:
+        """Whether links may be off, slow or closed."""
+        return self._changing is not None
+
     @property
     def moment(self) -> Moment | None:
-        """Who takes part in this step, if that can change."""
+        """Who takes part in this step, if a timetable says so."""
         return self._changing.moment if self._changing else None
 
     def begin(self, step: int) -> None:
+        """Get ready for this step, before the method takes it."""
         self.wire.begin(step)
-        self._mixes, self._draws = {"mix": 0, "tracker": 0}, 0
+        self._calls.clear()
         if self._changing:
             self._changing.begin(step)
 
     def hand_over(self, x: Tensor, pairs: np.ndarray) -> Tensor:
-        """The points that local agents take from their neighbours as they join."""
+        """Return the points that local agents take from their neighbours as they join. A pair is (giver, taker)."""
         return hand_over(self.wire, "join", self.wire.step, x, pairs)
 
     def unlinked(self) -> "Network":
-        """One with no link, on which an agent that joins can start its method without disturbing the others."""
+        """Return a network with no link, on which an agent that joins starts its method without disturbing others."""
         assert self.timetable
-        network = Network(self.agents, self.graph, self.context, self.wire.device, self.wire.seed, self.team)
-        network.timetable = self.timetable
-        network._changing = ChangingLinks(network.wire, self.timetable, self.graph.links[:0])
-        return network
-
-    def context_of(self, rows: Tensor) -> Context:
-        """Rows as wide as the model hold its parameter tensors, and any other row is one tensor."""
-        shape, dtype = rows.shape, rows.dtype
-        if shape == (len(self.local), self._size) and dtype == self.context.dtype:
-            return self.context
-        if (
-            len(shape) != 2
-            or shape[0] != len(self.local)
-            or not shape[1]
-            or dtype not in (torch.float32, torch.float64)
-        ):
-            raise InputError(
-                f"a message is a float32 or float64 matrix with a row for each of the {len(self.local)} local agents, "
-                f"not {dtype} of shape {list(shape)}. Cast it, or reshape it to [agents, values]"
-            )
-        return Context(self.context.shapes if shape[1] == self._size else ((shape[1],),), dtype)
+        no_links = partial(TimetableLinks, timetable=self.timetable, links=self.graph.links[:0])
+        return Network(self._plan, self.processes, no_links)
 
     def state_dict(self) -> dict[str, Any]:
-        """The counts, and what lives on links. A stream on a fixed graph is saved with the method that holds it."""
-        wire = self.wire
-        wire.settle()
-        counts = {"rounds": wire.rounds, "bytes": wire.bytes_sent, "bytes_down": wire.bytes_down}
-        return counts | (self._changing.state_dict() if self._changing else {})
+        """Return the counts, and what lives on links. A stream on a fixed graph is saved with its method."""
+        self.wire.settle()
+        return self.wire.counts() | (self._changing.state_dict() if self._changing else {})
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        wire = self.wire
-        wire.settle()
-        wire.begin(saved["step"])
-        wire.faults.fill_(NO_FAULT)
-        wire.rounds = wire.rounds_done = saved["rounds"]
-        wire.bytes_sent, wire.bytes_down = saved["bytes"], saved["bytes_down"]
+        self.wire.settle()
+        self.wire.begin(saved["step"])
+        self.wire.faults.fill_(NO_FAULT)
+        self.wire.count_on_from(saved)
         if self._changing:
-            self._changing.load_state_dict(saved, saved["step"])
+            self._changing.load_state_dict(saved)
 
     def _draw(self, count: int) -> Tensor:
         keys = random.make_keys(self.wire.seed, self.local.start, len(self.local), self.wire.step, random.METHOD)
-        self._draws += 1
-        return random.to_device(random.uniform(random.split_keys(keys, self._draws), count), self.wire.device)
-
-    @cached_property
-    def _size(self) -> int:
-        return self.context.size
+        self._calls["draw"] += 1
+        draws = random.uniform(random.split_keys(keys, self._calls["draw"]), count)
+        return random.to_device(draws, self.wire.device)

@@ -65,5 +65,10 @@ def require_still_finite(buffers: Tensors, once_finite: set[str]) -> None:
         )
 
 
+def running_mean_of(name: str) -> str:
+    """Return the name of the running mean that goes with a running variance, or "" for any other buffer."""
+    return name.removesuffix("running_var") + "running_mean" if name.endswith("running_var") else ""
+
+
 def layer_of(name: str) -> str:
     return name.rpartition(".")[0] or name

@@ -1,7 +1,7 @@
-"""What all of a run's streams share: the transport, the step, and the counts of what was sent."""
+"""What all of a network's streams share: the transport, the step, and the counts of what was sent."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -13,38 +13,58 @@ from thinwire.transport.base import Transport
 from thinwire.transport.placement import Placement
 
 NO_FAULT = 2**62
+NOTHING_SENT = {"rounds": 0, "bytes": 0, "bytes_down": 0}
 T = TypeVar("T")
 
 
 class Wire:
+    """One process's way to the others, with the counts of all that its streams have sent over it."""
+
     def __init__(self, transport: Transport, placement: Placement, seed: int, device: torch.device) -> None:
-        self.transport, self.placement, self.seed, self.device = transport, placement, seed, device
+        self.transport = transport
+        self.placement = placement
+        self.seed = seed
+        self.device = device
         self.faults = torch.full((len(placement.local),), NO_FAULT, device=device)
         """The first step at which each local agent had a value that was not finite to send."""
-        self.bytes_sent = self.bytes_down = self.rounds = self.rounds_done = 0
+        self.bytes_sent = 0
+        self.bytes_down = 0
+        """What the server has sent back."""
+        self.rounds = 0
+        """How often an agent has had to wait for messages in a row. Those under way together count once."""
+        self.rounds_done = 0
         self.under_way: list[Exchange] = []
         self._streams = Counter[str]()
         self.begin(0)
 
     def begin(self, step: int) -> None:
-        self.step, self.next_purpose = step, random.MESSAGE
+        self.step = step
+        self.next_purpose = random.MESSAGE
 
-    def count_on_from(self, other: "Wire") -> None:
-        self.bytes_sent, self.rounds, self.rounds_done = other.bytes_sent, other.rounds, other.rounds
+    def counts(self) -> dict[str, int]:
+        return {"rounds": self.rounds, "bytes": self.bytes_sent, "bytes_down": self.bytes_down}
+
+    def count_on_from(self, counts: Mapping[str, int]) -> None:
+        """Go on from the `counts()` of an earlier wire."""
+        self.rounds = counts["rounds"]
+        self.rounds_done = counts["rounds"]
+        self.bytes_sent = counts["bytes"]
+        self.bytes_down = counts["bytes_down"]
 
     def name_stream(self, kind: str) -> str:
+        """Return the next name of this kind. All processes make their streams in one order, so the names agree."""
         self._streams[kind] += 1
         return f"{kind}-{self._streams[kind]}"
 
     def take_purpose(self) -> int:
-        """Each message of a step has its own draws, in the order of asking."""
+        """Return the number that keys the next message's random draws. Each message of a step has its own."""
         self.next_purpose += 1
         return self.next_purpose - 1
 
-    def note_faults(self, agents: np.ndarray, finite: Tensor) -> None:
-        """`agents` are places in the local block."""
+    def note_faults(self, places: np.ndarray, finite: Tensor) -> None:
+        """Record this step for each agent whose row is not finite. `places` are theirs in the local block."""
         steps = torch.where(finite, NO_FAULT, self.step)
-        self.faults.scatter_reduce_(0, random.to_device(agents, self.device), steps, "amin")
+        self.faults.scatter_reduce_(0, random.to_device(places, self.device), steps, "amin")
 
     def settle(self) -> None:
         """Wait for every message that is under way."""
@@ -53,17 +73,20 @@ class Wire:
 
 
 class Exchange(Generic[T]):
-    """Messages under way; call it for the result. Those that are under way together count as one round."""
+    """Stands for messages that are under way. Calling it waits for them, and returns what `finish` makes of them."""
 
     def __init__(self, wire: Wire, finish: Callable[[], T]) -> None:
-        self._wire, self._round = wire, wire.rounds_done + 1
+        self._wire = wire
+        self._round = wire.rounds_done + 1
         self._finish: Callable[[], T] | None = finish
         wire.rounds = max(wire.rounds, self._round)
         wire.under_way.append(self)
 
     def receive(self) -> None:
+        """Wait for the messages, without counting that as the method's own wait."""
         if self._finish is not None:
-            self._result, self._finish = self._finish(), None
+            self._result = self._finish()
+            self._finish = None
             self._wire.under_way.remove(self)
 
     def __call__(self) -> T:

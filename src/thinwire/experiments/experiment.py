@@ -18,16 +18,17 @@ from thinwire.graphs.conditions import Conditions, Steps
 from thinwire.methods import METHODS
 from thinwire.methods.base import Method
 from thinwire.methods.roles import USUAL
+from thinwire.metrics.columns import columns_with, require_column
 from thinwire.objectives.models import MODELS
 from thinwire.objectives.problem import metrics_by_column
 from thinwire.plugins import is_plugin, load_plugin
 from thinwire.report import Link, Target
 from thinwire.report.best import ALL, parse_best
+from thinwire.report.reading import model_file
 from thinwire.settings import Settings, explain
 from thinwire.sites.roster import Roster
 from thinwire.sites.site import Patience
-from thinwire.training.models import SavedModel
-from thinwire.training.outputs import columns_with, require_column
+from thinwire.store.models import SavedModel
 from thinwire.training.settings import RunSettings
 
 FORMAT = 1
@@ -135,7 +136,7 @@ class Experiment:
         path = self.path.parent / Path(getattr(self.model, key)).expanduser()
         if not path.exists():
             raise InputError(f"model.{key} must be {others} or a saved model, and {path} does not exist")
-        return SavedModel.read(path)
+        return SavedModel.read(model_file(path))
 
 
 def load_experiments(

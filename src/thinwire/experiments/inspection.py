@@ -11,26 +11,25 @@ import numpy as np
 from thinwire.compressors import Compressor
 from thinwire.data import preview_facts
 from thinwire.experiments.experiment import Experiment
-from thinwire.experiments.staging import make_stage
+from thinwire.experiments.jobs import make_instance
 from thinwire.graphs.timetable import Timetable
 from thinwire.memory import format_bytes, memory_limit
 from thinwire.methods.base import Facts, Method
 from thinwire.methods.roles import name_for, value_for
 from thinwire.methods.schedule import base_value
 from thinwire.sites.roster import Roster
+from thinwire.training.instance import Instance
 from thinwire.training.run import Run
-from thinwire.training.stage import Stage
-from thinwire.transport.collectives import Collectives
 
 STEPS_AVERAGED = 50
 
 
 def inspect_experiment(experiment: Experiment) -> Iterator[tuple[str, Facts]]:
-    stage = make_stage(experiment, experiment.settings.seeds[0], Collectives())
-    yield experiment.title, _setting(stage)
-    for method in map(stage.prepare, experiment.methods):
-        own = method.inspection_facts(stage.start(), stage.objective, stage.network())
-        yield method.label or method.name, _costs(method, stage) | own
+    instance = make_instance(experiment, experiment.settings.seeds[0])
+    yield experiment.title, _setting(instance)
+    for method in map(instance.prepare, experiment.methods):
+        own = method.inspection_facts(instance.start(), instance.objective, instance.network())
+        yield method.label or method.name, _costs(method, instance) | own
 
 
 def inspect_roster(roster: Roster) -> Facts:
@@ -79,19 +78,19 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _setting(stage: Stage) -> Facts:
-    sizes, schema, graph = stage.objective.all_sizes, stage.task.schema, stage.graph
+def _setting(instance: Instance) -> Facts:
+    sizes, schema, graph = instance.objective.all_sizes, instance.task.schema, instance.graph
     each = (
         ", ".join(map(str, sizes)) if len(sizes) <= 12 else f"{min(sizes)} to {max(sizes)}, median {np.median(sizes):g}"
     )
     facts = {"Agents": f"{len(sizes):,}", "Training rows": f"{sum(sizes):,}", "Shard sizes": each}
     if schema and schema.classes:
         facts["Classes"] = str(len(schema.classes))
-    facts["Parameters d"] = f"{stage.objective.size:,}"
+    facts["Parameters d"] = f"{instance.objective.size:,}"
     if graph:
         facts["Graph"] = f"{graph.name}, {len(graph.links):,} links"
         facts["Spectral gap ρ"], facts["|W - I|"] = f"{graph.spectral_gap:.4g}", f"{graph.spread:.4g}"
-    return facts | (_conditions(stage.timetable) if stage.timetable else {})
+    return facts | (_conditions(instance.timetable) if instance.timetable else {})
 
 
 def _conditions(timetable: Timetable) -> Facts:
@@ -104,8 +103,8 @@ def _conditions(timetable: Timetable) -> Facts:
     return facts
 
 
-def _costs(method: Method, stage: Stage) -> Facts:
-    context, facts = stage.network().context, {}
+def _costs(method: Method, instance: Instance) -> Facts:
+    context, facts = instance.network().context, {}
     for key, value in method:
         if isinstance(value, Compressor):
             constants = {"δ": value.as_contraction(context).delta(context), "ω": value.omega(context)}
@@ -115,24 +114,24 @@ def _costs(method: Method, stage: Stage) -> Facts:
             facts[key] = f"{value}: {value.max_bytes(context):,} bytes a message, {known}"
     if isinstance(step := base_value(value_for(method, "gossip_step")), int | float):
         facts[name_for(method, "gossip_step")] = f"{step:g}"
-    facts["Bytes per agent and step"] = _bytes_per_step(method, stage)
+    facts["Bytes per agent and step"] = _bytes_per_step(method, instance)
     facts["Memory, beyond the data"] = (
-        f"about {format_bytes(stage.memory_needed(method))} of {format_bytes(memory_limit())}"
+        f"about {format_bytes(instance.memory_needed(method))} of {format_bytes(memory_limit())}"
     )
     return facts
 
 
-def _bytes_per_step(method: Method, stage: Stage) -> str:
+def _bytes_per_step(method: Method, instance: Instance) -> str:
     """Methods count no bytes themselves, so a round is taken and thrown away. Where links change, several are."""
     if first_batch := name_for(method, "first_batch"):
         method = method.model_copy(update={first_batch: method.batch_size})
     local_steps = max(1, given) if isinstance(given := value_for(method, "local_steps"), int) else 1
-    run = Run(method.model_copy(update={"steps": max(method.steps or 1, local_steps)}), stage)
-    before, steps = run.counts(), local_steps * (math.ceil(STEPS_AVERAGED / local_steps) if stage.timetable else 1)
+    run = Run(method.model_copy(update={"steps": max(method.steps or 1, local_steps)}), instance)
+    before, steps = run.counts(), local_steps * (math.ceil(STEPS_AVERAGED / local_steps) if instance.timetable else 1)
     while run.step < steps and not run.is_over:
         run.advance(pause_every=steps)
-    up, down = ((run.counts()[key] - before[key]) / stage.task.agents / run.step for key in ("bytes", "bytes_down"))
-    if stage.timetable:
+    up, down = ((run.counts()[key] - before[key]) / instance.task.agents / run.step for key in ("bytes", "bytes_down"))
+    if instance.timetable:
         return f"{up:,.1f}, the mean of steps 1 to {run.step}"
     digits = int(steps > 1)
     return f"{up:,.{digits}f}" + f" up, {down:,.{digits}f} down" * bool(down)

@@ -18,10 +18,8 @@ from thinwire.data import NAMED_SETS
 from thinwire.documents import Table, tables
 from thinwire.errors import InputError, RunError, unknown
 from thinwire.experiments.experiment import FORMAT, Experiment, make_method
-from thinwire.experiments.staging import make_stage
+from thinwire.experiments.jobs import make_instance
 from thinwire.experiments.sweeps import swept
-from thinwire.folders import Folder
-from thinwire.folders.layout import TUNING
 from thinwire.methods.base import Method
 from thinwire.methods.roles import Role, name_for, value_for
 from thinwire.methods.schedule import Schedule
@@ -30,10 +28,12 @@ from thinwire.report import Table as Printable
 from thinwire.report import Target
 from thinwire.report.columns import describe
 from thinwire.spreadsheets import as_text, csv_lines
-from thinwire.training.claims import locked, require_unused
+from thinwire.store.folder import Folder
+from thinwire.store.layout import TUNING
+from thinwire.training.instance import Instance
+from thinwire.training.locks import locked
 from thinwire.training.progress import Notes
 from thinwire.training.run import Run
-from thinwire.training.stage import Stage
 from thinwire.transport.collectives import Collectives
 
 GOALS = {"loss": "loss", "bytes": "bytes_per_agent", "seconds": "seconds"}
@@ -66,10 +66,10 @@ def tune_experiment(
     if goal != "loss" and not target:
         raise InputError(f"the goal {goal} needs a target to reach, such as --target 'accuracy>=0.9'")
     _free_folder(out, overwrite)
-    stage = make_stage(experiment, experiment.settings.seeds[0], Collectives())
-    stage.check_data()
+    instance = make_instance(experiment, experiment.settings.seeds[0])
+    instance.check_data()
     given = [table for method in tables(experiment.document, "method") for table in swept(method)]
-    searches = [Search(table, experiment.path.parent, stage, GOALS[goal], target, compression) for table in given]
+    searches = [Search(table, experiment.path.parent, instance, GOALS[goal], target, compression) for table in given]
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     logging.getLogger("thinwire").addFilter(Notes(shown=True))
     with locked(out, Collectives(), "tune"):
@@ -96,7 +96,7 @@ def tune_experiment(
 def _free_folder(out: Path, overwrite: bool) -> Folder:
     folder = Folder(out)
     if not overwrite:
-        require_unused(folder, TUNING)
+        folder.require_unused(TUNING)
     folder.require_free(TUNING)
     return folder
 
@@ -114,11 +114,11 @@ class Search:
     """One method's trials. The first has the file's own settings."""
 
     def __init__(
-        self, table: Table, folder: Path, stage: Stage, cost: str, target: Target | None, compression: bool
+        self, table: Table, folder: Path, instance: Instance, cost: str, target: Target | None, compression: bool
     ) -> None:
-        self._table, self._folder, self._stage, self._cost = table, folder, stage, cost
+        self._table, self._folder, self._instance, self._cost = table, folder, instance, cost
         self._target = None if cost == "loss" else target
-        method = stage.prepare(make_method(table, folder))
+        method = instance.prepare(make_method(table, folder))
         self.label, self.trials = method.label or method.name, list[Trial]()
         self._start, self._space = _space(method, compression)
         self._compressor_key = name_for(method, "compressor")
@@ -131,7 +131,7 @@ class Search:
         )
 
     def run(self, deadline: float, trials: int | None) -> None:
-        sampler = optuna.samplers.TPESampler(seed=self._stage.seed % 2**32, n_startup_trials=8)
+        sampler = optuna.samplers.TPESampler(seed=self._instance.seed % 2**32, n_startup_trials=8)
         study = optuna.create_study(sampler=sampler, pruner=optuna.pruners.MedianPruner(n_startup_trials=3))
         study.enqueue_trial(self._start)
         while time.monotonic() < deadline and len(self.trials) < ((trials or math.inf) if self._space else 1):
@@ -150,11 +150,10 @@ class Search:
         settings = {
             key: value if isinstance(value, int) else float(f"{value:.3g}") for key, value in asked.params.items()
         }
-        run = Run(self._stage.prepare(make_method(self._with(settings), self._folder)), self._stage)
+        run = Run(self._instance.prepare(make_method(self._with(settings), self._folder)), self._instance)
         column, best, shortfall = self._target.column if self._target else "loss", self.best, DIVERGED
         run.rows.append(run.measure("loss"))  # what an explosion is judged against
-        while not run.is_over:
-            run.advance(lambda: (time.monotonic() > deadline,))
+        for _ in run.stretches(lambda: (time.monotonic() > deadline,)):
             if time.monotonic() > deadline:
                 return Trial(settings, "out of time", run.step), None
             if run.divergence or not run.evaluation_is_due:

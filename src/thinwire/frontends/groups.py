@@ -9,7 +9,7 @@ from thinwire.errors import InputError
 from thinwire.methods.base import Method
 from thinwire.methods.roles import Role, name_for, step_setting, value_for
 from thinwire.methods.schedule import Schedule, base_value
-from thinwire.objectives.flat import Layout
+from thinwire.parameters import Layout
 
 Group = dict[str, Any]
 

@@ -1,18 +1,17 @@
 """What a training loop may use that would spoil a method's steps, with no sign of it in the gradients."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.amp.grad_scaler import GradScaler, OptState
+from torch.amp.grad_scaler import OptState
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.errors import InputError
+from thinwire.frontends.torch_hooks import scalers_in_use
 from thinwire.frontends.wrappers import parameters_of
 from thinwire.transport.gloo import is_grouped
 
@@ -24,8 +23,9 @@ SCALED = (
 
 
 def refuse_ddp(module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """Refuse a module that is a DDP wrapper of any of the optimizer's parameters."""
     if isinstance(module, DistributedDataParallel) and module.process_group.size() > 1:
-        ours = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        ours = set(parameters_of(optimizer))
         if not ours.isdisjoint(module.parameters()):
             raise InputError(
                 "the model is wrapped in DistributedDataParallel, which sends whole gradients to all ranks at every "
@@ -35,8 +35,8 @@ def refuse_ddp(module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
 
 
 def refuse_ddp_beyond(ranks: list[int], optimizer: torch.optim.Optimizer) -> None:
-    """A module does not know what wraps it, so this looks through all objects."""
-    ours = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    """Refuse DDP over other ranks than this site's. No module knows its wrapper, so this searches all objects."""
+    ours = set(parameters_of(optimizer))
     if not is_grouped():
         return
     gc.collect()
@@ -66,28 +66,14 @@ def refuse_sharding(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
 
 
 def watched(closure: Callable[[], Any], optimizer: torch.optim.Optimizer) -> Callable[[], Any]:
-    """The closure, refused if it calls the model through DDP or leaves its gradient scaled."""
+    """Return the closure, made to raise if it calls the model through DDP or leaves its gradient scaled."""
 
     def call() -> Any:
         hook = nn.modules.module.register_module_forward_pre_hook(lambda module, _: refuse_ddp(module, optimizer))
-        with hook, _scalers_in_use() as scalers:
+        with hook, scalers_in_use() as scalers:
             loss = closure()
-        if any(scaler._per_optimizer_states[id(optimizer)]["stage"] is not OptState.UNSCALED for scaler in scalers):
+        if any(scaler._per_optimizer_states[id(optimizer)]["instance"] is not OptState.UNSCALED for scaler in scalers):
             raise InputError(SCALED)
         return loss
 
     return call
-
-
-@contextmanager
-def _scalers_in_use() -> Iterator[list[GradScaler]]:
-    """An optimizer is never told of a scaler that only multiplies the loss, so this listens in."""
-    scalers, scale = [], GradScaler.scale
-
-    def noting(scaler: GradScaler, outputs: Any) -> Any:
-        if scaler.is_enabled():
-            scalers.append(scaler)
-        return scale(scaler, outputs)
-
-    with patch.object(GradScaler, "scale", noting):
-        yield scalers

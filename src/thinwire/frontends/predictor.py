@@ -16,8 +16,9 @@ from thinwire.errors import InputError, unknown
 from thinwire.objectives.answers import read_answers
 from thinwire.objectives.building import build_model
 from thinwire.plugins import is_plugin
+from thinwire.report.reading import model_file
 from thinwire.settings import explain
-from thinwire.training.models import SavedModel
+from thinwire.store.models import SavedModel
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,7 +32,7 @@ def load(run: str | os.PathLike[str]) -> "Predictor":
 
     A model that came from `FILE.py:FUNCTION` imports that file again, so load only what you trust.
     """
-    return Predictor(SavedModel.read(Path(run).expanduser()))
+    return Predictor(SavedModel.read(model_file(Path(run).expanduser())))
 
 
 class Predictor:

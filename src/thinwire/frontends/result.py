@@ -16,7 +16,7 @@ STATES_SHARE = 1 / 16  # of the memory
 
 @dataclass(frozen=True)
 class Result:
-    """It is the same at every process, except that each has its own agents' points and states."""
+    """The models and metrics of a `run`. It is the same at every process, except for the agents' points and states."""
 
     metrics: list[dict[str, Any]] = field(repr=False)
     """The rows of `metrics.csv`, with None for an empty cell."""
@@ -57,12 +57,17 @@ class Result:
 
 
 class StateKeeper:
+    """Keeps each run's final state while there is room, and that of the last run in any case."""
+
     def __init__(self, runs: int) -> None:
         self.states: States = {}
-        self._runs_left, self._room = runs, STATES_SHARE * memory_limit()
+        self._runs_left = runs
+        self._room = STATES_SHARE * memory_limit()
 
     def offer(self, run: Run) -> None:
-        state, self._runs_left = flatten(run.state), self._runs_left - 1
+        self._runs_left -= 1
+        state = flatten(run.state)
         size = sum(value.nbytes for value in state.values() if isinstance(value, Tensor))
         if size <= self._room or not self._runs_left:
-            self.states[run.label, run.stage.seed], self._room = state, self._room - size
+            self.states[run.label, run.instance.seed] = state
+            self._room -= size

@@ -18,15 +18,12 @@ from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
 from thinwire.objectives.problem import Functions, Problem, count_agents
-from thinwire.sites.network import conditions_at_site
-from thinwire.sites.site import Site, lag_of
-from thinwire.sites.team import SiteTeam
-from thinwire.training.at_site.job import SiteJob
-from thinwire.training.at_site.stage import stage_for
+from thinwire.sites.site import Site, conditions_at_site, lag_of
+from thinwire.teams.team import Team
+from thinwire.training.instance import Instance, require_room
 from thinwire.training.job import Job
 from thinwire.training.progress import make_display
 from thinwire.training.settings import RunSettings
-from thinwire.training.stage import Stage, require_room
 from thinwire.training.stopping import Callback
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect
@@ -47,7 +44,9 @@ def run(
     callback: Callback | None = None,
     **settings: Any,
 ) -> Result:
-    """Train with one method or several. Under `torchrun` the agents are spread over the processes.
+    """Train a problem with one method or several, and return the models and the metrics.
+
+    In one process this simulates all agents. Under `torchrun` they are spread over the processes.
 
     Args:
         graph: a `Graph`, or anything that `Graph` takes, such as `"ring"`. Server methods need none. Or a
@@ -61,8 +60,63 @@ def run(
         settings: the top-level keys of an experiment file: `seed` or `seeds`, `eval_every`, `checkpoint_every`,
             `dtype`, `device`, `sampling`, `worst_agent`, `mean_model`, `average_gradient`, `stop_at`, `output` and
             `timeout`.
+
+    Example:
+        >>> losses = [lambda x: (x - 1).square().sum(), lambda x: (x - 5).square().sum()]
+        >>> problem = thinwire.Problem.from_functions(losses, start=[0.0])
+        >>> result = thinwire.run(problem, thinwire.DoCoM(lr=0.1), "ring", steps=200)
+        >>> result.points.round(decimals=3).tolist()
+        [[3.0], [3.0]]
     """
     methods = list(method) if isinstance(method, Sequence) else [method]
+    _require_right_types(problem, methods, conditions, callback)
+    run_settings = RunSettings(steps=steps, **settings)
+    site = graph if isinstance(graph, Site) else None
+    if site:
+        problem = _at_site(problem, site)
+        conditions = conditions_at_site(conditions, lag_of(site))
+    ranks = Collectives() if site else Collectives(connect(run_settings.timeout))
+    agents = count_agents(problem)
+
+    def make_instance(seed: int, team: Team, data_rules: int) -> Instance:
+        with team.everyone.barrier():
+            if isinstance(problem.model, nn.Module):
+                require_room(problem.model, agents, methods, team.everyone)
+            task = make_task(problem, team.everyone, seed, run_settings.dtype and getattr(torch, run_settings.dtype))
+            links = team.graph or graph
+            if not isinstance(links, Graph | None):
+                links = Graph(links, agents, seed=seed)
+        return Instance(task, links, run_settings, seed, team, conditions)
+
+    folder = None if out is None else Path(out)
+    keeper = StateKeeper(len(methods) * len(run_settings.seeds))
+    job = Job(
+        make_instance,
+        methods,
+        run_settings,
+        _describe(problem, conditions, site),
+        ranks,
+        folder,
+        resume=resume,
+        overwrite=overwrite,
+        site=site,
+        display=make_display(progress and ranks.leads),
+        callback=callback,
+        on_end=keeper.offer,
+    )
+    with closing(job):
+        job.check_start()
+        ended = {(label, seed): model for label, seed, model in job.train()}
+        if folder:
+            from thinwire.report import write_report
+
+            wait_for_lead(ranks, lambda: write_report([folder], folder))
+    models = {key: model for key, model in ended.items() if model is not None}
+    status = "finished" if len(models) == len(ended) else "diverged"
+    return Result(job.rows, job.summary, models, status, keeper.states)
+
+
+def _require_right_types(problem: Any, methods: list[Any], conditions: Any, callback: Any) -> None:
     if not isinstance(problem, Problem) or not methods or not all(isinstance(each, Method) for each in methods):
         raise InputError(
             "run takes a thinwire.Problem, then a method such as thinwire.DoCoM(lr=0.01) or a list of them"
@@ -71,62 +125,31 @@ def run(
         raise InputError(f"conditions must be a thinwire.Conditions, not {type(conditions).__name__}")
     if not (callback is None or callable(callback)):
         raise InputError(f"callback must be a function of a row of metrics, not {type(callback).__name__}")
-    checked = RunSettings(steps=steps, **settings)
-    site = graph if isinstance(graph, Site) else None
-    if site:
-        problem, conditions = _at_site(problem, site), conditions_at_site(conditions, lag_of(site))
-    team, agents = Collectives(None if site else connect(checked.timeout)), count_agents(problem)
 
-    def stage(seed: int, team: Collectives) -> Stage:
-        with team.barrier():
-            if isinstance(problem.model, nn.Module):
-                require_room(problem.model, agents, methods, team)
-            task = make_task(problem, team, seed, checked.dtype and getattr(torch, checked.dtype))
-            links = team.graph if isinstance(team, SiteTeam) else graph
-            links = links if links is None or isinstance(links, Graph) else Graph(links, agents, seed=seed)
-        return stage_for(team)(task, links, checked, seed, team, conditions)
 
+def _describe(problem: Problem, conditions: Conditions | None, site: Site | None) -> dict[str, Any]:
+    """Describe the problem as an experiment file would, so that a resumed run can be held to it."""
     name = problem.model if isinstance(problem.model, str) else type(problem.model).__name__
     model = {"name": name, "l2": problem.l2, "nonconvex": problem.nonconvex, "weighting": problem.weighting}
-    model |= _given_options(problem)
-    described: dict[str, Any] = {
+    if isinstance(problem.class_weight, Mapping):
+        model["class_weight"] = {str(key): np.asarray(weight).tolist() for key, weight in problem.class_weight.items()}
+    elif problem.class_weight is not None:
+        model["class_weight"] = np.asarray(problem.class_weight).tolist()
+    if problem.optimum is not None:
+        model["optimum"] = problem.optimum if isinstance(problem.optimum, str) else "given"
+    if isinstance(problem.loss, Functions):
+        model["noise"] = problem.loss.noise
+    return {
         "title": name,
-        "data": {"agents": None if site else agents},
+        "data": {"agents": None if site else count_agents(problem)},  # sites may be added
         "model": model,
         "metrics": list(problem.metrics),
+        "conditions": conditions if conditions and (site or conditions.changes) else None,
     }
-    described["conditions"] = conditions if conditions and (site or conditions.changes) else None
-    folder = None if out is None else Path(out)
-    parts = stage, methods, checked, described, team, folder, resume, overwrite, make_display(progress and team.leads)
-    keeper = StateKeeper(len(methods) * len(checked.seeds))
-    hooks: dict[str, Any] = {"callback": callback, "on_end": keeper.offer}
-    job = SiteJob(*parts, site=site, conditions=conditions, **hooks) if site and conditions else Job(*parts, **hooks)
-    with closing(job):
-        job.check_start()
-        ended = {(label, seed): model for label, seed, model in job.train()}
-        if folder:
-            from thinwire.report import write_report
-
-            wait_for_lead(team, lambda: write_report([folder], folder))
-    models = {key: model for key, model in ended.items() if model is not None}
-    return Result(job.rows, job.summary, models, "finished" if len(models) == len(ended) else "diverged", keeper.states)
-
-
-def _given_options(problem: Problem) -> dict[str, Any]:
-    """As JSON, so that a resumed run is held to them."""
-    weights, optimum = problem.class_weight, problem.optimum
-    if isinstance(weights, Mapping):
-        weights = {str(name): np.asarray(weight).tolist() for name, weight in weights.items()}
-    options = {
-        "class_weight": weights if isinstance(weights, dict) else np.asarray(weights).tolist(),
-        "optimum": optimum if optimum is None or isinstance(optimum, str) else "given",
-        "noise": problem.loss.noise if isinstance(problem.loss, Functions) else None,
-    }
-    return {key: value for key, value in options.items() if value is not None}
 
 
 def _at_site(problem: Problem, site: Site) -> Problem:
-    """With a shard for every site, of which only ours is ever read."""
+    """Return the problem with a shard for every site, of which only ours is ever read."""
     if not callable(problem.shards) and len(problem.shards) == 1:
         has_own_test = isinstance(problem.test, list | tuple) and len(problem.test) == 1
         test = list(problem.test) * site.agents if has_own_test else problem.test

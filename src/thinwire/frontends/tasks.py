@@ -13,10 +13,10 @@ from thinwire.kernels.random import seeded
 from thinwire.objectives.class_weights import weigh_classes
 from thinwire.objectives.collated import Collated, are_sets
 from thinwire.objectives.copying import Memo, copy_measure, copy_module
-from thinwire.objectives.flat import trained_parameters
 from thinwire.objectives.models import built_in
 from thinwire.objectives.problem import Problem, Task, as_point, count_agents, metrics_by_column
 from thinwire.objectives.shards import Pool, Separate, Shards, is_flat_pair, is_pair, make_shards
+from thinwire.parameters import trained_parameters
 from thinwire.transport.collectives import Collectives
 
 MOST_CLASSES = 10**6

@@ -15,6 +15,11 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def optimized_by(optimizer: Any) -> set[Tensor]:
+    """Return the parameters in its groups that are not frozen."""
+    return {parameter for parameter in parameters_of(optimizer) if parameter.requires_grad}
+
+
 def has_groups(thing: Any) -> bool:
     """Whether this has parameter groups. Some wrappers do, and are no subclass of `Optimizer`."""
     return isinstance(getattr(thing, "param_groups", None), list)

@@ -21,9 +21,9 @@ from thinwire.kernels import chain
 from thinwire.kernels.lanes import LANES
 from thinwire.kernels.layers import MAX_POOL, MEAN_POOL, PADDING, RELU, SIGMOID, TANH, WEIGHTS, Layer
 from thinwire.objectives.dense import ASKING, RESHAPING
-from thinwire.objectives.flat import Layout
 from thinwire.objectives.replica import Replica
 from thinwire.objectives.shards import Batch
+from thinwire.parameters import Layout
 
 # Beyond these counts of products in one agent's forward pass, PyTorch's kernels are quicker.
 MOST_WITH_CONVOLUTIONS, MOST_WITHOUT = 64e6, 6e6

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from thinwire.data.rows import Gather
 from thinwire.data.samples import column_key
 from thinwire.errors import InputError, unknown
+from thinwire.metrics.tallies import sum_of
 from thinwire.objectives.models import WeightedLoss, logistic_loss, sigmoid_loss
 from thinwire.objectives.passes import even_parts
 from thinwire.objectives.problem import Task
 from thinwire.objectives.shards import Pool, Shards
-from thinwire.objectives.tally import sum_of
 
 ROWS_AT_ONCE = 256
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from thinwire.errors import InputError
 from thinwire.kernels import random
-from thinwire.objectives.flat import Layout, is_plain
 from thinwire.objectives.fractional import Caputo
 from thinwire.objectives.objective import BatchSize, Objective
 from thinwire.objectives.smoothness import GivenSmoothness, Smoothness
+from thinwire.parameters import Layout, is_plain
 
 log = logging.getLogger("thinwire")
 

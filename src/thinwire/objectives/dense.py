@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from thinwire.objectives.flat import Layout
 from thinwire.objectives.models import Loss
+from thinwire.parameters import Layout
 
 ENTRYWISE = {F.relu, F.relu6, F.leaky_relu, F.elu, F.selu, F.gelu, F.silu, F.mish, F.softplus, F.hardtanh}
 ENTRYWISE |= {getattr(owner, name) for owner in (torch, Tensor) for name in ("relu", "sigmoid", "tanh", "add", "mul")}

@@ -11,13 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.data import Schema
-from thinwire.errors import InputError
-from thinwire.objectives.flat import require_usable
+from thinwire.errors import InputError, unknown
 from thinwire.objectives.models import Loss
 from thinwire.objectives.shards import Shards, is_flat_pair
-from thinwire.objectives.tally import known_metric
+from thinwire.parameters import require_usable
 
 Metric = Callable[[Any, Any], Tensor | float]
+
+METRICS_OF_CLASSES = ("auc", "precision", "recall", "f1", "balanced_accuracy")
+METRICS_OF_NUMBERS = ("rmse", "mae")
+NAMED_METRICS = (*METRICS_OF_CLASSES, *METRICS_OF_NUMBERS)
+"""The metrics that a problem may ask for by name. `metrics/tallies.py` computes them."""
 
 
 class Point(nn.Module):
@@ -155,6 +159,13 @@ class Problem:
         if self.collate and isinstance(self.model, str):
             raise InputError("collate is for a module of your own, as a built-in model takes rows of one size")
         object.__setattr__(self, "metrics", metrics_by_column(self.metrics))
+
+
+def known_metric(name: str) -> str:
+    """Return a metric's name in lower case, or refuse it."""
+    if name.lower() not in NAMED_METRICS:
+        raise unknown("metric", name, NAMED_METRICS)
+    return name.lower()
 
 
 def metrics_by_column(given: Mapping[str, Metric | str] | Sequence[str]) -> dict[str, Any]:

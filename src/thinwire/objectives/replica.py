@@ -13,9 +13,9 @@ from torch.func import functional_call
 from thinwire.errors import InputError
 from thinwire.kernels.random import seeded
 from thinwire.objectives.copying import copy_module, ready_for_use
-from thinwire.objectives.flat import Layout, is_plain, saved_buffers, trained_parameters
 from thinwire.objectives.models import Loss
 from thinwire.objectives.shards import Batch, map_tensors
+from thinwire.parameters import Layout, is_plain, saved_buffers, trained_parameters
 
 log = logging.getLogger("thinwire")
 

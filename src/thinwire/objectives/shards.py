@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 
 from thinwire.data import Rows
 from thinwire.errors import InputError
-from thinwire.objectives.flat import require_usable
+from thinwire.parameters import require_usable
 
 Batch = tuple[Any, Any]
 """Inputs and targets: tensors, or tuples or dicts of them."""

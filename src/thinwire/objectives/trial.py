@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves
 from thinwire.errors import InputError, ThinwireError
 from thinwire.kernels.random import seeded
 from thinwire.objectives import agreement
-from thinwire.objectives.flat import is_plain
 from thinwire.objectives.replica import Replica
 from thinwire.objectives.shards import Batch, Shards
+from thinwire.parameters import is_plain
 
 log = logging.getLogger("thinwire")
 

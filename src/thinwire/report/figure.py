@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from thinwire.errors import InputError, unknown
-from thinwire.folders.writing import writing
 from thinwire.report.panel import Limits, Panel, Scale
+from thinwire.writing import writing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

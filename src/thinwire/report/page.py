@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from thinwire.errors import InputError
-from thinwire.folders import Folder, make_lock, require_folder
-from thinwire.folders.writing import writing
 from thinwire.report.assessments import assessment_tables
 from thinwire.report.cautions import cautions
 from thinwire.report.export import to_csv, to_latex
@@ -19,6 +17,8 @@ from thinwire.report.results import Results, folder_names
 from thinwire.report.table import Table
 from thinwire.report.tabulate import link_events_table, other_final_values, tables
 from thinwire.report.target import Target
+from thinwire.store.folder import Folder, make_lock, require_folder
+from thinwire.writing import writing
 
 MOST_PICTURED = 12
 

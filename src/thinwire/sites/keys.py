@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from thinwire.data import read_text
 from thinwire.errors import InputError
-from thinwire.folders.writing import writing
+from thinwire.writing import writing
 
 TLS_NAME = "thinwire"
 """The host name in every certificate, as a site is known by its certificate and not by its address."""

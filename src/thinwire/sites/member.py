@@ -22,9 +22,10 @@ from thinwire.sites.messages import (
     Waiting,
     note_and_tensors,
 )
-from thinwire.sites.model import Model, of_part
+from thinwire.sites.model import Model
 from thinwire.sites.neighbour import Link
 from thinwire.sites.peers import Peer, Peers
+from thinwire.teams.team import IsStopped, never
 
 log = logging.getLogger("thinwire.sites")
 
@@ -46,11 +47,6 @@ LOG_LINES = {
     "broke": "this site's model broke at step {step}, and it will take a neighbour's",
     "stopped": "{site} has stopped, and the others go on without its data",
 }
-
-
-def never() -> bool:
-    """The `is_stopped` of a wait that no signal ends."""
-    return False
 
 
 class Member:
@@ -90,17 +86,14 @@ class Member:
             self.membership.tell_position()
             self._wait(is_over)
 
-    def settle(self, is_stopped: Callable[[], bool] = never) -> None:
+    def settle(self, is_stopped: IsStopped = never) -> None:
         """Wait for as long as the membership's phase says, and then bring the model to its step and point."""
         membership = self.membership
         self._wait(lambda: not membership.is_waiting or is_stopped())
         taken, failure = membership.collect()
-        jump = membership.step - self.model.step
-        for part in self.model.parts:
-            part.step = max(0, part.step + jump)
+        self.model.jump_to(membership.step)
         if taken is not None:
-            for number, part in enumerate(self.model.parts):
-                part.adopt(of_part(number, taken.tensors), taken.had_broken)
+            self.model.rejoin(taken.tensors, taken.had_broken)
         if failure:
             raise failure
 

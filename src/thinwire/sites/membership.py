@@ -77,10 +77,10 @@ from thinwire.sites.messages import (
     printable,
     with_tensors,
 )
-from thinwire.sites.model import Model, for_travel, of_first_parts
+from thinwire.sites.model import Model, of_first_parts
 from thinwire.sites.neighbour import Link, Neighbour, Told
 from thinwire.sites.shares import Share
-from thinwire.transport.tensors import Tensors
+from thinwire.transport.tensors import Tensors, for_travel
 
 TRIES = 3
 ROUNDS_TO_FORGIVE = 100

@@ -1,42 +1,13 @@
 """A site's model as named tensors: what travels of it, and what it accepts from others."""
 
-import hashlib
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
-
-import torch
-from torch import Tensor
+from collections.abc import Callable
 
 from thinwire.exchange.soundness import Gauge, is_bounded
+from thinwire.parameters import frozen_parameters
 from thinwire.sites.frames import BadFrameError
-from thinwire.transport.tensors import Tensors, checksum
-
-POINT = "trained weights"
-"""The name of the one flat tensor, in a part that keeps its weights so."""
-
-
-@dataclass
-class Part:
-    """The share of a model that one method trains. A site has several if it has several optimizers."""
-
-    weights: Callable[[], Tensors]
-    buffers: Callable[[], Tensors]
-    frozen: Tensors
-    adopt: Callable[[Tensors, bool], None]
-    """Loads a neighbour's tensors, and starts the method afresh there. It is told whether our own had broken."""
-    saved_copies: Callable[[], Mapping[str, str] | None]
-    """The checksums of the links' copies in a loaded state, by neighbour. None if the method is yet to start."""
-    round_steps: int = 1
-    """The steps from one round to the next."""
-    step: int = 0
-    frozen_checksums: dict[str, int] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.frozen_checksums = {name: checksum(tensor) for name, tensor in self.frozen.items()}
-
-    def changed_frozen(self) -> list[str]:
-        """The frozen tensors that something other than a gradient has changed, as a moving average does."""
-        return [name for name, tensor in self.frozen.items() if checksum(tensor) != self.frozen_checksums[name]]
+from thinwire.teams.part import Part
+from thinwire.teams.team import Rejoin
+from thinwire.transport.tensors import Tensors, checksum, travel_type
 
 
 class Model:
@@ -48,6 +19,9 @@ class Model:
 
     def __init__(self) -> None:
         self.parts: list[Part] = []
+        self._rejoins: list[Rejoin] = []
+        self._frozen: Tensors = {}
+        self._frozen_checksums: dict[str, int] = {}
 
     @property
     def round_steps(self) -> int:
@@ -57,32 +31,43 @@ class Model:
     def step(self) -> int:
         return max((part.step for part in self.parts), default=0)
 
-    def copies(self, neighbours: Collection[str]) -> dict[str, str]:
-        """For each neighbour, a checksum of the public copies that we would go on with, if we have them."""
-        checksums: dict[str, list[str]] = {name: [] for name in neighbours}
+    def add(self, part: Part, rejoin: Rejoin) -> None:
+        part.number = len(self.parts)
+        part.step = self.step
+        self.parts.append(part)
+        self._rejoins.append(rejoin)
+        for name, tensor in frozen_parameters(part.module).items():
+            self._frozen[wire_name(part.number, name)] = tensor
+            self._frozen_checksums[wire_name(part.number, name)] = checksum(tensor)
+
+    def jump_to(self, step: int) -> None:
+        """Move all parts by as many steps as it takes to bring the furthest to this one."""
+        jump = step - self.step
         for part in self.parts:
-            known = part.saved_copies()
-            if known is None:  # then they will start at the point
-                known = dict.fromkeys(neighbours, str([checksum(tensor) for tensor in part.weights().values()]))
-            checksums = {
-                name: [*found, f"{part.step} {known[name]}"] for name, found in checksums.items() if name in known
-            }
-        return {name: hashlib.sha256(str(found).encode()).hexdigest()[:16] for name, found in checksums.items()}
+            part.step = max(0, part.step + jump)
+
+    def rejoin(self, tensors: Tensors, had_broken: bool) -> None:
+        """Hand each part's driver its share of a neighbour's model."""
+        for number, rejoin in enumerate(self._rejoins):
+            rejoin(of_part(number, tensors), had_broken)
 
     def weights(self) -> Tensors:
         return self._named(lambda part: part.weights())
 
     def others(self) -> Tensors:
-        """Every tensor that is not trained."""
-        return self._named(lambda part: part.buffers() | part.frozen)
+        """Return every tensor that is not trained."""
+        return self._named(lambda part: part.buffers()) | self._frozen
 
     def statistics(self) -> Tensors:
-        return self._named(lambda part: part.buffers() | {name: part.frozen[name] for name in part.changed_frozen()})
+        """Return the buffers, and the frozen tensors that something has changed, as a moving average does."""
+        at_start = self._frozen_checksums
+        changed = {name: tensor for name, tensor in self._frozen.items() if checksum(tensor) != at_start[name]}
+        return self._named(lambda part: part.buffers()) | changed
 
     def measure(self, gauge: Gauge) -> None:
         """Show the gauge how far the weights have moved since their last round."""
-        for number, part in enumerate(self.parts):
-            gauge.note_point(part.weights().values(), number)
+        for part in self.parts:
+            gauge.note_point(part.weights().values(), part.number)
 
     def require_fitting(self, tensors: Tensors) -> None:
         """Refuse what a neighbour sent, unless it is sound and of this model. It has all weights or none."""
@@ -99,9 +84,7 @@ class Model:
 
     def _named(self, tensors_of: Callable[[Part], Tensors]) -> Tensors:
         return {
-            wire_name(number, name): tensor
-            for number, part in enumerate(self.parts)
-            for name, tensor in tensors_of(part).items()
+            wire_name(part.number, name): tensor for part in self.parts for name, tensor in tensors_of(part).items()
         }
 
 
@@ -110,21 +93,10 @@ def wire_name(part: int, name: str) -> str:
 
 
 def of_part(part: int, tensors: Tensors) -> Tensors:
-    """One part's tensors, under its own names."""
+    """Return one part's tensors, under its own names."""
     prefix = wire_name(part, "")
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def of_first_parts(parts: int, tensors: Tensors) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if int(name.partition("/")[0]) < parts}
-
-
-def travel_type(tensor: Tensor) -> torch.dtype:
-    """Half precision is too coarse to add up."""
-    return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
-
-
-def for_travel(tensors: Tensors, names: Collection[str] | None = None) -> Tensors:
-    """Copies on the CPU, of the tensors with these names or of all."""
-    chosen = {name: tensor for name, tensor in tensors.items() if names is None or name in names}
-    return {name: tensor.detach().to("cpu", travel_type(tensor), copy=True) for name, tensor in chosen.items()}

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from thinwire.exchange.soundness import Extremes
-from thinwire.exchange.statistics import layer_of, layers_left_out
+from thinwire.exchange.statistics import layer_of, layers_left_out, running_mean_of
 from thinwire.sites.messages import Claim, PointFacts, Waiting
-from thinwire.sites.model import Model, for_travel
-from thinwire.transport.tensors import Tensors
+from thinwire.sites.model import Model
+from thinwire.transport.tensors import Tensors, for_travel
 
 
 class Share(NamedTuple):
@@ -71,8 +71,7 @@ def merge(one: Share, other: Share) -> Share:
         weight = other.counts[name] / counts[name]
         tensors[name] = _between(one.tensors[name], other.tensors[name], weight)
         # A running variance also takes in the spread of the running means, which makes it that of the pooled data.
-        means = name.removesuffix("running_var") + "running_mean"
-        if name.endswith("running_var") and means in in_both:
+        if (means := running_mean_of(name)) in in_both:
             tensors[name] += weight * (1 - weight) * (one.tensors[means] - other.tensors[means]).square()
     return Share(tensors, counts)
 

@@ -4,7 +4,7 @@ import atexit
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -14,7 +14,7 @@ from thinwire.errors import InputError, unknown
 from thinwire.exchange.gauged import UnsoundError
 from thinwire.exchange.soundness import Gauge
 from thinwire.graphs.conditions import Conditions, Steps
-from thinwire.link_events import FINISHED
+from thinwire.link_events import FINISHED, LinkEvent
 from thinwire.settings import Settings
 from thinwire.sites.facts import Values
 from thinwire.sites.frames import frame_limits
@@ -51,7 +51,7 @@ class Site:
         lag: the steps that training may run on while a round travels.
         refuse_wild: whether to refuse a neighbour's round that moves over ten times as far as ours ever have.
 
-    >>> thinwire.Gossip(model, optimizer, thinwire.Site("sites.toml", "north"))  # doctest: +SKIP
+    For example, `thinwire.Gossip(model, optimizer, thinwire.Site("sites.toml", "north"))`.
     """
 
     def __init__(
@@ -71,13 +71,16 @@ class Site:
             raise unknown("site", str(name), self._roster.names)
         self._roster.require_connected([name])
         self._roster.neighbours(name)  # a certificate that cannot be read is refused now
-        certificate, certificate_path = self._roster.certificate(name), self._roster.certificate_path(name)
+        certificate = self._roster.certificate(name)
+        certificate_path = self._roster.certificate_path(name)
         if certificate.lapse:
             raise InputError(f"this site's certificate, {certificate_path}, {certificate.lapse}")
         self._key = read_key(certificate_path.with_suffix(".key") if key is None else Path(key), certificate)
         self._listen = self._roster.address(name) if listen is None else require_address(listen)
         self._team: SiteTeam | None = None
-        self.name, self.agent, self.agents = name, self._roster.names.index(name), len(self._roster.names)
+        self.name = name
+        self.agent = self._roster.names.index(name)
+        self.agents = len(self._roster.names)
 
     @property
     def step(self) -> int:
@@ -122,34 +125,53 @@ def team_of(site: Site) -> SiteTeam | None:
     return site._team if site._team and not site._team.is_closed else None
 
 
+def conditions_at_site(given: Conditions | None, lag: int) -> Conditions:
+    """Return the conditions of a site's real links, with its lag as their `delay`. Simulated ones are refused."""
+    given = given or Conditions()
+    if given.changes:
+        key = given.changes[0]
+        remedy = "Remove it, or use lag" if key == "delay" else "Remove it"
+        raise InputError(f"{key} is for simulated links, and a site's are real. {remedy}")
+    return Conditions(delay=lag, forget=given.forget)
+
+
 def connect(
     site: Site,
     settings: dict[str, Any],
     timeout: float,
-    conditions: Conditions,
-    facts: Sequence[Values] = (),
+    lag: int,
     refuse_wild: bool = True,
+    facts: Sequence[Values] = (),
+    on_event: Callable[[LinkEvent], None] = lambda event: None,
 ) -> SiteTeam:
-    """Start to listen and to dial. A neighbour is taken only if it has the same `settings`."""
+    """Listen and dial until the sites have compared their sites files, and return their team.
+
+    Args:
+        settings: a neighbour is taken only if it has the same.
+        facts: the team's `shared_facts`, in a run that is resumed.
+        on_event: called whenever a link opens, closes or fails.
+    """
     site.close()
-    roster, patience = site._roster, site._options.patience
+    roster = site._roster
+    patience = site._options.patience
     if taken_out := [name for name in roster.names if name not in roster.linked]:
         log.warning("%s gives no link to %s, which takes it out of the run", roster.path.name, ", ".join(taken_out))
-    assert isinstance(conditions.delay, int)
-    rules = Rules(site.name, site.agent, conditions.delay, timeout, patience)
+    rules = Rules(site.name, site.agent, lag, timeout, patience)
     gauge = Gauge(refuse_wild and site._options.refuse_wild)
     peers = start_peers(site, Hello(settings=settings, patience=patience))
-    site._team = SiteTeam(peers, Sites(roster.names, roster.linked, roster.graph), rules, gauge, conditions, facts)
+    team = SiteTeam(peers, Sites(roster.names, roster.linked, roster.graph), rules, gauge, facts)
+    team.member.on_event = on_event
+    site._team = team
     atexit.register(site.close)
-    return site._team
+    _require_one_roster(site, team)
+    return team
 
 
-def require_one_roster(site: Site) -> None:
-    """The founders' files must be alike. A later one may differ, but must not give a founder's number to another."""
-    assert site._team
+def _require_one_roster(site: Site, team: SiteTeam) -> None:
+    """Refuse founders whose sites files differ. A later file may, but must not give a founder's number to another."""
     roster = site._roster
-    first, *others = site._team.gather([roster.names, roster.graph.checksum])
-    founders = site._team.facts.founders
+    first, *others = team.everyone.gather([roster.names, roster.graph.checksum])
+    founders = team.facts.founders
     for name, theirs in zip(founders[1:], others, strict=True):
         if theirs != first:
             raise InputError(

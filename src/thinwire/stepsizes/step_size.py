@@ -98,7 +98,7 @@ def choose_step_size(request: Request, x: Tensor, objective: Objective, network:
     layerwise = len(request.sketches) > 1
     if request.lr and request.preconditioner in ("scalar", "identity") and not layerwise:
         return given_step_size(request.lr, request.scale, x)
-    with network.team.barrier():
+    with network.processes.barrier():
         smoothness = objective.smoothness(x, layerwise)
     kind = ScalarCurvature if request.preconditioner == "scalar" else Curvature
     dense = request.preconditioner in (*POWERS, "optimal")
@@ -110,7 +110,7 @@ def choose_step_size(request: Request, x: Tensor, objective: Objective, network:
         return {"facts": described} | {str(i): torch.tensor(D.values * request.scale) for i, D in enumerate(blocks)}
 
     with threadpool_limits(1, "blas"):  # its idle threads would spin against those of the kernels
-        found = lead(network.team, work, partial(serve, smoothness, network.local))
+        found = lead(network.processes, work, partial(serve, smoothness, network.local))
     facts = json.loads(found.pop("facts").numpy().tobytes())
     if facts["fractional_error"] >= GUARANTEE_ENDS:
         log.warning(

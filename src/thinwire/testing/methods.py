@@ -15,11 +15,12 @@ from thinwire.graphs.conditions import Conditions, Event
 from thinwire.graphs.graph import ring
 from thinwire.methods.base import Method
 from thinwire.objectives.problem import Problem
+from thinwire.teams.cluster import Cluster
 from thinwire.testing.problem import L2, optimum, require, shards
 from thinwire.training import state
+from thinwire.training.instance import Instance
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings
-from thinwire.training.stage import Stage
 from thinwire.transport.collectives import Collectives
 
 DTYPES = (torch.float64, torch.float32)
@@ -68,7 +69,7 @@ def check_method(
             _check_resuming(method, dtype, None, lambda run: _check_means(run, zero_mean))
             if keeps_mean:
                 run = _start(method, _opposed_gradients(), 20, "full", dtype)
-                start = run.stage.start()[0]
+                start = run.instance.start()[0]
                 drift = (_finished(run).x.view(-1, len(start)).mean(0) - start).norm()
                 require(
                     drift < ROUND_OFF[dtype], f"the mean point moved by {drift:.2g} though the gradients sum to zero"
@@ -108,7 +109,7 @@ def _naming(dtype: torch.dtype) -> Iterator[None]:
 
 
 def _check_optimum(run: Run, present: list[int], tolerance: float, who: str) -> None:
-    task, x = run.stage.task, _finished(run).x.numpy()
+    task, x = run.instance.task, _finished(run).x.numpy()
     if task.dtype == torch.float32:  # a noisy method takes another path, and so ends elsewhere in its neighbourhood
         tolerance = 3 * tolerance + max(run.steps * torch.finfo(task.dtype).eps, ROUND_OFF[task.dtype])
     best = optimum([shards(task.agents)[agent] for agent in present])
@@ -133,7 +134,7 @@ def _check_means(run: Run, zero_mean: Callable[[Any], Tensor] | None) -> None:
     parts = state.fields(run.state).items()
     rows = {f"{name}.mixed": part.mixed for name, part in parts if isinstance(part, CompressedGossip)}
     for name, values in (rows | ({"zero_mean": zero_mean(run.state)} if zero_mean else {})).items():
-        is_zero = values.mean(0).norm() < ROUND_OFF[run.stage.task.dtype]
+        is_zero = values.mean(0).norm() < ROUND_OFF[run.instance.task.dtype]
         require(is_zero, f"the mean of {name} is not zero at step {run.step}")
 
 
@@ -157,8 +158,8 @@ def _start(
     conditions: Conditions | None = None,
 ) -> Run:
     task = make_task(problem, Collectives(), 0, dtype)
-    stage = Stage(task, ring(task.agents), RunSettings(steps=steps, eval_every=steps), 0, Collectives(), conditions)
-    return Run(stage.prepare(method.model_copy(update={"batch_size": batch_size, "steps": None})), stage)
+    instance = Instance(task, ring(task.agents), RunSettings(steps=steps, eval_every=steps), 0, Cluster(), conditions)
+    return Run(instance.prepare(method.model_copy(update={"batch_size": batch_size, "steps": None})), instance)
 
 
 def _finished(run: Run) -> Run:

@@ -1,288 +1,313 @@
-"""Every method with every seed: the start-up checks, the loop, checkpoints and results."""
+"""Every method with every seed: the checks before the start, each run in turn, and the results."""
 
 import json
 import logging
-import os
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 from torch import nn
 
 from thinwire.errors import InputError, RunError
-from thinwire.folders import Folder
-from thinwire.folders.layout import RESULTS, model_name, run_name
+from thinwire.exchange.gauged import UnsoundError
+from thinwire.methods.automatic import automatic_values
 from thinwire.methods.base import Method
-from thinwire.training import claims, outputs
-from thinwire.training.attempts import Attempts
-from thinwire.training.automatic import automatic_values
-from thinwire.training.checkpoints import Checkpoints, Origin, saved_origins
-from thinwire.training.evaluation import Metrics
+from thinwire.metrics.columns import columns_of
+from thinwire.metrics.evaluation import Metrics
+from thinwire.sites.membership import LostError
+from thinwire.sites.site import Site, connect, lag_of
+from thinwire.store.checkpoints import Origin, read_newest_piece
+from thinwire.store.events import EventsFile
+from thinwire.store.folder import Folder
+from thinwire.store.layout import CHECKPOINTS, EVENTS, RESULTS, model_name, run_name
+from thinwire.store.summary import Summary, find_summary
+from thinwire.teams.cluster import Cluster
+from thinwire.teams.team import Team
+from thinwire.training import locks
+from thinwire.training.checkpoints import Checkpoints, saved_origins
+from thinwire.training.instance import Instance
+from thinwire.training.loop import Loop
+from thinwire.training.outputs import Outputs
 from thinwire.training.progress import Display, Notes
+from thinwire.training.resuming import EarlierAttempts, defaults_of, load_checkpoint
 from thinwire.training.run import Run
-from thinwire.training.settings import RunSettings, defaults_of, require_agreement
-from thinwire.training.stage import Stage
-from thinwire.training.state import Flat
+from thinwire.training.settings import RunSettings
 from thinwire.training.stopping import Callback, StoppedError, Stopping
-from thinwire.training.summary import describe_method, describe_run, describe_stage, fingerprint
+from thinwire.training.summary import describe_job, describe_method, describe_run, fingerprint
 from thinwire.transport.collectives import Collectives
 
 log = logging.getLogger("thinwire")
 
-SECONDS_BETWEEN_CHECKPOINTS = 300
+RANKS_OWN_KEYS = ("device", "timeout", "title")
+"""Ranks may differ in these settings."""
+SITES_OWN_KEYS = (*RANKS_OWN_KEYS, "site", "report", "problem")
+AFTER_A_LOSS = "Continue with --resume, or if the others have finished, copy the model of one of them"
+
+MakeInstance = Callable[[int, Team, int], Instance]
+"""Makes one seed's data, model and graph. It is given the seed, the team, and the rules for preparing tables."""
+
+
+class PlannedRun(NamedTuple):
+    place: int
+    """The method's place in the job."""
+    name: str
+    """Of its model and its checkpoints."""
+    method: Method
+    """Prepared."""
+    automatic: dict[str, Any]
+    notes: list[str]
+    """What was logged while it was prepared."""
 
 
 @dataclass
 class Job:
-    """`stage` makes one seed's data, model and graph. `described` says what they are made from, in JSON or settings.
+    """Call `check_start`, then `train`, and `close` once nothing more is to be written to `out`.
 
-    Call `check_start`, then `train`, and `close` once nothing more is to be written to `out`.
+    Args:
+        described: what the instances are made from, as JSON or settings.
+        ranks: the processes that were started together. At a site that is this one alone.
+        site: given if this process is one site among others.
+        base: the folder at which the paths in `described` start.
+        on_end: called with each run as it ends.
     """
 
-    stage: Callable[[int, Collectives], Stage]
+    make_instance: MakeInstance
     methods: Sequence[Method]
     settings: RunSettings
     described: dict[str, Any]
-    team: Collectives
+    ranks: Collectives
     out: Path | None = None
+    _: KW_ONLY
     resume: bool = False
     overwrite: bool = False
+    site: Site | None = None
     display: Display = field(default_factory=Display)
     base: Path | None = None
-    """The folder at which the paths in `described` start."""
     callback: Callback | None = None
     on_end: Callable[[Run], None] = lambda run: None
 
     def __post_init__(self) -> None:
         self.rows: list[Metrics] = []
-        self.summary: dict[str, Any] = {}
-        self._notes, self._stopping = Notes(self.team.leads), Stopping(self.settings.stop_at, self.callback, self.team)
+        self.summary: Summary = {}
         labels = [method.label or method.name for method in self.methods]
-        for label in labels:
-            if labels.count(label) > 1:
-                raise InputError(f"two methods have the label {label!r}. Give each its own `label`")
+        if repeated := [label for label in labels if labels.count(label) > 1]:
+            raise InputError(f"two methods have the label {repeated[0]!r}. Give each its own `label`")
+        seeds = self.settings.seeds
+        self._runs = [run_name(index, label, seed) for seed in seeds for index, label in enumerate(labels)]
+        if self.site:
+            self.described = self.described | {"site": self.site.name}
+            self._require_fit_for_site()
         given = self.settings.model_dump(mode="json") | to_jsonable_python(self.described)
-        self._given = json.loads(json.dumps(given | {"method": list(map(describe_method, self.methods))}))
-        self._names = {seed: [run_name(*each, seed) for each in enumerate(labels)] for seed in self.settings.seeds}
-        self._runs = [name for names in self._names.values() for name in names]
-        self._attempts = Attempts()
-        self._outputs: outputs.Outputs | None = None
+        given["method"] = [describe_method(method) for method in self.methods]
+        self._given = json.loads(json.dumps(given))  # as it will read when it is compared with a saved copy
+        self._notes = Notes(self.ranks.leads)
+        self._stopping = Stopping(self.settings.stop_at, self.callback, self.ranks)
+        self._columns: list[str] = []
+        self._outputs = Outputs(None, self.summary, self._columns, len(self._runs))
+        self._events = EventsFile()
         self._lock = ExitStack()
+
+    @property
+    def shared_settings(self) -> dict[str, Any]:
+        """The settings that all sites must have in common."""
+        return _without(self._given, SITES_OWN_KEYS)
 
     def check_start(self) -> None:
         """Refuse ranks that differ, and a folder that is taken."""
-        self.resume |= any(self.team.gather(bool(self.out and claims.is_restart(self.out))))
-        with self.team.barrier():
-            require_agreement(self._given | {"resume": self.resume, "writes results": self.out is not None}, self.team)
+        is_restart = bool(self.out and locks.is_restart(self.out))
+        self.resume |= any(self.ranks.gather(is_restart))
+        with self.ranks.barrier():
+            self._require_ranks_alike(self._given | {"resume": self.resume, "writes results": self.out is not None})
             if self.out:
-                claims.require_fit_for_runs(Folder(self.out), self._runs, resume=self.resume, overwrite=self.overwrite)
+                self._checked_folder(self.out)
             elif self.resume:
                 raise InputError("resume=True needs out=, the folder that holds the checkpoints")
 
     def rehearse(self) -> None:
-        """Refuse what `train` would before its first step, and write nothing."""
-        log.addFilter(silence := Notes(shown=False, own_shown=False))
-        try:
-            stage = self._checked_stage(self.settings.seeds[0])
+        """Refuse what `train` would before its first step, and write nothing. This is not for a site."""
+        with Notes(shown=False, own_shown=False).listening():
+            instance = self._checked_instance(self.settings.seeds[0], Cluster(self.ranks))
             for method in self.methods:
-                stage.prepare(method)
-        finally:
-            log.removeFilter(silence)
+                instance.prepare(method)
 
     def train(self) -> Iterator[tuple[str, int, nn.Module | None]]:
-        """Yields each run's label, seed and model as it ends. A run that diverged has no model."""
-        if self.out and self.resume:
-            self._attempts = Attempts(saved_origins(self.out / "checkpoints", self.team))
-        log.addFilter(self._notes)
-        try:
+        """Yield each run's label, seed and model as it ends. A run that diverged has no model."""
+        with self._meeting() as team, self._notes.listening():
             for seed in self.settings.seeds:
-                stage = self._checked_stage(seed)
-                prepared = self._prepare(stage)
+                instance = self._checked_instance(seed, team)
+                plans = [self._plan(index, instance) for index in range(len(self.methods))]
                 if seed == self.settings.seeds[0]:
-                    self._open(stage, [method for method, _ in prepared])
-                for index, (method, notes) in enumerate(prepared):
-                    self._notes.recent = notes
-                    run = self._start_run(method, stage)
-                    model = self._train(run, index)
+                    self._open(instance, [plan.method for plan in plans])
+                for plan in plans:
+                    self._notes.recent = plan.notes
+                    run = Run(plan.method, instance, lambda: self._stopping.is_wanted)
+                    model = self._train(run, plan)
                     self.on_end(run)
                     yield run.label, seed, model
                     del run  # before the next one allocates its state
-            if self._outputs:
-                self._outputs.flush()
-        finally:
-            log.removeFilter(self._notes)
+            self._outputs.flush()
 
     def close(self) -> None:
         with self._lock, suppress(RunError):  # only an error leaves something unwritten, and that one is to be shown
-            if self._outputs:
-                self._outputs.flush()
+            self._outputs.flush()
 
-    def _checked_stage(self, seed: int) -> Stage:
-        stage = self.stage(seed, self._setting_up())
-        self.columns = outputs.columns_of(stage.task)
-        self._stopping.require_measured(self.columns, stage)
-        stage.check_data()
-        return stage
+    # Before the first step
 
-    def _setting_up(self) -> Collectives:
-        return self.team
+    def _require_fit_for_site(self) -> None:
+        if len(self._runs) > 1:
+            raise InputError(f"a site trains one method with one seed, and this asks for {len(self._runs)} runs")
+        if self.settings.output != "last":
+            raise InputError('a site may miss the step that output = "random" draws. Remove that')
+        if self.settings.stop_at:
+            raise InputError("a site measures on its own data, so sites would not agree on stop_at. Remove it")
 
-    def _start_run(self, method: Method, stage: Stage) -> Run:
-        return Run(method, stage)
+    def _require_ranks_alike(self, settings: dict[str, Any]) -> None:
+        Cluster(self.ranks).require_alike(_without(settings, RANKS_OWN_KEYS))
 
-    def _load(self, run: Run, checkpoints: Checkpoints) -> Flat | None:
-        return checkpoints.load()
+    def _checked_folder(self, out: Path) -> Folder:
+        folder = Folder(out)
+        locks.require_fit_for_runs(folder, self._runs, resume=self.resume, overwrite=self.overwrite)
+        if self.site:
+            folder.require_free([EVENTS])
+        return folder
 
-    def _prepare(self, stage: Stage) -> list[tuple[Method, list[str]]]:
-        """Each method, with the notes that it gave."""
-        runs = zip(self._names[stage.seed], self.methods, strict=True)
-        return [(stage.prepare(self._attempts.continued(*run, stage)), self._take_notes()) for run in runs]
+    @cached_property
+    def _earlier(self) -> EarlierAttempts:
+        if self.out and self.resume:
+            return EarlierAttempts(saved_origins(self.out / CHECKPOINTS, self.ranks))
+        return EarlierAttempts()
 
-    def _open(self, stage: Stage, prepared: list[Method]) -> None:
-        """No result is written or removed until every setting has passed."""
-        self._given["problem"] = fingerprint(stage)
-        require_agreement(self._given, self.team)
-        keeps_disk = self.out and self._lock.enter_context(claims.locked(self.out, self.team))
-        folder, earlier = None, None
-        with self.team.barrier():
-            if self.out and keeps_disk:  # again, as another job may have had the folder since the start
-                folder = Folder(self.out)
-                claims.require_fit_for_runs(folder, self._runs, resume=self.resume, overwrite=self.overwrite)
-            if self.out and self.resume:
-                earlier = outputs.read_summary(self.out)
+    @contextmanager
+    def _meeting(self) -> Iterator[Team]:
+        """Yield the team to train with: our ranks, or the sites, for as long as we are connected to them."""
+        if not self.site:
+            yield Cluster(self.ranks)
+            return
+        facts = self._saved_facts()
+        with self.site as site:
+            timeout = self.settings.timeout
+            yield connect(site, self.shared_settings, timeout, lag_of(site), facts=facts, on_event=self._events.add)
+
+    def _saved_facts(self) -> list[Any]:
+        """Return what the sites agreed on at the start of the run that this site resumes."""
+        saved = read_newest_piece(self.out / CHECKPOINTS / self._runs[0]) if self.out and self.resume else None
+        return (saved.values["facts"] if saved else None) or []
+
+    def _checked_instance(self, seed: int, team: Team) -> Instance:
+        instance = self.make_instance(seed, team, self._earlier.data_rules)
+        self._columns = columns_of(instance.task)
+        self._stopping.require_measured(self._columns, instance)
+        instance.check_data()
+        return instance
+
+    def _plan(self, index: int, instance: Instance) -> PlannedRun:
+        given = self.methods[index]
+        name = run_name(index, given.label or given.name, instance.seed)
+        method = instance.prepare(self._earlier.continued(name, given, instance))
+        return PlannedRun(index, name, method, automatic_values(given, method), self._notes.take_recent())
+
+    def _open(self, instance: Instance, prepared: list[Method]) -> None:
+        """Take the folder and begin the summary. No result is written or removed until every setting has passed."""
+        if len(set(instance.team.in_step.gather(self.resume))) > 1:
+            raise InputError("this method needs every site at one step, so start all of them with --resume, or none")
+        self._given["problem"] = fingerprint(instance)
+        self._require_ranks_alike(self._given)
+        folder, earlier = self._take_folder(self.out, prepared) if self.out else (None, {})
+        title = self.described.get("title", "thinwire")
+        self.summary = describe_job(title, self._given, instance, prepared, earlier)
+        self._outputs = Outputs(folder if self.ranks.leads else None, self.summary, self._columns, len(self._runs))
+        if self.site and folder:
+            self._events.open(folder)
+
+    def _take_folder(self, out: Path, prepared: list[Method]) -> tuple[Folder | None, Summary]:
+        """Return the folder if this process looks after its disk, and the summary of an earlier attempt."""
+        holds_lock = self._lock.enter_context(locks.locked(out, self.ranks))
+        with self.ranks.barrier():
+            folder = self._checked_folder(out) if holds_lock else None  # again, as another job may have had it since
+            earlier = find_summary(out) if self.resume else {}
+            if self.resume:
                 defaults = defaults_of(self.settings) | defaults_of(self.described | {"method": list(self.methods)})
                 methods = list(zip(self.methods, prepared, strict=True))
-                self._attempts.require_unchanged(earlier, self._given, defaults, methods)
-        with self.team.barrier():
-            if folder and not self.resume:
-                folder.clear(RESULTS)
+                self._earlier.require_unchanged(earlier, self._given, defaults, methods)
+        with self.ranks.barrier():
             if folder:
+                folder.clear(() if self.resume else RESULTS)
                 folder.claim_checkpoints(self._runs)
-            if self.out:
-                claims.mark_launch(self.out)
-        self._describe(stage, prepared, earlier)
-        if folder and self.team.leads:
-            self._outputs = outputs.Outputs(folder, self.summary, self.columns, len(self._runs))
+            locks.mark_launch(out)
+        return folder, earlier
 
-    def _describe(self, stage: Stage, prepared: list[Method], earlier: dict[str, Any] | None) -> None:
-        filled = {"eval_every": self.settings.interval(self.settings.steps), "dtype": str(stage.task.dtype)[6:]}
-        settings: dict[str, Any] = {
-            key: value for key, value in self._given.items() if key not in ("problem", "title")
-        } | filled
-        settings["method"] = list(map(describe_method, prepared))
-        self.summary = {"format": outputs.FORMAT, "title": self.described.get("title", "thinwire"), "methods": {}}
-        for method, described in zip(prepared, settings["method"], strict=True):
-            runs = (earlier or {}).get("methods", {}).get(described["label"], {}).get("runs", [])
-            entry = {"name": method.name, "family": method.family, "settings": described, "runs": runs}
-            self.summary["methods"][described["label"]] = entry
-        self.summary |= {"settings": settings, "given": self._given, **describe_stage(stage)}
+    # One run
 
-    def _train(self, run: Run, index: int) -> nn.Module | None:
-        name, checkpoints = self._names[run.stage.seed][index], None
-        self._automatic = automatic_values(self.methods[index], run.method)
-        if self.out:
-            origin = Origin(self._given | {"method": {index: self._given["method"][index]}}, self._automatic)
-            checkpoints = Checkpoints(self.out / "checkpoints" / name, run.stage.reported_agents, origin, self.team)
+    def _train(self, run: Run, plan: PlannedRun) -> nn.Module | None:
+        checkpoints = self._checkpoints(run, plan)
         if checkpoints and self.resume:
             self._restore(run, checkpoints)
+        record = partial(self._record, run, plan)
+        loop = Loop(run, self._columns, checkpoints, self._outputs, self._stopping, self.display)
         with self._stopping.on_signals(can_save=bool(self.out)), self.display.showing(run):
-            stopped = self._loop(run, checkpoints)
-        self.rows += [dict.fromkeys(self.columns) | row for row in run.rows]
+            try:
+                was_stopped = loop.train(on_begin=lambda: record("running"))
+            except UnsoundError as error:
+                record("diverged", message=str(error))
+                raise
+            except LostError as error:
+                self._save_after_loss(run, plan, checkpoints, error)
+                raise
+        self.rows += [dict.fromkeys(self._columns) | row for row in run.rows]
         if run.divergence:
-            self._record(run, "diverged", message=run.divergence)
+            record("diverged", message=run.divergence)
             log.warning("%s: %s", run.label, run.divergence)
             return None
         model = run.model()
-        file = self._write_model(name, model, run.stage)
-        if stopped:
-            self._record(run, "stopped", model=file)
-            saved = "and saved at step {} of {!r}. Continue with --resume" if self.out else "at step {} of {!r}"
-            raise StoppedError("stopped " + saved.format(run.step, run.label))
+        file = self._write_model(run, plan, model)
+        if was_stopped:
+            record("stopped", model=file)
+            where = f"at step {run.step} of {run.label!r}"
+            raise StoppedError(f"stopped and saved {where}. Continue with --resume" if self.out else f"stopped {where}")
         self._stopping.warn_if_never_measured(run.rows)
-        self._record(run, "finished", model=file, message=run.early_end, assessment=run.assessment())
+        record("finished", model=file, message=run.early_end, assessment=run.assessment())
         return model
 
-    def _write_model(self, run: str, model: nn.Module, stage: Stage) -> str | None:
-        """Returns its place in the folder."""
-        if self._outputs:
-            recipe = {key: self._given[key] for key in ("model", "data")} | {"seed": stage.seed}
-            if self.base:
-                recipe["folder"] = os.path.relpath(self.base.resolve(), self._outputs.folder.path.resolve() / "models")
-            self._outputs.write_model(model_name(run), model, stage.task.schema, recipe)
-        return model_name(run) if self.out else None
+    def _checkpoints(self, run: Run, plan: PlannedRun) -> Checkpoints | None:
+        if not self.out:
+            return None
+        own_settings = self._given | {"method": {plan.place: self._given["method"][plan.place]}}
+        origin = Origin(own_settings, plan.automatic)
+        return Checkpoints(self.out / CHECKPOINTS / plan.name, run.instance.reported_agents, origin, self.ranks)
 
     def _restore(self, run: Run, checkpoints: Checkpoints) -> None:
-        saved = self._load(run, checkpoints)
-        with self.team.barrier():
-            earlier = [other for other in self.summary["methods"][run.label]["runs"] if other["seed"] == run.stage.seed]
+        saved = load_checkpoint(run, checkpoints)
+        with self.ranks.barrier():
             if saved:
                 run.restore(saved)
-            elif earlier and earlier[0]["status"] == "finished":
+            elif self._outputs.entry_of(run.label, run.instance.seed).get("status") == "finished":
                 raise InputError(
                     f"{run.label!r} has finished, but no whole checkpoint of it is left, so resuming would start it "
                     "over. Use --overwrite for that, or another folder"
                 )
 
-    def _loop(self, run: Run, checkpoints: Checkpoints | None) -> bool:
-        """Returns whether a signal stopped the run."""
-        every, saved_at = self.settings.checkpoint_every, time.monotonic()
-        timed = checkpoints is not None and every is None
+    def _save_after_loss(self, run: Run, plan: PlannedRun, checkpoints: Checkpoints | None, error: LostError) -> None:
+        """Save what a site has when it has lost the others, and add that to the error."""
+        file = None
+        if checkpoints and (snapshot := run.last_whole_snapshot()):
+            checkpoints.save(snapshot, keep_all=True)  # a site that was lost may have only an older one
+            file = self._write_model(run, plan, run.model())
+            error.args = (f"{error}. Step {snapshot['step']} is saved, and our own model. {AFTER_A_LOSS}",)
+        self._record(run, plan, "stopped", message=str(error), model=file)
 
-        def wishes() -> tuple[bool, bool]:
-            return self._stopping.is_wanted, timed and time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
+    def _write_model(self, run: Run, plan: PlannedRun, model: nn.Module) -> str | None:
+        """Write a run's model, and return its place in the folder."""
+        self._outputs.write_model(plan.name, run.instance.seed, model, run.instance.task.schema, self.base)
+        return model_name(plan.name) if self.out else None
 
-        if run.rows and run.rows[-1]["step"] == run.step:
-            run.judge()
-            self._consider_ending(run, is_new=False)
-        elif run.evaluation_is_due:
-            run.evaluate()
-            self._consider_ending(run)
-        if self._outputs:
-            self._outputs.begin(run.label, run.stage.seed, run.rows)
-        self._record(run, "running")
-        self.display.update(run)
-        if checkpoints and run.early_end and not run.step:
-            checkpoints.save(run.snapshot())
-        while not run.is_over:
-            stop, save = run.advance(wishes, every)
-            if run.evaluation_is_due and not run.divergence:
-                row = run.evaluate()
-                self._consider_ending(run)
-                if self._outputs:
-                    self._outputs.add(row)
-            if self._outputs:
-                self._outputs.keep_up()
-            self.display.update(run)
-            due = run.is_over or (every and run.step % every == 0)
-            if checkpoints and not run.divergence and (stop or save or due):
-                checkpoints.save(run.snapshot())
-                saved_at = time.monotonic()
-            if stop and not run.is_over:
-                return True
-        return False
+    def _record(self, run: Run, plan: PlannedRun, status: str, **more: Any) -> None:
+        entry = describe_run(run, plan.automatic) | {"status": status, "notes": self._notes.recent}
+        self._outputs.record(run.label, entry | {key: value for key, value in more.items() if value})
 
-    def _consider_ending(self, run: Run, is_new: bool = True) -> None:
-        row = dict.fromkeys(self.columns) | run.rows[-1]
-        asked = self._stopping.ask_callback(row) if is_new else None
-        if (reason := self._stopping.reached(row) or asked) and not run.is_over:
-            self._end_early(run, reason)
 
-    def _end_early(self, run: Run, reason: str) -> None:
-        run.end_early(reason)
-
-    def _record(self, run: Run, status: str, **more: Any) -> None:
-        record = describe_run(run, self._automatic) | {"status": status, "notes": self._notes.recent}
-        record |= {key: value for key, value in more.items() if value}
-        entry = self.summary["methods"][run.label]
-        by_seed = {other["seed"]: other for other in entry["runs"]} | {run.stage.seed: record}
-        entry["runs"] = list(by_seed.values())
-        if self._outputs:
-            self._outputs.summary_changed()
-
-    def _take_notes(self) -> list[str]:
-        notes, self._notes.recent = self._notes.recent, []
-        return notes
+def _without(settings: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}

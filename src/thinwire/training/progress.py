@@ -1,4 +1,4 @@
-"""Showing how a run goes: a bar on a terminal, and plain lines elsewhere."""
+"""Shows how a run goes: a bar on a terminal, and plain lines elsewhere. Also collects the notes that it logs."""
 
 import logging
 import time
@@ -11,11 +11,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from thinwire.memory import format_bytes
 from thinwire.training.run import Run
 
+log = logging.getLogger("thinwire")
+
 SECONDS_BETWEEN_LINES = 5
+SECONDS_BETWEEN_REDRAWS = 0.1
 
 
 class Display:
-    """Shows nothing."""
+    """Shows nothing. Its subclasses do."""
 
     @contextmanager
     def showing(self, run: Run) -> Iterator[None]:
@@ -25,43 +28,51 @@ class Display:
         pass
 
 
-class Lines(Display):
+class LineDisplay(Display):
     def __init__(self, console: Console) -> None:
-        self._console, self._last = console, 0.0
+        self._console = console
+        self._shown_at = 0.0
 
     def update(self, run: Run) -> None:
-        if run.is_over or time.monotonic() - self._last > SECONDS_BETWEEN_LINES:
-            self._last = time.monotonic()
-            measured = f"at step {run.rows[-1]['step']} " if run.rows and run.rows[-1]["step"] != run.step else ""
+        if run.is_over or time.monotonic() - self._shown_at > SECONDS_BETWEEN_LINES:
+            self._shown_at = time.monotonic()
+            measured = f"at step {run.rows[-1]['step']} " if run.rows and not run.is_evaluated else ""
             line = f"{_title(run)}: step {run.step}/{run.steps}, {measured}{_status(run)}"
             self._console.print(line, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-class Bar(Display):
+class BarDisplay(Display):
     def __init__(self, console: Console) -> None:
         self._console = console
+        self._shown_at = 0.0
 
     @contextmanager
     def showing(self, run: Run) -> Iterator[None]:
-        title, status = (TextColumn(text, markup=False) for text in ("{task.description:<16}", "{task.fields[status]}"))
-        columns = title, BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True), status
-        # A thread that redraws would take turns with the steps that are being timed.
-        with Progress(*columns, console=self._console, auto_refresh=False) as self._bar:
-            self._task, self._last = (
-                self._bar.add_task(_title(run), total=run.steps, completed=run.step, status=""),
-                0.0,
-            )
+        self._bar = Progress(
+            TextColumn("{task.description:<16}", markup=False),
+            BarColumn(20),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(elapsed_when_finished=True),
+            TextColumn("{task.fields[status]}", markup=False),
+            console=self._console,
+            auto_refresh=False,  # a thread that redraws would take turns with the steps that are being timed
+        )
+        with self._bar:
+            self._task = self._bar.add_task(_title(run), total=run.steps, completed=run.step, status="")
+            self._shown_at = 0.0
             yield
 
     def update(self, run: Run) -> None:
-        if run.is_over or time.monotonic() - self._last > 0.1:
-            self._last = time.monotonic()
+        if run.is_over or time.monotonic() - self._shown_at > SECONDS_BETWEEN_REDRAWS:
+            self._shown_at = time.monotonic()
             self._bar.update(self._task, completed=run.step, status=_status(run), refresh=True)
 
 
 def make_display(shown: bool) -> Display:
+    if not shown:
+        return Display()
     console = Console(stderr=True)
-    return Display() if not shown else Bar(console) if console.is_terminal else Lines(console)
+    return BarDisplay(console) if console.is_terminal else LineDisplay(console)
 
 
 class Notes(logging.Filter):
@@ -76,20 +87,37 @@ class Notes(logging.Filter):
         self._said = set[str]()
         self.recent: list[str] = []
 
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        log.addFilter(self)
+        try:
+            yield
+        finally:
+            log.removeFilter(self)
+
+    def take_recent(self) -> list[str]:
+        notes = self.recent
+        self.recent = []
+        return notes
+
     def filter(self, record: logging.LogRecord) -> bool:
-        text, self.recent = record.getMessage(), list(dict.fromkeys([*self.recent, record.getMessage()]))
+        text = record.getMessage()
+        if text not in self.recent:
+            self.recent = [*self.recent, text]  # a new list, as the summary may hold the old one
         is_new = text not in self._said
         self._said.add(text)
-        is_own = getattr(record, "is_own", False)
-        return record.levelno >= logging.ERROR or (is_new and (self._own_shown if is_own else self._shown))
+        is_shown = self._own_shown if getattr(record, "is_own", False) else self._shown
+        return record.levelno >= logging.ERROR or (is_new and is_shown)
 
 
 def _title(run: Run) -> str:
-    return run.label + (f", seed {run.stage.seed}" if len(run.settings.seeds) > 1 else "")
+    return f"{run.label}, seed {run.instance.seed}" if len(run.settings.seeds) > 1 else run.label
 
 
 def _status(run: Run) -> str:
     row = run.rows[-1] if run.rows else {}
     loss = row.get("loss", row.get("local_loss", float("nan")))
-    sent = f"{format_bytes(row.get('bytes_per_agent', 0))} per agent"
-    return ", ".join(filter(None, [f"loss {loss:.4g}", sent, run.remark]))
+    status = f"loss {loss:.4g}, {format_bytes(row.get('bytes_per_agent', 0))} per agent"
+    if run.team.links is not None:
+        status += f", links: {', '.join(run.team.links) or 'none'}"
+    return status

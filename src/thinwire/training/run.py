@@ -1,7 +1,9 @@
-"""One method with one seed, from its first step to its last."""
+"""One method on one instance, from its first step to its last, with its metrics."""
 
+import copy
 import math
 import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,47 +13,91 @@ from thinwire.errors import InputError
 from thinwire.exchange.network import Network
 from thinwire.kernels import random
 from thinwire.methods.base import Method
-from thinwire.methods.roles import name_for, step_setting, value_for
+from thinwire.metrics.assessment import assess
+from thinwire.metrics.divergence import explosion
+from thinwire.metrics.evaluation import Evaluator, Metrics
 from thinwire.stepsizes.step_size import StepSize
-from thinwire.training.assessment import assess
-from thinwire.training.evaluation import Evaluator, Metrics
-from thinwire.training.explosions import explosion
-from thinwire.training.stage import Stage
+from thinwire.teams.part import POINT
+from thinwire.teams.team import IsStopped, never
+from thinwire.training.driver import Driver
+from thinwire.training.instance import Instance
+from thinwire.training.sampled_part import SampledPart
 from thinwire.training.state import Flat, fields
-from thinwire.training.stepper import CHECK_EVERY, Stepper
+from thinwire.training.stepper import CHECK_EVERY, Stepper, remedy
 from thinwire.training.stopwatch import Stopwatch
 
 MILLISECONDS_BETWEEN_CHECKS = 5000
+FIRST_CHECK_EVERY = 5
+"""For several processes, until they know how long a step takes."""
+
+Wishes = Callable[[], Sequence[bool]]
+"""Says, for each of some reasons to pause, whether this process has it."""
+Model = tuple[Tensor, Tensor]
+"""A point, and its buffers as one row."""
 
 
 class Run:
-    """Call `advance` and `evaluate` in turn, on every process alike. `method` must come from `Stage.prepare`."""
+    """Trains in stretches. Between two, the caller may evaluate, save or stop, alike on every process.
+
+        for _ in run.stretches():
+            if run.evaluation_is_due:
+                run.evaluate()
+
+    Args:
+        method: as `Instance.prepare` returns it.
+        is_stopped: whether the user has asked this process to stop.
+    """
 
     @torch.no_grad()
-    def __init__(self, method: Method, stage: Stage) -> None:
-        self.method, self.stage, self.settings, self.team = method, stage, stage.settings, stage.reporters
-        self.label, self.steps = method.label or method.name, method.steps or stage.settings.steps
-        self.objective = stage.objective
-        self.network = self._new_network()
-        self.evaluator = Evaluator(stage, self.network)
-        self.stopwatch, self._is_alone = Stopwatch(self.objective.device), self.network.team.size == 1
-        self.evaluation_bytes, self._gradient_sum = 0, 0.0
-        self._check_every = CHECK_EVERY if self._is_alone else 5
+    def __init__(self, method: Method, instance: Instance, is_stopped: IsStopped = never) -> None:
+        self.method = method
+        self.instance = instance
+        self.settings = instance.settings
+        self.objective = instance.objective
+        self.team = instance.team
+        self.label = method.label or method.name
+        self.steps = method.steps or instance.settings.steps
         self.rows: list[Metrics] = []
         self.divergence: str | None = None
         self.early_end: str | None = None
         """Why it is over before its last step, though all is well."""
+        self.stopwatch = Stopwatch(self.objective.device)
+        self.evaluator = Evaluator(
+            self.objective, self.team.reporters, instance.reported_agents, instance.optimum, self._agents_present
+        )
+        self._is_stopped = is_stopped
+        self._is_alone = self.team.in_step.size == 1
+        self._check_every = CHECK_EVERY if self._is_alone else FIRST_CHECK_EVERY
+        self._evaluation_bytes = 0
+        self._gradient_sum = 0.0
+        self._last_checked: Flat | None = None
+        self._output: Model | None = None
+        """The model that the run ends with, if that is not the mean of the points that it holds."""
+
         self.objective.restart(method.batch_size)
+        self._weigh_gauge()
+        self._part = SampledPart(method, instance)
+        self.driver = Driver(self.team, self._part, is_stopped)
+        if self.team.is_founder:  # any other site may yet load a checkpoint, and opens its links after that
+            self.driver.open_links()
         with self.stopwatch.running():
-            self.stepper = Stepper(method, self.objective, self.network, stage.start())
-        # The paper's other output rule takes the iterate of a uniformly chosen step.
-        draw = random.uniform(random.make_keys(stage.seed, 0, 1, 0, random.OUTPUT), 1)[0, 0]
-        self.output_step = int(draw * self.steps) if self.settings.output == "random" else None
-        self._output = [] if self.output_step is None else [t.clone() for t in self.evaluator.mean_model(self.x)]
+            self.driver.start()
+
+        self.output_step: int | None = None
+        """The paper's other output rule takes the mean point of this step, which is drawn uniformly."""
+        if self.settings.output == "random":
+            draw = random.uniform(random.make_keys(instance.seed, 0, 1, 0, random.OUTPUT), 1)[0, 0]
+            self.output_step = int(draw * self.steps)
+            self._keep_as_output()
 
     @property
-    def step(self) -> int:
-        return self.stepper.step
+    def stepper(self) -> Stepper:
+        assert self._part.stepper
+        return self._part.stepper
+
+    @property
+    def network(self) -> Network:
+        return self.stepper.network
 
     @property
     def state(self) -> Any:
@@ -62,87 +108,143 @@ class Run:
         return self.stepper.x
 
     @property
-    def step_size(self) -> StepSize | None:
-        return next((value for value in fields(self.state).values() if isinstance(value, StepSize)), None)
+    def step(self) -> int:
+        """The steps that are done. A site that has taken the sites' mean is at its end, wherever that left it."""
+        if self._output and not self.instance.reports_all:
+            return self.steps
+        return min(self.driver.step, self.steps)
 
     @property
-    def remark(self) -> str:
-        """For the line that shows its progress."""
-        return ""
+    def step_size(self) -> StepSize | None:
+        """The matrix step size, if the method has one."""
+        return next((value for value in fields(self.state).values() if isinstance(value, StepSize)), None)
 
     @property
     def is_over(self) -> bool:
         return self.step >= self.steps or self.divergence is not None or self.early_end is not None
 
     @property
+    def is_evaluated(self) -> bool:
+        return bool(self.rows) and self.rows[-1]["step"] == self.step
+
+    @property
     def evaluation_is_due(self) -> bool:
-        return self.step % self.settings.interval(self.steps) == 0 or self.step == self.steps
+        return self._is_evaluation_step and not self.is_evaluated
+
+    # Training
+
+    def stretches(self, wishes: Wishes = tuple, pause_every: int | None = None) -> Iterator[list[bool]]:
+        """Train to the end, and yield the result of `advance` after each stretch."""
+        while not self.is_over:
+            yield self.advance(wishes, pause_every)
 
     @torch.no_grad()
-    def advance(self, wishes: Any = lambda: (), pause_every: int | None = None) -> list[bool]:
-        """Step up to the next periodic check. Returns, for each of `wishes()`, whether any process has it."""
+    def advance(self, wishes: Wishes = tuple, pause_every: int | None = None) -> list[bool]:
+        """Train for one stretch, and return for each of the `wishes` whether any process has it.
+
+        A stretch ends at the next evaluation, check for divergence or multiple of `pause_every`. A process that is
+        alone also ends it at a wish.
+        """
         periods = (self._check_every, self.settings.interval(self.steps), pause_every or self.steps, self.steps)
         end = min(self.step - self.step % period + period for period in periods)
-        began, first = time.monotonic(), self.step
-        while self.step < end:
-            if self.step == self.output_step:
-                self._output = [tensor.clone() for tensor in self.evaluator.mean_model(self.x)]
-            if self.settings.average_gradient:
-                self._add_gradient()
-            stop = self.step + 1 if self.settings.average_gradient else end
-            self._steps_until(
-                self.output_step if self.output_step and self.step < self.output_step < stop else stop, wishes
-            )
-            if self._is_alone and any(wishes()):
-                break
-        return self._check(wishes(), (time.monotonic() - began) / max(1, self.step - first))
-
-    @torch.no_grad()
-    def evaluate(self) -> Metrics:
-        traffic, row = self.team.transport.traffic, self._costs()
-        self.rows.append(row | self._measured(self.settings.mean_model or self.step == self.steps))
-        self.judge()
-        self.evaluation_bytes += self.team.transport.traffic - traffic
-        return self.rows[-1]
+        first_step = self.step
+        began = time.monotonic()
+        try:
+            self.driver.open_links()
+            while self.step < end and not (self._is_alone and self._is_stopped()):
+                self._look_at_point()
+                self._take_steps(self._next_look(end), wishes)
+                if self._is_alone and any(wishes()):
+                    break
+            self.driver.mend_if_broken()
+        finally:
+            self.driver.start()  # if the site has just rejoined, so that there is a state to measure and to save
+        return self._check(wishes(), (time.monotonic() - began) / max(1, self.step - first_step))
 
     @torch.no_grad()
     def end_early(self, reason: str) -> None:
-        """At an evaluation, whose row becomes the last, and so is to have the mean model's columns."""
+        """End at the evaluation just made. Its row becomes the last, and so gets the mean model's columns."""
         self.early_end = reason
         if not self.settings.mean_model:
-            self.rows[-1].update(self._measured(with_mean=True))
+            self.rows[-1].update(self._metrics(with_mean=True))
+
+    # Measuring
+
+    @torch.no_grad()
+    def evaluate(self) -> Metrics:
+        """Add this step's row to `rows`, and return it."""
+        is_last = self.step == self.steps
+        if is_last and not self.instance.reports_all and not self._output:
+            self._take_mean_of_sites()
+        traffic = self.team.reporters.transport.traffic
+        self.rows.append(self._costs() | self._metrics(with_mean=self.settings.mean_model or is_last))
+        self.judge()
+        self._evaluation_bytes += self.team.reporters.transport.traffic - traffic
+        return self.rows[-1]
 
     @torch.no_grad()
     def measure(self, column: str) -> Metrics:
-        """The costs so far with one metric, for a search."""
+        """Return the costs so far and one metric, which is all that a search needs."""
         row = self._costs()
-        if (value := row.get(column) or self.evaluator.measure(self.x, column)) is None:
+        value = row.get(column) or self.evaluator.measure(self.x, column)
+        if value is None:
             raise InputError(f"this run has no {column}. Choose a target that it measures")
         return row | {column: value}
 
+    @torch.no_grad()
+    def judge(self) -> None:
+        """Set `divergence` if the rows show one. The newest must be this step's."""
+        row = self.rows[-1]
+        fault = None
+        if not all(math.isfinite(row.get(column, 0.0)) for column in ("loss", "local_loss")):
+            fault = f"the loss is not finite at step {self.step}"
+        elif self.step == self.steps:
+            fault = explosion(self.rows, self.evaluator.agents, self._length_of_mean)
+        if fault:
+            self.divergence = f"{fault}. {remedy(self.method)}"
+
     def counts(self) -> dict[str, Any]:
-        """Totals over the processes."""
-        wire = self.network.wire
-        ours = {"bytes": wire.bytes_sent, "bytes_down": wire.bytes_down, "samples": self.objective.samples}
-        parts = self.team.gather(ours | {"seconds": self.stopwatch.seconds, "evaluation_bytes": self.evaluation_bytes})
-        return {key: (max if key == "seconds" else sum)(part[key] for part in parts) for key in parts[0]}
+        """Return the bytes, the samples and the seconds, over all reporting processes."""
+        sent = self.driver.counts
+        ours = {
+            "bytes": sent["bytes"],
+            "bytes_down": sent["bytes_down"],
+            "samples": self.objective.samples,
+            "seconds": self.stopwatch.seconds,
+            "evaluation_bytes": self._evaluation_bytes,
+        }
+        everyones = self.team.reporters.gather(ours)
+        totals = {key: sum(theirs[key] for theirs in everyones) for key in ours}
+        return totals | {"seconds": max(theirs["seconds"] for theirs in everyones)}
 
     @torch.no_grad()
     def model(self) -> nn.Module:
-        """A new module with the run's output: the mean model, in eval mode."""
+        """Return a new module in eval mode, with the run's result."""
         return self.objective.replica.model_at(*self._result())
 
     @torch.no_grad()
     def assessment(self) -> dict[str, Any]:
-        return assess(self.objective, *self._result(), self.team, self.stage.reported_agents)
+        return assess(self.objective, *self._result(), self.team.reporters, self.instance.reported_agents)
+
+    # Saving and resuming
 
     def snapshot(self) -> Flat:
-        """All that `restore` needs. Counts are totals, so that another number of processes can go on with them."""
-        saved, counts = self.stepper.state_dict(), self.counts()
-        saved = {name: value for name, value in saved.items() if name not in counts}
-        saved |= {f"output.{i}": tensor for i, tensor in enumerate(self._output)}
-        progress = {"rows": self.rows, "output_step": self.output_step, "gradient_sum": self._gradient_sum}
-        return saved | progress | {"counts": counts}
+        """Return all that `restore` needs. Counts are totals, so that another number of processes can go on."""
+        counts = self.counts()
+        saved = {name: value for name, value in self.stepper.state_dict().items() if name not in counts}
+        saved |= {"step": self.step, "history": self.team.history(), "facts": self.team.shared_facts()}
+        saved |= {f"output.{place}": tensor for place, tensor in enumerate(self._output or ())}
+        saved |= {"rows": self.rows, "output_step": self.output_step, "gradient_sum": self._gradient_sum}
+        return saved | {"counts": counts}
+
+    def last_whole_snapshot(self) -> Flat | None:
+        """Return a snapshot for a site that has lost the others, if it has one.
+
+        In lockstep the loss comes in mid-step, so this is from the last check, which all have passed.
+        """
+        if self.team.is_in_lockstep:
+            return self._last_checked and self._last_checked | {"rows": self.rows}
+        return self.snapshot() if self.team.has_point else None
 
     @torch.no_grad()
     def restore(self, saved: Flat) -> None:
@@ -152,74 +254,123 @@ class Run:
             raise InputError(
                 'cannot resume: with output = "random", steps cannot change, as the draw was for the old count'
             )
-        counts = {key: total * self.team.leads for key, total in saved["counts"].items()}
+        # One process carries the totals on, and the others count from zero.
+        counts = {key: total if self.team.reporters.leads else 0 for key, total in saved["counts"].items()}
+        self.driver.go_back_to(saved["step"], saved["history"])
         self.stepper.load_state_dict(saved | counts)
-        self._output = [saved[f"output.{i}"].to(self.objective.device) for i in range(len(self._output))]
-        self._gradient_sum, self.evaluation_bytes = saved["gradient_sum"], counts["evaluation_bytes"]
+        self._output = None
+        # The sites' mean is of no use to a run that has been given more steps.
+        if "output.0" in saved and (self.output_step is not None or saved["step"] == self.steps):
+            self._output = (saved["output.0"].to(self.objective.device), saved["output.1"].to(self.objective.device))
+        self._gradient_sum = saved["gradient_sum"]
+        self._evaluation_bytes = counts["evaluation_bytes"]
         self.stopwatch.seconds = saved["counts"]["seconds"]
         # The row of a shorter run's last step is none of this run's.
-        self.rows = [row for row in saved["rows"] if row["step"] < self.step or self.evaluation_is_due]
+        self.rows = [row for row in saved["rows"] if row["step"] < self.step or self._is_evaluation_step]
 
-    @torch.no_grad()
-    def judge(self) -> None:
-        """Note a divergence that the rows show. The newest must be this step's."""
-        fault, row = None, self.rows[-1]
-        if not all(math.isfinite(row.get(column, 0.0)) for column in ("loss", "local_loss")):
-            fault = f"the loss is not finite at step {self.step}"
-        elif self.step == self.steps:
-            fault = explosion(self.rows, self.evaluator.agents, self._mean_norm)
-        if fault:
-            self.divergence = f"{fault}. {remedy(self.method)}"
+    @property
+    def _is_evaluation_step(self) -> bool:
+        return self.step % self.settings.interval(self.steps) == 0 or self.step == self.steps
 
-    def _new_network(self) -> Network:
-        return self.stage.network()
+    def _agents_present(self) -> int:
+        moment = self.network.moment
+        return int(moment.present.sum()) if moment else self.instance.reported_agents
 
-    def _result(self) -> tuple[Tensor, Tensor]:
-        """Before the last step, the one that `output` has drawn may be yet to come."""
+    def _weigh_gauge(self) -> None:
+        """Tell the gauge if sites count by their rows, since a large site's moves are then longer by right."""
+        gauge = self.team.gauge
+        if gauge and self.instance.task.weighting == "size":
+            gauge.weight = int(self.objective.sizes[0])
+            gauge.heaviest = max(gauge.weight, *self.objective.all_sizes)
+
+    def _take_steps(self, stop: int, wishes: Wishes) -> None:
+        driver = self.driver
+        with self.stopwatch.running():
+            while driver.step < stop:
+                driver.take_step()
+                if self._is_alone and any(wishes()):
+                    break
+            if driver.is_started:
+                self.network.wire.settle()
+
+    def _look_at_point(self) -> None:
+        """Take what the settings ask for of the point before the next step."""
+        if self.step == self.output_step:
+            self._keep_as_output()
+        if self.settings.average_gradient:
+            self.driver.start()
+            self._add_gradient()
+
+    def _next_look(self, end: int) -> int:
+        """Return the step up to which training can run without `_look_at_point`."""
+        if self.settings.average_gradient:
+            return self.step + 1
+        if self.output_step is not None and self.step < self.output_step < end:
+            return self.output_step
+        return end
+
+    def _keep_as_output(self) -> None:
+        point, buffers = self.evaluator.mean_model(self.x)
+        self._output = (point.clone(), buffers.clone())
+
+    def _add_gradient(self) -> None:
+        """Add `|∇f|²` at the mean point to the running sum. A matrix step size `D` sets the norm."""
+        traffic = self.team.reporters.transport.traffic
+        g = self.evaluator.gradient(self.x)
+        D = self.step_size
+        self._gradient_sum += float(g @ (D @ g)) / float(D.det_root) if D else float(g @ g)
+        self._evaluation_bytes += self.team.reporters.transport.traffic - traffic
+
+    def _check(self, wishes: Sequence[bool], seconds_per_step: float) -> list[bool]:
+        fault, (slowest, *granted) = self.stepper.check(self.step, [int(1000 * seconds_per_step), *wishes])
+        self.divergence = fault or self.divergence
+        if not self._is_alone:  # processes hear of a signal only here, and may be killed soon after it
+            self._check_every = min(max(1, MILLISECONDS_BETWEEN_CHECKS // (slowest + 1)), CHECK_EVERY)
+            if not self.instance.reports_all:
+                self._last_checked = copy.deepcopy(self.snapshot() | {"rows": None})
+        return list(map(bool, granted))
+
+    def _take_mean_of_sites(self) -> None:
+        try:
+            mean = self.driver.mean().tensors
+        finally:
+            self.driver.start()
+        has_own_point = self.x.dim() == 2  # a server's point is the same at all sites
+        point = mean[POINT].to(self.x) if has_own_point else self.x.clone()
+        self._output = (point, self._part.take_untrained(mean))
+
+    def _result(self) -> Model:
+        """Return the run's model. Before the last step, the one that `output` has drawn may be yet to come."""
         if self._output and self.step == self.steps:
-            return self._output[0], self._output[1]
+            return self._output
         return self.evaluator.mean_model(self.x)
 
-    def _measured(self, with_mean: bool) -> Metrics:
-        return self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)
+    def _metrics(self, with_mean: bool) -> Metrics:
+        metrics = self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)
+        if self.instance.reports_all:
+            return metrics
+        # A site measures its own model on its own data, and at the end the sites' mean.
+        metrics.pop("consensus_gap", None)
+        return metrics | (self.evaluator.at(*self._output) if self._output else {})
 
-    def _mean_norm(self) -> float:
-        return float(self.evaluator.mean_model(self.x)[0].double().norm())
+    def _length_of_mean(self) -> float:
+        point, _ = self.evaluator.mean_model(self.x)
+        return float(point.double().norm())
 
     def _costs(self) -> Metrics:
-        agents, counts = self.stage.reported_agents, self.counts()
-        row = {"method": self.label, "seed": self.stage.seed, "step": self.step}
-        row |= {"bytes_per_agent": counts["bytes"] / agents, "samples_per_agent": counts["samples"] / agents}
-        row |= {"rounds": self.network.wire.rounds, "seconds": counts["seconds"]}
+        agents = self.instance.reported_agents
+        counts = self.counts()
+        row = {
+            "method": self.label,
+            "seed": self.instance.seed,
+            "step": self.step,
+            "bytes_per_agent": counts["bytes"] / agents,
+            "samples_per_agent": counts["samples"] / agents,
+            "rounds": self.driver.counts["rounds"],
+            "seconds": counts["seconds"],
+        }
         if self.method.family == "server" or counts["bytes_down"]:
             row["bytes_down_per_agent"] = counts["bytes_down"] / agents
         if self.settings.average_gradient and self.step:
             row["average_gradient"] = self._gradient_sum / self.step
         return row
-
-    def _steps_until(self, stop: int, wishes: Any) -> None:
-        with self.stopwatch.running():
-            for _ in range(self.step, stop):
-                self.stepper.advance()
-                if self._is_alone and any(wishes()):
-                    break
-            self.network.wire.settle()
-
-    def _add_gradient(self) -> None:
-        traffic, D = self.team.transport.traffic, self.step_size
-        g = self.evaluator.gradient(self.x)
-        self._gradient_sum += float(g @ (D @ g)) / float(D.det_root) if D else float(g @ g)
-        self.evaluation_bytes += self.team.transport.traffic - traffic
-
-    def _check(self, wishes: Any, seconds_per_step: float) -> list[bool]:
-        fault, (slowest, *granted) = self.stepper.check([int(1000 * seconds_per_step), *wishes])
-        if not self._is_alone:  # processes hear of a signal only here, and may be killed soon after it
-            self._check_every = min(max(1, MILLISECONDS_BETWEEN_CHECKS // (slowest + 1)), CHECK_EVERY)
-        if fault:
-            self.divergence = f"{fault}. {remedy(self.method)}"
-        return list(map(bool, granted))
-
-
-def remedy(method: Method) -> str:
-    knobs = [step_setting(method), value_for(method, "gossip_step") and name_for(method, "gossip_step")]
-    return f"Lower {' or '.join(filter(None, knobs)) or 'its step size'}, or let `thinwire tune` search"

@@ -1,17 +1,14 @@
-"""The settings of a run, and their comparison between ranks and between attempts."""
+"""The settings that all of a job's runs share."""
 
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
-from pydantic_core import to_jsonable_python
+from pydantic import Field, StrictInt, field_validator, model_validator
 
-from thinwire.differences import by_place, differences, short
 from thinwire.errors import InputError, unknown
 from thinwire.methods.base import Count
 from thinwire.report import Target
 from thinwire.settings import Settings
-from thinwire.transport.collectives import Collectives
 
 WORST = ("loss", "grad_norm", "accuracy", "test_accuracy")
 Seed = Annotated[StrictInt, Field(ge=0, lt=2**63)]
@@ -37,7 +34,7 @@ class RunSettings(Settings):
     timeout: Timeout = 300.0
 
     def interval(self, steps: int) -> int:
-        """The steps between evaluations."""
+        """Return the steps between evaluations, in a run of this length."""
         return self.eval_every or max(1, steps // 20)
 
     @model_validator(mode="before")
@@ -79,71 +76,9 @@ class RunSettings(Settings):
     def _worst_columns(cls, given: Any) -> tuple[str, ...]:
         if isinstance(given, bool):
             return WORST if given else ()
-        names = [
-            str(name).lower().removeprefix("worst_") for name in (given if isinstance(given, list | tuple) else [given])
-        ]
+        listed = given if isinstance(given, list | tuple) else [given]
+        names = [str(name).lower().removeprefix("worst_") for name in listed]
         for name in names:
             if name not in WORST:
                 raise unknown("metric", name, WORST)
         return tuple(name for name in WORST if name in names)
-
-
-def require_agreement(settings: dict[str, Any], team: Collectives) -> None:
-    first, *others = team.gather(settings)
-    for rank, theirs in enumerate(others, 1):
-        for key, ours, other in differences(first, theirs):
-            if key not in ("device", "timeout", "title"):
-                raise InputError(f"ranks differ in {key}: {short(ours)} at rank 0, {short(other)} at rank {rank}")
-
-
-def require_unchanged(
-    saved: dict[str, Any], given: dict[str, Any], defaults: dict[str, Any], kept: dict[str, Any]
-) -> None:
-    """A key that `saved` lacks is newer than the saved run, which therefore had its default.
-
-    `kept` has, by dotted key, the values of settings that `given` leaves open. To have had those is no change.
-    """
-    free = ("steps", "checkpoint_every", "device", "timeout", "title", "report", "stop_at", "sweep")
-    given = given | {"method": by_place(given["method"])}
-    if isinstance(saved["method"], dict):  # a checkpoint has only its own method, under its place
-        given["method"] = {place: given["method"].get(place) for place in saved["method"]}
-    elif len(saved["method"]) != len(given["method"]):
-        raise InputError(
-            f"cannot resume: the methods, with each swept value, were {len(saved['method'])} and are now "
-            f"{len(given['method'])}. Undo that, and run new ones in another folder. `thinwire report` compares several"
-        )
-    else:
-        saved = saved | {"method": by_place(saved["method"])}
-    # A fingerprint has no default: one that was not taken cannot be compared.
-    defaults = defaults | {"method": by_place(defaults["method"]), "problem": given["problem"]}
-    for key, before, now in differences(_filled(saved, given, defaults), given):
-        is_free = key.partition(".")[0] in free or key.endswith(".steps")
-        if not is_free and not (key in kept and kept[key] == before):
-            raise InputError(
-                f"cannot resume: {key} was {short(before)} and is now {short(now)}. Undo that, or start anew in "
-                "another folder or with --overwrite"
-            )
-
-
-def defaults_of(settings: Any) -> Any:
-    """For settings, alone or in dicts and lists, the JSON that they would give with every key left out."""
-    if isinstance(settings, dict):
-        return {key: defaults_of(part) for key, part in settings.items()}
-    if isinstance(settings, list):
-        return list(map(defaults_of, settings))
-    if not isinstance(settings, BaseModel) or not isinstance(defaults := settings.model_dump(mode="json"), dict):
-        return None
-    for key in settings.model_fields_set & defaults.keys():
-        field = type(settings).model_fields[key]
-        if field.is_required():
-            defaults[key] = defaults_of(getattr(settings, key))
-        else:
-            defaults[key] = to_jsonable_python(field.get_default(call_default_factory=True), fallback=str)
-    return defaults
-
-
-def _filled(saved: Any, given: Any, defaults: Any) -> Any:
-    if not all(isinstance(part, dict) for part in (saved, given, defaults)):
-        return saved
-    missing = {key: defaults.get(key) for key in given.keys() - saved.keys()}
-    return missing | {key: _filled(value, given.get(key), defaults.get(key)) for key, value in saved.items()}

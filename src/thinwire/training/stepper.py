@@ -1,4 +1,4 @@
-"""One method's steps, and the state between them. `run` and `Optimizer` both drive this."""
+"""Calls a method's `init` and `step` for a block of agents, and holds its state in between."""
 
 from collections.abc import Sequence
 
@@ -12,18 +12,25 @@ from thinwire.exchange.soundness import RUNAWAY
 from thinwire.exchange.wire import NO_FAULT
 from thinwire.graphs.timetable import Moment
 from thinwire.methods.base import Method
+from thinwire.methods.roles import name_for, step_setting, value_for
 from thinwire.objectives.objective import Objective
 from thinwire.training import state
 from thinwire.training.state import Flat
 
 CHECK_EVERY = 50
+"""The most steps between two checks for divergence."""
 
 
 class Stepper:
-    """Call it alike on every process, and without autograd. `method` must be prepared."""
+    """A prepared method, started at the rows `x`. Call it alike on every process, and without autograd.
+
+    Under a timetable it also holds sleeping agents still, and starts those that join.
+    """
 
     def __init__(self, method: Method, objective: Objective, network: Network, x: Tensor) -> None:
-        self.method, self.objective, self.network, self.step = method, objective, network, 0
+        self.method = method
+        self.objective = objective
+        self.network = network
         self._start_gauge(x)
         self.state = method.init(x, objective, network)
         if self.state is None or not isinstance(state.fields(self.state).get("x"), Tensor):
@@ -32,34 +39,37 @@ class Stepper:
 
     @property
     def x(self) -> Tensor:
+        """A row for each local agent, or with a server the one point of all."""
         return state.fields(self.state)["x"]
 
-    def advance(self) -> None:
-        """One step. Its last messages may still be under way."""
-        self.network.begin(self.step + 1)
+    def advance(self, t: int) -> None:
+        """Take step `t`. Its last messages may still be under way afterwards."""
+        self.network.begin(t)
         if moment := self.network.moment:
-            self._step_with_some(moment)
+            self._step_with_some(t, moment)
         else:
-            self._step()
+            self._step(t)
 
-    def check(self, wishes: Sequence[int] = ()) -> tuple[str | None, list[int]]:
-        """The one exchange in which all processes learn of a divergence, and of the largest of their `wishes`."""
+    def check(self, t: int, wishes: Sequence[int] = ()) -> tuple[str | None, list[int]]:
+        """Return whether any agent has diverged by step `t`, as a message, and the largest of each of the `wishes`.
+
+        All processes learn both in one exchange, so that a quick step waits as seldom as it can.
+        """
         self.objective.warn_of_lost_edits()
-        x, network, faults = self.x, self.network, self.network.wire.faults
-        runaway = ~(torch.maximum(x.amax(-1), -x.amin(-1)) < RUNAWAY)
-        step, place = torch.where(runaway, faults.clamp(max=self.step), faults).min(0)
-        first = int(step) * network.agents + network.local[int(place)] if step < NO_FAULT else NO_FAULT
-        negated, *granted = network.team.reduce(torch.tensor([-first, *wishes]), "max").tolist()
-        step, agent = divmod(-negated, network.agents)
-        return f"agent {agent} diverged at step {step}" if -negated < NO_FAULT else None, granted
+        # The step and the agent travel as one number. Negated, its maximum is the earliest fault.
+        ours = torch.tensor([-self._first_fault(t), *wishes])
+        negated_fault, *largest_wishes = self.network.processes.reduce(ours, "max").tolist()
+        if -negated_fault == NO_FAULT:
+            return None, largest_wishes
+        step, agent = divmod(-negated_fault, self.network.agents)
+        return f"agent {agent} diverged at step {step}. {remedy(self.method)}", largest_wishes
 
     def state_dict(self) -> Flat:
-        """Each part's own. `state.scope` says whether an entry is an agent's, a link's or shared."""
-        saved = {"step": self.step, **self.network.state_dict(), **self.objective.state_dict()}
-        return saved | {f"state.{name}": value for name, value in state.flatten(self.state).items()}
+        """Return the state of the network, the objective and the method. `state.scope` says whose each entry is."""
+        return self.network.state_dict() | self.objective.state_dict() | self._method_state()
 
     def load_state_dict(self, saved: Flat) -> None:
-        self.step = saved["step"]
+        """Load a `state_dict`, to which the caller has added its `step`."""
         self.network.load_state_dict(saved)
         self.objective.load_state_dict(saved)
         state.restore(self.state, state.under("state.", saved), self.objective.device)
@@ -67,13 +77,21 @@ class Stepper:
         if moment := self.network.moment:
             self.objective.take_part(moment.present[self.network.local], moment.active[self.network.local])
 
-    def _step(self) -> None:
-        self.state = self.method.step(self.state, self.step + 1, self.objective, self.network) or self.state
+    def _step(self, t: int) -> None:
+        self.state = self.method.step(self.state, t, self.objective, self.network) or self.state
         if self.objective.edits is not None:
             self.objective.keep_edits(self.x, self.network.agents)
         if self.network.gauge and self.method.family == "server":  # which never sends its point
             self.network.gauge.note_point([self.x])
-        self.step += 1
+
+    def _first_fault(self, t: int) -> int:
+        """Return `step * agents + agent` for the first local agent that diverged, or `NO_FAULT`."""
+        faults = self.network.wire.faults
+        has_run_away = ~(torch.maximum(self.x.amax(-1), -self.x.amin(-1)) < RUNAWAY)
+        step, place = torch.where(has_run_away, faults.clamp(max=t), faults).min(0)
+        if step == NO_FAULT:
+            return NO_FAULT
+        return int(step) * self.network.agents + self.network.local[int(place)]
 
     def _start_gauge(self, x: Tensor) -> None:
         if self.network.gauge:
@@ -92,28 +110,31 @@ class Stepper:
             if is_like_point and not rows.equal(self.x):
                 self.network.gauge.note_tracker([rows])
 
-    def _step_with_some(self, moment: Moment) -> None:
-        """A method steps all its rows. Those of agents that sleep or have left are then put back."""
-        present, active = moment.present[self.network.local], moment.active[self.network.local]
+    def _step_with_some(self, t: int, moment: Moment) -> None:
+        """Step all rows, as a method does, and then put back those of the agents that sleep or have left."""
+        present = moment.present[self.network.local]
+        active = moment.active[self.network.local]
         if moment.began and len(moment.began.joins):
             self._admit(moment.began.joins, present)
         self.objective.take_part(present, active)
         if active.all():
-            return self._step()
+            self._step(t)
+            return
         idle = torch.from_numpy(np.flatnonzero(~active))
         kept = {name: rows[idle] for name, rows in self._agents_rows().items()}
-        self._step()
+        self._step(t)
         for name, rows in self._agents_rows().items():
             if name in kept:
                 rows[idle] = kept[name]
 
     def _admit(self, joins: np.ndarray, present: np.ndarray) -> None:
-        """Each agent that joins takes a neighbour's point, and starts the method there as at step 0."""
+        """Give each agent that joins a neighbour's point, and start the method there as at step 0."""
         points = self.network.hand_over(self.x, joins)
         joins_here = np.isin(self.network.local, joins[:, 1])
         if not joins_here.any():
             return
-        places, x = torch.from_numpy(np.flatnonzero(joins_here)), self.x.clone()
+        places = torch.from_numpy(np.flatnonzero(joins_here))
+        x = self.x.clone()
         x[places] = points
         self.objective.take_part(present, joins_here)
         started = state.flatten(self.method.init(x, self.objective, self.network.unlinked()))
@@ -121,6 +142,18 @@ class Stepper:
             if name in started and state.scope(f"state.{name}", rows) == "agent":
                 rows[places] = started[name][places]
 
+    def _method_state(self) -> Flat:
+        return {f"state.{name}": value for name, value in state.flatten(self.state).items()}
+
     def _agents_rows(self) -> dict[str, Tensor]:
-        own = self.objective.state_dict() | {f"state.{name}": v for name, v in state.flatten(self.state).items()}
+        """Return every tensor of the method and of the objective that has a row for each local agent."""
+        own = self.objective.state_dict() | self._method_state()
         return {name: rows for name, rows in own.items() if state.scope(name, rows) == "agent"}
+
+
+def remedy(method: Method) -> str:
+    """Say what to do about a run of this method that has diverged."""
+    settings = [step_setting(method)]
+    if value_for(method, "gossip_step"):
+        settings.append(name_for(method, "gossip_step"))
+    return f"Lower {' or '.join(filter(None, settings)) or 'its step size'}, or let `thinwire tune` search"

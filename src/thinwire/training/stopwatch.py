@@ -1,4 +1,4 @@
-"""Training time."""
+"""Measures the time that a run spends on training."""
 
 import time
 from collections.abc import Iterator
@@ -9,14 +9,16 @@ from numba.core.event import install_timer
 
 
 class Stopwatch:
-    """Leaves out the one-off compiling and loading of kernels, which would otherwise burden the first method."""
+    """Adds up the seconds of training, without those for compiling kernels, which would burden the first method."""
 
     def __init__(self, device: torch.device) -> None:
-        self.seconds, self._device = 0.0, device
+        self.seconds = 0.0
+        self._device = device
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        start, compiling = time.perf_counter(), [0.0]
+        start = time.perf_counter()
+        compiling: list[float] = []
         with install_timer("numba:compiler_lock", compiling.append):
             yield
         if self._device.type == "cuda":

@@ -77,6 +77,17 @@ class Collectives:
         self.gather(None)
 
 
+class OneAgent(Collectives):
+    """A process that holds one of the agents, and asks nothing of those that hold the others."""
+
+    def __init__(self, agent: int) -> None:
+        super().__init__()
+        self._agent = agent
+
+    def place(self, agents: int) -> Placement:
+        return Placement(agents, self._agent, agents)
+
+
 def deliver(
     transport: Transport, label: Label, outgoing: Mapping[int, bytes], sources: Iterable[int]
 ) -> dict[int, bytes]:

@@ -1,6 +1,7 @@
 """Tensors as bytes."""
 
 import zlib
+from collections.abc import Collection
 
 import safetensors.torch
 import torch
@@ -28,3 +29,14 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 def checksum(tensor: Tensor) -> int:
     return zlib.crc32(raw_bytes(tensor))
+
+
+def travel_type(tensor: Tensor) -> torch.dtype:
+    """Return the type in which a model's tensor is sent and averaged. Half precision is too coarse to add up."""
+    return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+
+
+def for_travel(tensors: Tensors, names: Collection[str] | None = None) -> Tensors:
+    """Return copies on the CPU in their `travel_type`, of the tensors with these names or of all."""
+    chosen = {name: tensor for name, tensor in tensors.items() if names is None or name in names}
+    return {name: tensor.detach().to("cpu", travel_type(tensor), copy=True) for name, tensor in chosen.items()}

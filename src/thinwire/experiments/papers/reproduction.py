@@ -6,20 +6,20 @@ from pathlib import Path
 
 from thinwire.errors import InputError
 from thinwire.experiments.experiment import Experiment, load_experiments
+from thinwire.experiments.jobs import make_instance
 from thinwire.experiments.papers import Paper, cfgd, docom, unreliable
 from thinwire.experiments.papers.findings import Findings
-from thinwire.experiments.staging import make_stage
-from thinwire.folders import Folder
 from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for
 from thinwire.report import Results, read_results
 from thinwire.report.figure import render_panels
 from thinwire.report.files import KINDS
 from thinwire.report.formats import format_seconds
-from thinwire.training.outputs import write_summary
+from thinwire.store.folder import Folder
+from thinwire.store.layout import SUMMARY
+from thinwire.store.summary import encode_summary
+from thinwire.training.instance import Instance
 from thinwire.training.run import Run
-from thinwire.training.stage import Stage
-from thinwire.transport.collectives import Collectives
 
 JUDGES: dict[str, Callable[[dict[str, Results]], Findings]] = {
     "docom-synthetic": docom.synthetic,
@@ -47,21 +47,21 @@ def require_room_for_figure(paper: Paper, out: Path) -> None:
 def estimate_time(experiments: Mapping[str, Experiment]) -> str:
     seconds = 0.0
     for experiment in experiments.values():
-        stage = make_stage(experiment, experiment.settings.seeds[0], Collectives())
+        instance = make_instance(experiment, experiment.settings.seeds[0])
         evaluation = None
         for method in experiment.methods:
-            run, step = _trial(method, stage)
+            run, step = _trial(method, instance)
             evaluation = evaluation or min(_timed(run.evaluate) for _ in range(2))  # the first may compile kernels
-            evaluations = run.steps / stage.settings.interval(run.steps)
-            seconds += len(stage.settings.seeds) * (run.steps * step + evaluations * evaluation)
+            evaluations = run.steps / instance.settings.interval(run.steps)
+            seconds += len(instance.settings.seeds) * (run.steps * step + evaluations * evaluation)
     return f"This takes about {format_seconds(seconds)} here. Ctrl-C saves, and --resume continues."
 
 
-def _trial(method: Method, stage: Stage) -> tuple[Run, float]:
+def _trial(method: Method, instance: Instance) -> tuple[Run, float]:
     """A few steps, with the slow parts of the start left out. Returns the run, and the seconds that a step takes."""
     quick_start = {name_for(method, "step_matrix"): 1e-9, name_for(method, "first_batch"): 1}
     method = method.model_copy(update={name: value for name, value in quick_start.items() if name})
-    run = Run(stage.prepare(method), stage)
+    run = Run(instance.prepare(method), instance)
     times = [_timed(lambda: run.advance(pause_every=1)) for _ in range(min(3, run.steps))]
     if times[-1] < 0.01 and run.steps >= 30:  # the pause after a step would outweigh a quick one
         times.append(_timed(lambda: run.advance(pause_every=23)) / (run.step - 3))
@@ -91,7 +91,7 @@ def conclude(paper: Paper, experiments: Mapping[str, Experiment], out: Path) -> 
     if findings.comparison:
         found["comparison"] = {key: getattr(findings.comparison, key) for key in ("title", "header", "rows")}
     for results in cases.values():
-        write_summary(Folder(results.folder), results.summary | found)
+        Folder(results.folder).write(SUMMARY, encode_summary(results.summary | found))
     folder = Folder(out)
     for kind in KINDS:
         folder.write(f"{paper.name}.{kind}", render_panels(findings.panels, kind, findings.columns))

@@ -1,0 +1,18 @@
+"""Every file that thinwire writes and reads again. Each has one module, with its schema, its writer and its reader.
+
+| File | Format | Module |
+|---|---|---|
+| `summary.json` | 1 | `summary` |
+| `metrics.csv`, `events.csv` | that of the summary | `metrics`, `events` |
+| `models/*.safetensors` | 2 | `models` |
+| `checkpoints/*/` | 3 | `checkpoints` |
+| an `Optimizer`'s `state_dict` | 3 | `states` |
+| a `Gossip`'s `state_dict` | 2 | `states` |
+| `.thinwire/files.jsonl`, the record of which files are thinwire's | 1 | `folder` |
+
+A reader refuses a newer format, and upgrades an older one through `migrations/`. So the rest of the code sees only
+today's. To change a format, raise its number, add a migration, and store a sample of the old one among the tests.
+
+`layout` has the files' names, `tensor_files` writes and reads safetensors, and `reading` has the errors that all share.
+Nothing is ever pickled.
+"""

@@ -1,0 +1,98 @@
+"""`metrics.csv`: a row for each evaluation of each run. All columns but the method's label hold numbers."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from thinwire.spreadsheets import as_text, csv_lines, from_text
+from thinwire.store.folder import Folder
+from thinwire.store.layout import METRICS
+from thinwire.store.reading import damaged, read_csv, whole_lines
+from thinwire.writing import writing
+
+KEY_COLUMNS = ("method", "seed", "step")
+
+Row = dict[str, Any]
+
+
+class MetricsFile:
+    """Writes the file while a job runs. On resuming, each run's old rows stay until its checkpoint replaces them."""
+
+    def __init__(self, folder: Folder, columns: Sequence[str]) -> None:
+        self._folder = folder
+        self._path = folder.path / METRICS
+        self._columns = columns
+        self._lines: dict[tuple[str, str], list[bytes]] = {}
+        """By each run's label and seed, as their cells have them."""
+        self._running: list[bytes] = []
+        self._is_current = False
+        """Whether the file holds all of `_lines`, so that new ones can be appended."""
+        if self._path.exists():
+            self._keep_old_rows()
+
+    def begin(self, label: str, seed: int, rows: Iterable[Row]) -> None:
+        """Begin a run with the rows that it has so far. They take the place of any that the file has for it."""
+        run = (as_text(label), str(seed))
+        if self._lines.pop(run, None):
+            self._is_current = False
+        self._running = []
+        self._lines[run] = self._running
+        self.add(*rows)
+
+    def add(self, *rows: Row) -> None:
+        lines = csv_lines([as_text(row["method"]), *map(row.get, self._columns[1:])] for row in rows)
+        self._running.append(lines)
+        if self._is_current:
+            with writing(self._path), self._path.open("ab") as file:
+                file.write(lines)
+
+    def flush(self) -> None:
+        """Write the whole file, unless it is up to date."""
+        if not self._is_current:
+            header = csv_lines([map(as_text, self._columns)])
+            body = (line for lines in self._lines.values() for line in lines)
+            self._folder.write(METRICS, b"".join([header, *body]))
+            self._is_current = True
+
+    def _keep_old_rows(self) -> None:
+        """Take the rows over as text. Damage must not stop a job, as its checkpoints hold the rows too."""
+        text = whole_lines(self._path.read_bytes()).decode("utf-8", "replace")
+        for row in csv.DictReader(io.StringIO(text, newline="")):
+            line = csv_lines([[row.get(as_text(column)) for column in self._columns]])
+            self._lines.setdefault((row["method"], row["seed"]), []).append(line)
+
+
+def read_metrics(folder: Path) -> list[Row]:
+    """Return the rows, with None for an empty cell."""
+    path = folder / METRICS
+    header, records = read_csv(path)
+    if missing := [column for column in KEY_COLUMNS if column not in header]:
+        raise damaged(path, f"its first line names no column {missing[0]!r}")
+    if records and len(records[-1].cells) < len(header):
+        records.pop()
+    rows = []
+    for line, cells in records:
+        try:
+            rows.append(_parse_row(header, cells))
+        except ValueError as error:
+            raise damaged(path, f"line {line} {error}") from None
+    return rows
+
+
+def _parse_row(header: list[str], cells: list[str]) -> Row:
+    if len(cells) != len(header):
+        raise ValueError(f"has {len(cells)} cells, not {len(header)}")
+    row: Row = {}
+    for column, cell in zip(header, cells, strict=True):
+        try:
+            if column == "method":
+                row[column] = from_text(cell)
+            elif column in KEY_COLUMNS:
+                row[column] = int(cell)
+            else:
+                row[column] = float(cell) if cell else None
+        except ValueError:
+            raise ValueError(f"has {cell!r} for {column}, which should be a number") from None
+    return row

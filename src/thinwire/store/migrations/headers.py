@@ -1,0 +1,34 @@
+"""Fills in the entries that older formats lack. Each function leaves today's format as it is."""
+
+from pathlib import Path
+from typing import Any
+
+from thinwire.data.rows import FIRST_RULES
+from thinwire.store.summary import find_summary
+
+Entries = dict[str, Any]
+
+
+def upgrade_checkpoint_values(values: Entries) -> Entries:
+    """Format 1 has no journal. Before format 3 a site saved no history, and only a site saved facts."""
+    return {"journal": None, "history": None, "facts": None} | values
+
+
+def upgrade_schema(schema: Entries) -> Entries:
+    """A model of format 1 has no dictionary, and its data was prepared by the first rules."""
+    return {"dictionary": {}, "rules": FIRST_RULES} | schema
+
+
+def upgrade_recipe(recipe: Entries | None, model_file: Path) -> Entries:
+    """The first models have no recipe. The summary of their run says the same, if it is still beside them."""
+    return recipe or find_summary(model_file.resolve().parents[1]).get("settings") or {}
+
+
+def upgrade_optimizer_state(state: Entries) -> Entries:
+    """Format 1 has no automatic values. Before format 3 a site saved no history, and of its links only the debts."""
+    return {"automatic": None, "history": None, "links": state.get("debts", {})} | state
+
+
+def upgrade_gossip_state(state: Entries) -> Entries:
+    """In format 1 a site saved no history."""
+    return {"history": None} | state

@@ -1,0 +1,20 @@
+"""Who a process trains with. All training code talks to one protocol, `Team`, and never asks which kind it has.
+
+| Team | Is | If a member is lost |
+|---|---|---|
+| `Cluster()` | this process alone, with all agents in it: the simulator | |
+| `Cluster(ranks)` | processes that were started together, by `--processes` or `torchrun` | all stop |
+| `SiteTeam`, in `sites/` | one site among others, with links only to its neighbours | the others go on |
+
+A team does three things. At the start it lets its members compare settings and share facts about their data. Then it
+gives a method its `Network`, and keeps the members in touch between steps. At the end it averages their models.
+
+| File | Job |
+|---|---|
+| `team` | the protocol. **Start here** |
+| `part` | what a team and the driver see of a front end's model |
+| `starting` | what the members' models must have in common at the start |
+| `cluster` | the team of processes that were started together |
+| `groups` | the ranks of one site, if that is a DDP job of its own |
+| `buffers` | the mean of buffers, such as BatchNorm's statistics, over a cluster |
+"""

@@ -1,1 +1,0 @@
-"""Training at one site among others. Its metrics, checkpoints and folder are its own."""

@@ -1,0 +1,186 @@
+"""One instance of a problem: the data, the starting model and the graph that one seed gives. All methods share it."""
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from thinwire import kernels
+from thinwire.compressors import Context
+from thinwire.compressors.base import Compressor, codec_of
+from thinwire.data.rows import gather_lists
+from thinwire.errors import InputError
+from thinwire.exchange.network import Network, NetworkPlan
+from thinwire.graphs.conditions import Conditions
+from thinwire.graphs.graph import Graph
+from thinwire.graphs.timetable import Timetable
+from thinwire.memory import require_memory
+from thinwire.methods.base import Method
+from thinwire.methods.roles import value_for
+from thinwire.metrics.optimum import Optimum
+from thinwire.metrics.tallies import tally_of
+from thinwire.objectives.functions import FunctionObjective
+from thinwire.objectives.linear import LinearObjective
+from thinwire.objectives.module import ModuleObjective
+from thinwire.objectives.placing import place
+from thinwire.objectives.problem import Functions, Task
+from thinwire.objectives.sampled import SampledObjective
+from thinwire.objectives.shards import Pool
+from thinwire.teams.team import Team
+from thinwire.training.preparing import prepare_method
+from thinwire.training.settings import RunSettings
+from thinwire.transport.collectives import Collectives
+
+# For the estimate of a process's memory:
+MODULE_ROWS = 3
+"""Rows of `d` values for a backward pass through the one module that a process's agents share."""
+BUFFER_BYTES = 2**22
+"""What the matrix products and the transport hold, whatever the model."""
+SPARE_BLOCKS = 8
+"""The C allocator keeps about so many freed temporaries."""
+LARGEST_SPARE_BLOCK = 2**25
+LESS_MEMORY = "Use fewer agents, a smaller model or batch, or more hosts"
+
+
+class Instance:
+    """Puts a task on its device, gives all members one starting model, and builds the objective. All must make it."""
+
+    def __init__(
+        self,
+        task: Task,
+        graph: Graph | None,
+        settings: RunSettings,
+        seed: int,
+        team: Team,
+        conditions: Conditions | None = None,
+    ) -> None:
+        self.task = task
+        self.graph = graph
+        self.settings = settings
+        self.seed = seed
+        self.team = team
+        everyone = team.everyone
+        conditions = conditions or Conditions()
+        kernels.share_threads()
+        with everyone.barrier():
+            device = choose_device(settings.device)
+            place(task, device, seed)
+        team.start_alike(task.module)
+        with everyone.barrier():
+            local = everyone.place(task.agents).local
+            self.reported_agents: int = sum(team.reporters.gather(len(local)))
+            """How many agents the metrics and the checkpoints are about: all, or at a site its own."""
+            if graph and graph.agents != task.agents and self.reports_all:
+                raise InputError(f"the graph has {graph.agents} agents, but the data is shared among {task.agents}")
+            self.timetable = _timetable(conditions, graph, seed)
+            sizes = gather_lists(everyone.gather, task.train.sizes.tolist())
+            self.objective = _objective_for(task)(task, local, sizes, seed, device, settings.sampling == "cyclic")
+            self._require_same_buffers()
+        context = Context(self.objective.shapes, task.dtype)
+        self.plan = NetworkPlan(task.agents, graph, context, device, seed, self.timetable, conditions.forget)
+
+    @property
+    def reports_all(self) -> bool:
+        return self.reported_agents == self.task.agents
+
+    @cached_property
+    def optimum(self) -> Optimum | None:
+        if self.task.optimum is None:
+            return None
+        if not self.reports_all:
+            raise InputError("optimum needs the loss on all sites' data, and a site measures on its own. Remove it")
+        return Optimum(self.objective, self.team.reporters)
+
+    def check_data(self) -> None:
+        """Refuse rows that the model cannot take, and metrics that do not suit it. This costs a pass over the data."""
+        with self.team.everyone.barrier():
+            self.objective.check_data()
+            if names := self.task.named_metrics.values():
+                replica = self.objective.replica
+                tally = tally_of(self.objective, replica.start, replica.start_statistics, False, self.team.everyone)
+                tally.require(names)
+        _ = self.optimum  # which may be refused too
+
+    def start(self) -> Tensor:
+        """Return the starting point, with a new row for each local agent."""
+        return self.objective.replica.start.repeat(len(self.objective.local), 1)
+
+    def network(self) -> Network:
+        """Return a new network, for looking at a method without training it."""
+        return self.team.network(self.plan)
+
+    def prepare(self, method: Method) -> Method:
+        """Return the method with every setting filled in. Bad ones are refused here, before any training."""
+        method = method.model_copy(update={"steps": method.steps or self.settings.steps})
+        objective = self.objective
+        try:
+            with self.team.everyone.barrier():
+                require_memory(self.memory_needed(method), f"training {len(objective.local):,} agents", LESS_MEMORY)
+                objective.plan_batches(method.batch_size)
+            objective.restart(method.batch_size)
+            x = objective.replica.start.expand(len(objective.local), -1)
+            return prepare_method(method, self.team, self.plan, objective, x)
+        except InputError as error:
+            error.args = (f"method {method.label or method.name!r}: {error}",)
+            raise
+
+    def memory_needed(self, method: Method) -> float:
+        """Estimate this process's peak in bytes, above its data."""
+        agents = len(self.objective.local)
+        rows = method.copies * agents + MODULE_ROWS
+        if method.family == "gossip" and self.graph:
+            codecs = [codec_of(value) for _, value in method if isinstance(value, Compressor)]
+            is_sparse = bool(codecs) and all(codec.is_sparse for codec in codecs)
+            rows += self.network().links.extra_rows(is_sparse)
+        row_bytes = self.objective.size * self.task.dtype.itemsize
+        batch_sizes = [method.batch_size, value_for(method, "first_batch")]
+        batch_bytes = self.objective.batch_bytes(max(size if isinstance(size, int) else 1 for size in batch_sizes))
+        spare_bytes = SPARE_BLOCKS * min(row_bytes * agents, LARGEST_SPARE_BLOCK)
+        return rows * row_bytes + batch_bytes + spare_bytes + BUFFER_BYTES
+
+    def _require_same_buffers(self) -> None:
+        ours = set(self.objective.buffers.tensors)
+        for theirs in self.team.everyone.gather(list(self.objective.buffers.tensors)):
+            if unshared := ours.symmetric_difference(theirs):
+                name = min(unshared)
+                raise InputError(f"only some agents change the buffer {name!r}. Register it with persistent=True")
+
+
+def require_room(module: torch.nn.Module, agents: int, methods: Iterable[Method], everyone: Collectives) -> None:
+    """Refuse a job that is far too large, by an estimate that needs neither the agents' data nor their graph."""
+    size = sum(p.numel() for p in module.parameters() if p.requires_grad and not is_lazy(p))
+    on_this_host = len(everyone.place(agents).local) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    needed = max(method.copies for method in methods) * on_this_host * size * torch.float32.itemsize
+    require_memory(needed, f"training {on_this_host:,} agents with {size:,} parameters each", LESS_MEMORY)
+
+
+def choose_device(name: str) -> torch.device:
+    """Return the device of this name. Plain "cuda" deals the cards out to a host's processes."""
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    cards = torch.cuda.device_count()
+    if (device.index or 0) >= cards:
+        raise InputError(f'device = "{name}", but PyTorch sees {cards} CUDA devices here. Use device = "cpu"')
+    if device.index is None:
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % cards)
+    return device
+
+
+def _objective_for(task: Task) -> type[SampledObjective]:
+    if isinstance(task.loss, Functions):
+        return FunctionObjective
+    # Pixels stay bytes, which the closed forms cannot read.
+    has_closed_form = task.link is not None and isinstance(task.train, Pool) and not task.train.pixel_scale
+    return LinearObjective if has_closed_form else ModuleObjective
+
+
+def _timetable(conditions: Conditions, graph: Graph | None, seed: int) -> Timetable | None:
+    if not conditions.changes:
+        return None
+    if graph is None:
+        raise InputError(f"{conditions.changes[0]} is about the links of a graph, and this run has none")
+    return Timetable(conditions, graph, seed)
