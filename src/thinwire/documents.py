@@ -1,4 +1,4 @@
-"""Users' TOML files, as nested tables."""
+"""Reads users' TOML files as nested tables, whose keys may be written in any letter case."""
 
 import tomllib
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ def read_document(path: Path) -> Table:
 
 
 def lower_keys(value: Any) -> Any:
+    """Return a TOML value with `key_of` applied to the keys of all tables in it."""
     if isinstance(value, list):
         return list(map(lower_keys, value))
     if not isinstance(value, dict):
@@ -31,13 +32,15 @@ def lower_keys(value: Any) -> Any:
 
 
 def key_of(key: str) -> str:
-    return "D" if key in "dD" and key else key.lower()
+    """Return a key in lower case. The matrix step size `D` is the one setting with a capital."""
+    return "D" if key in ("d", "D") else key.lower()
 
 
 def tables(document: Table, key: str) -> list[Table]:
-    """The array of tables `[[key]]`; a lone `[key]` counts as one."""
+    """Return the array of tables `[[key]]`. A lone `[key]` counts as one."""
     found = document.get(key, [])
-    found = [found] if isinstance(found, dict) else found
+    if isinstance(found, dict):
+        return [found]
     if not isinstance(found, list) or not all(isinstance(table, dict) for table in found):
         raise InputError(f"{key} must be one or more [[{key}]] tables")
     return found
@@ -45,7 +48,7 @@ def tables(document: Table, key: str) -> list[Table]:
 
 @contextmanager
 def naming(where: object) -> Iterator[None]:
-    """Put the file, or the method, in front of a refusal."""
+    """Put the name of a file or a method in front of any refusal, unless it stands there already."""
     try:
         yield
     except InputError as error:

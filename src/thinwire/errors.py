@@ -18,7 +18,7 @@ class RunError(ThinwireError, RuntimeError):
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
-    """The error for a name that is not among the valid ones, with the nearest suggested."""
+    """Make the error for a name that is not among the valid ones. It suggests the nearest."""
     names = list(valid)
     nearest = get_close_matches(name.lower(), names, n=1)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""

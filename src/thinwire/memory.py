@@ -1,4 +1,4 @@
-"""Refusing work that cannot fit, before anything is allocated."""
+"""Refuses work that cannot fit, before anything is allocated."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from thinwire.errors import InputError
 
 
 def memory_limit() -> int:
-    """The bytes that this machine, or this container, can hold."""
+    """Return the bytes that this machine, or this container, can hold."""
     total = psutil.virtual_memory().total
     try:
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))

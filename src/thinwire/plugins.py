@@ -1,4 +1,4 @@
-"""Loading a user's own function or class, named as `FILE.py:NAME`."""
+"""Loads a user's own function or class, named as `FILE.py:NAME`."""
 
 import hashlib
 import importlib.util
@@ -16,21 +16,24 @@ def is_plugin(name: str) -> bool:
 
 
 def load_plugin(name: str, folder: Path = Path()) -> Any:
-    """The object that `FILE.py:NAME` names. A relative file is looked for in `folder`."""
+    """Return the object that `FILE.py:NAME` names. A relative file is looked for in `folder`."""
     file, _, attribute = name.rpartition(":")
     module = _import_file((folder / file).resolve())
     if not hasattr(module, attribute):
-        raise unknown(f"name in {file}:", attribute, (key for key in vars(module) if not key.startswith("_")))
+        public_names = [key for key in vars(module) if not key.startswith("_")]
+        raise unknown(f"name in {file}:", attribute, public_names)
     return getattr(module, attribute)
 
 
 @cache
 def _import_file(path: Path) -> ModuleType:
+    """Import a file once, under a name of its own, as files in two folders may both be called `model.py`."""
     name = "thinwire_plugin_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"{path} does not exist. Paths are relative to the experiment file")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     sys.path.append(str(path.parent))  # so that the file can import its neighbours, as a script can
     try:
         spec.loader.exec_module(module)

@@ -3,11 +3,17 @@
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from thinwire.errors import InputError, unknown
 
+SHOULD_BE = "Input should be "
+"""How most of pydantic's messages begin."""
+
 
 class Settings(BaseModel):
+    """A pydantic model that raises `InputError`, and takes choices in any letter case and numbers from NumPy."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
 
     _table: ClassVar[str] = ""
@@ -24,11 +30,12 @@ class Settings(BaseModel):
     def _choices_in_any_case(cls, settings: Any) -> Any:
         if not isinstance(settings, dict):
             return settings
-        choices = {key: _choices(field.annotation) for key, field in cls.model_fields.items()}
-        return {
-            key: value.lower() if isinstance(value, str) and value.lower() in choices.get(key, ()) else value
-            for key, value in settings.items()
-        }
+        settings = dict(settings)
+        for key, field in cls.model_fields.items():
+            value = settings.get(key)
+            if isinstance(value, str) and value.lower() in _choices(field.annotation):
+                settings[key] = value.lower()
+        return settings
 
     @model_validator(mode="before")
     @classmethod
@@ -40,33 +47,46 @@ class Settings(BaseModel):
 
 
 def _from_numpy(value: Any) -> Any:
+    """Turn NumPy's numbers and arrays into Python's, also within lists. NumPy itself is slow to import."""
     if type(value) in (list, tuple):
         return type(value)(map(_from_numpy, value))
-    return value.tolist() if type(value).__module__ == "numpy" and hasattr(value, "tolist") else value
+    is_from_numpy = type(value).__module__ == "numpy" and hasattr(value, "tolist")
+    return value.tolist() if is_from_numpy else value
 
 
 def _choices(annotation: Any) -> list[Any]:
+    """Return the values of every `Literal` within a type."""
     parts = get_args(annotation)
-    return list(parts) if get_origin(annotation) is Literal else [choice for part in parts for choice in _choices(part)]
+    if get_origin(annotation) is Literal:
+        return list(parts)
+    return [choice for part in parts for choice in _choices(part)]
 
 
 def explain(error: ValidationError, model: type[BaseModel], table: str = "") -> InputError:
-    """The first fault, named by its key. Unknown keys come first, as a misspelt key also shows up as a missing one."""
+    """Put pydantic's first fault into plain words, with its key.
+
+    An unknown key comes before all else, as a misspelt key also shows up as a missing one.
+    """
     faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    fault = faults[0]
-    name = str(fault["loc"][0]) if fault["loc"] else ""
+    first = faults[0]
+    name = str(first["loc"][0]) if first["loc"] else ""
     key = table + name
-    if fault["type"] == "extra_forbidden":
+    if first["type"] == "extra_forbidden":
         return unknown("key", key, (table + valid for valid in model.model_fields))
-    if fault["type"] == "missing":
+    if first["type"] == "missing":
         return InputError(f"{key} is missing, and has no default")
-    if fault["type"] == "value_error":
-        return InputError(f"{key}: " * bool(name) + str(fault["ctx"]["error"]))
-    alike = [other for other in faults if other["loc"][:1] == fault["loc"][:1]]
+    if first["type"] == "value_error":
+        cause = str(first["ctx"]["error"])
+        return InputError(f"{key}: {cause}" if name else cause)
+    return _explain_wrong_value(key, [fault for fault in faults if fault["loc"][:1] == first["loc"][:1]])
+
+
+def _explain_wrong_value(key: str, faults: list[ErrorDetails]) -> InputError:
+    """Say what a key must be. It has a fault for each type that it could have."""
     # A value that is out of range has one of the key's types, so to name the others would only confuse.
-    if any(other["type"].startswith(("greater", "less")) for other in alike):
-        alike = [other for other in alike if not other["type"].endswith("_type")]
-    fault, wishes = alike[0], dict.fromkeys(other["msg"] for other in alike)
-    wanted = " or ".join(wish.removeprefix("Input should be ") for wish in wishes)
-    verb = " must be" if fault["msg"].startswith("Input should be ") else ":"
-    return InputError(f"{key}{verb} {wanted}, not {fault['input']!r}")
+    if any(fault["type"].startswith(("greater", "less")) for fault in faults):
+        faults = [fault for fault in faults if not fault["type"].endswith("_type")]
+    messages = list(dict.fromkeys(fault["msg"] for fault in faults))
+    wanted = " or ".join(message.removeprefix(SHOULD_BE) for message in messages)
+    start = f"{key} must be" if messages[0].startswith(SHOULD_BE) else f"{key}:"
+    return InputError(f"{start} {wanted}, not {faults[0]['input']!r}")

@@ -1,4 +1,4 @@
-"""CSV files in which users' text stays text."""
+"""Writes CSV files in which users' text stays text."""
 
 import csv
 import io
@@ -25,4 +25,5 @@ def from_text(cell: str) -> str:
 
 def as_cell(value: Any) -> Any:
     """Apply `as_text` to a value, unless it is a number such as -1, which is no formula even as text."""
-    return as_text(value) if isinstance(value, str) and not re.fullmatch(r"[-+]?\d+(\.\d+)?", value) else value
+    is_text = isinstance(value, str) and not re.fullmatch(r"[-+]?\d+(\.\d+)?", value)
+    return as_text(value) if is_text else value

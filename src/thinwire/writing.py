@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk leaves the old one whole."""
+"""Writes files so that a crash or a full disk leaves the old one whole."""
 
 import errno
 import os
@@ -13,6 +13,7 @@ from thinwire.errors import RunError
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into an error that names the cause and the remedy."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -25,7 +26,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` once it is complete and on the disk."""
+    """Yield a path to write to, which takes the place of `path` once it is complete and on the disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
@@ -40,7 +41,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def append(path: Path, data: bytes) -> None:
-    """Returns once the data is on the disk."""
+    """Add data to the end of a file, and return once it is on the disk."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:

@@ -201,6 +201,6 @@ def test_a_damaged_message_names_its_sender(payload, cause):
     network = tw.Network(
         NetworkPlan(2, None, tw.Context(((4,),), torch.float32), torch.device("cpu"), 0), Collectives()
     )
-    channel = Channel(network.wire, "stream", make_compressor("rand-k:2"), network.context)
+    channel = Channel(network.traffic, "stream", make_compressor("rand-k:2"), network.context)
     with pytest.raises(tw.RunError, match=f"agent 7 sent a damaged message.*{cause}"):
         list(channel.unpack(payload, [7], step=1, purpose=16))

@@ -48,7 +48,7 @@ def test_a_step_with_nothing_due_leaves_the_streams_alone(delay, monkeypatch):
         tw.LocalGossip(lr=0.1, local_steps=5), make_instance(PROBLEM, conditions=tw.Conditions(delay=delay))
     )
     stream, pulled = run.state.x_hat._stream, []
-    monkeypatch.setattr(stream, "pull", lambda *_: pulled.append(run.network.wire.step))
+    monkeypatch.setattr(stream, "pull", lambda *_: pulled.append(run.network.traffic.step))
     for _ in range(5 + delay):
         run.driver.take_step()
     assert pulled == [5 + delay]

@@ -1,4 +1,4 @@
-"""Two engines on real connections, and a relay that can spoil the line between them."""
+"""Two endpoints on real connections, and a relay that can spoil the line between them."""
 
 import socket
 import threading
@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from sites.setting import write_sites
 
-from thinwire.sites.engine import Engine
+from thinwire.sites.connections import Closed, Opened, Received, Tried
+from thinwire.sites.endpoint import GrpcEndpoint
 from thinwire.sites.frames import Kind, frame_limits
 from thinwire.sites.keys import make_keys
-from thinwire.sites.life import Closed, Opened, Received, Tried
 from thinwire.sites.messages import Hello
 from thinwire.sites.roster import Roster, host_and_port
 
@@ -20,14 +20,14 @@ DATA = Kind(Kind.BYE + 1)
 
 
 class Running:
-    """An engine, and the events that it has given so far."""
+    """An endpoint, and the events that it has given so far."""
 
-    def __init__(self, engine):
-        self.engine = engine
+    def __init__(self, endpoint):
+        self.endpoint = endpoint
         self._events = []
 
     def seen(self, kind):
-        while (event := self.engine.poll(0)) is not None:
+        while (event := self.endpoint.poll(0)) is not None:
             self._events.append(event)
         return [event for event in self._events if isinstance(event, kind)]
 
@@ -45,7 +45,7 @@ class Running:
 
     def send(self, payload):
         link = self.seen(Opened)[-1]
-        self.engine.send(link.neighbour, link.connection, DATA, payload)
+        self.endpoint.send(link.neighbour, link.connection, DATA, payload)
 
 
 class Pair:
@@ -85,9 +85,9 @@ class Pair:
         key = self.key_file(name, f"{name}.key").read_bytes()
         hello = Hello(**{"settings": {"lr": 0.1}, "patience": 30} | hello)
         limits = frame_limits() | {DATA: 2**26}
-        engine = Engine(roster, name, key, listen or roster.address(name), hello, limits)
-        self.stack.callback(engine.close, "")
-        return Running(engine)
+        endpoint = GrpcEndpoint(roster, name, key, listen or roster.address(name), hello, limits)
+        self.stack.callback(endpoint.close, "")
+        return Running(endpoint)
 
     def relay(self):
         """Forward b's address to another, which b is then to listen on."""

@@ -14,8 +14,8 @@ from sites.world import World
 
 import thinwire as tw
 from thinwire.sites import messages
+from thinwire.sites.connections import Closed, Connections, Opened, Received, Tried
 from thinwire.sites.frames import CHUNK, HEADER, BadFrameError, Decoder, Kind, chunks, frame_limits
-from thinwire.sites.life import Closed, LinkLife, Opened, Received, Tried
 from thinwire.sites.model import Model
 from thinwire.transport.base import PROTOCOL
 from thinwire.transport.tensors import pack
@@ -115,16 +115,16 @@ def test_a_point_or_a_sum_must_be_sound_and_of_our_model(changes, words):
 @settings(max_examples=300)
 @given(st.sampled_from("ac"), st.lists(headed | st.sampled_from([*chunks(Kind.HELLO, HELLO.encode())]), max_size=5))
 def test_nothing_is_handed_on_unless_the_link_is_open(site, pieces):
-    life, is_open = LinkLife(site, "b", HELLO, LIMITS, actions := []), False
-    life.connected("call", False, 0.0)
+    connections, is_open = Connections(site, "b", HELLO, LIMITS, actions := []), False
+    connections.connected("call", False, 0.0)
     for piece in pieces:
-        life.received("call", piece, 0.0)
-    life.tick(10.0)
+        connections.received("call", piece, 0.0)
+    connections.tick(10.0)
     for action in actions:
         assert is_open or not isinstance(action, Received | Closed)
         is_open = isinstance(action, Opened) or (is_open and not isinstance(action, Closed))
         assert not isinstance(action, Closed | Tried) or action.cause.isprintable()
-    assert not life.calls
+    assert not connections.calls
     assert not is_open
 
 

@@ -95,9 +95,11 @@ class Schedule:
         self.restart(None) if seconds > PATIENCE and len(self.links) > 2 else self.cut(1e6)
 
     def train(self, agent):
-        peers = self.world.peers(lambda: (self.names, self.neighbours[agent]), Hello(settings={}, patience=PATIENCE))
+        dispatcher = self.world.dispatcher(
+            lambda: (self.names, self.neighbours[agent]), Hello(settings={}, patience=PATIENCE)
+        )
         rules = Rules(f"s{agent}", agent, self.conditions.delay, 30, PATIENCE)
-        team = SiteTeam(peers, Sites(self.names, self.names, self.graph), rules, Gauge())
+        team = SiteTeam(dispatcher, Sites(self.names, self.names, self.graph), rules, Gauge())
         start = torch.full((3,), float(agent), dtype=torch.float64)
         part = Point(start, self.method, Bowl(agent), self.graph, CONTEXT, self.conditions.forget)
         team.start_alike(part.module)

@@ -1,4 +1,4 @@
-"""Sites on a made-up network with a made-up clock. All but `Engine` is the real code.
+"""Sites on a made-up network with a made-up clock. All but `GrpcEndpoint` is the real code.
 
 Each process is a thread, and only one runs at a time, so a seed fixes the whole schedule.
 """
@@ -10,9 +10,9 @@ import threading
 from collections import deque
 from queue import SimpleQueue
 
+from thinwire.sites.connections import Connections, Dial, HangUp, Send
+from thinwire.sites.dispatcher import Dispatcher
 from thinwire.sites.frames import chunks, frame_limits
-from thinwire.sites.life import Dial, HangUp, LinkLife, Send
-from thinwire.sites.peers import Peers
 from thinwire.sites.roster import Roster
 
 TICK = 0.25
@@ -66,22 +66,22 @@ class World:
         self.running.turn.put(None)
         return False
 
-    def peers(self, read_file, hello):
+    def dispatcher(self, read_file, hello):
         """For the process that is running. `read_file()` gives the sites, and whether each neighbour has an address."""
         limits = frame_limits()
-        return Peers(Host(self.running, read_file, hello, limits), limits)
+        return Dispatcher(Host(self.running, read_file, hello, limits), limits)
 
     def serve_sites(self, monkeypatch):
         """Let `thinwire.Site` connect here."""
 
-        def start_peers(site, hello):
+        def start_dispatcher(site, hello):
             def read_file():
                 roster = Roster(site._roster.path)
                 return roster.names, {name: bool(roster.address(name)) for name in roster.neighbour_names(site.name)}
 
-            return self.peers(read_file, hello)
+            return self.dispatcher(read_file, hello)
 
-        monkeypatch.setattr("thinwire.sites.site.start_peers", start_peers)
+        monkeypatch.setattr("thinwire.sites.site.start_dispatcher", start_dispatcher)
         monkeypatch.setattr("atexit.register", lambda close: None)
 
     def host_at(self, name):
@@ -172,12 +172,12 @@ class End:
 
 
 class Host:
-    """What `Engine` is to `Peers`."""
+    """What `GrpcEndpoint` is to `Dispatcher`."""
 
     def __init__(self, process, read_file, hello, limits):
         self.process, self.world, self.name = process, process.world, process.name
         self._read_file, self._hello, self._limits = read_file, hello, limits
-        self.lives, self._actions, self._events = {}, [], deque()
+        self.machines, self._actions, self._events = {}, [], deque()
         self.is_up, self._is_leaving, self._is_waiting, self._ticks = True, False, False, 0
         self.started_at = self.world.now
         process.host = self.world.hosts[self.name] = self
@@ -194,29 +194,29 @@ class Host:
         return self._events.popleft() if self._events else None
 
     def send(self, neighbour, connection, kind, payload):
-        self.apply(neighbour, LinkLife.send, connection, kind, payload)
+        self.apply(neighbour, Connections.send, connection, kind, payload)
 
     def leave(self, neighbour, connection, cause):
-        self.apply(neighbour, LinkLife.leave, connection, cause)
+        self.apply(neighbour, Connections.leave, connection, cause)
 
     def close(self, cause):
         self._is_leaving = True
-        for name in self.lives:
-            self.apply(name, LinkLife.part, cause)
-        while self.is_up and any(life.calls for life in self.lives.values()):
+        for name in self.machines:
+            self.apply(name, Connections.part, cause)
+        while self.is_up and any(connections.calls for connections in self.machines.values()):
             self.process.sleep(TICK)
         self.vanish()
 
     def vanish(self):
-        for life in self.lives.values() if self.is_up else ():
-            for end in life.calls:
+        for connections in self.machines.values() if self.is_up else ():
+            for end in connections.calls:
                 self.world.carry(end, _hang_up, end)
         self.is_up = False
 
     def apply(self, name, input, *arguments):
         if not self.is_up:
             return
-        input(self.lives[name], *arguments, self.world.now)
+        input(self.machines[name], *arguments, self.world.now)
         while self._actions:
             match action := self._actions.pop(0):
                 case Send(end, kind, payload):
@@ -226,7 +226,7 @@ class Host:
                     self.world.carry(end, _hang_up, end)
                 case Dial():
                     self.world.carry(end := End(self, name), self._ring, end)
-                    self.lives[name].connected(end, True, self.world.now)
+                    self.machines[name].connected(end, True, self.world.now)
                 case _:
                     self._events.append(action)
                     if self._is_waiting:
@@ -237,9 +237,9 @@ class Host:
         if far and not far._is_leaving and self.name in far.neighbours:
             end.far = End(far, self.name)
             end.far.far = end
-            far.apply(self.name, LinkLife.connected, end.far, False)
+            far.apply(self.name, Connections.connected, end.far, False)
         else:
-            self.apply(end.neighbour, LinkLife.ended, end, "nobody is listening")
+            self.apply(end.neighbour, Connections.ended, end, "nobody is listening")
 
     def _tick(self):
         if not self.is_up:
@@ -248,17 +248,19 @@ class Host:
             self.sites, self.neighbours = self._read_file()
         self._ticks += 1
         for name, has_address in self.neighbours.items() if self.world.now >= self.process.thaws else ():
-            life = self.lives.setdefault(name, LinkLife(self.name, name, self._hello, self._limits, self._actions))
-            life.can_dial = has_address and not self._is_leaving
-            self.apply(name, LinkLife.tick)
+            connections = self.machines.setdefault(
+                name, Connections(self.name, name, self._hello, self._limits, self._actions)
+            )
+            connections.can_dial = has_address and not self._is_leaving
+            self.apply(name, Connections.tick)
         self.world.at(self.world.now + TICK, self._tick)
 
 
 def _hear(end, chunk):
     if end.far:
-        end.far.host.apply(end.host.name, LinkLife.received, end.far, chunk)
+        end.far.host.apply(end.host.name, Connections.received, end.far, chunk)
 
 
 def _hang_up(end):
     if end.far:
-        end.far.host.apply(end.host.name, LinkLife.ended, end.far, "the connection broke")
+        end.far.host.apply(end.host.name, Connections.ended, end.far, "the connection broke")

@@ -20,10 +20,15 @@ timetable tells both ends.
 | File | Job |
 |---|---|
 | `network`, `gossip`, `uplink` | what a method calls |
-| `fixed` | streams on a graph that never changes: one copy for each agent |
-| `changing`, `rounds`, `ends` | streams on one that does: copies, rounds and ledgers for each link |
+| `streams` | what a stream is, on any kind of links |
+| `link_state` | **a round on one link**: its copies, its ledger and a tracker's debt |
+| `changing` | what its two schedulers share: `timetabled`, and `sites/streams.py` |
+| `timetabled`, `ends` | runs the rounds of simulated links as a timetable says, and numbers the links' ends |
+| `fixed` | the cheaper form for a graph that never changes: one copy for each agent |
 | `server` | the way to the server and back |
+| `buckets` | cuts a large model into pieces, so that a round needs little memory |
 | `channel`, `routes` | one stream's messages: from rows to packets to frames, and back |
-| `soundness`, `gauged` | the test of whether a model may travel, and a transport that applies it to every frame |
-| `wire` | what all streams share: the transport, the step, and the counts |
+| `traffic` | what all streams share: the transport, the step, and the counts |
+| `soundness`, `statistics` | whether a model's weights, and its buffers, are fit to share |
+| `gauged` | a transport that asks that of every frame |
 """

@@ -11,7 +11,7 @@ from torch import Tensor
 from thinwire.compressors import Compressor, Context
 from thinwire.compressors.identity import Identity
 from thinwire.exchange.streams import NeedsFixedLinksError, StreamSpec
-from thinwire.exchange.wire import Wire
+from thinwire.exchange.traffic import Traffic
 from thinwire.graphs.timetable import Moment
 
 BY_END = "links."
@@ -63,8 +63,8 @@ class ChangingLinks(ABC, Generic[S]):
     moment: Moment | None = None
     """Who takes part in this step, if a timetable says so."""
 
-    def __init__(self, wire: Wire, can_close: bool) -> None:
-        self._wire = wire
+    def __init__(self, traffic: Traffic, can_close: bool) -> None:
+        self._traffic = traffic
         self._can_close = can_close
         self._streams: dict[str, S] = {}
         self._saved: dict[str, Tensor] = {}
@@ -72,7 +72,7 @@ class ChangingLinks(ABC, Generic[S]):
 
     def stream(self, compressor: Compressor, context: Context, start: Tensor, tracker: bool | None) -> S:
         self._require_declared(tracker)
-        name = self._wire.name_stream("gossip")
+        name = self._traffic.name_stream("gossip")
         return self._add(StreamSpec(name, compressor, context, bool(tracker), is_whole=False), start)
 
     def mix(self, name: str, x: Tensor, context: Context, tracker: bool | None) -> Callable[[], Tensor]:

@@ -1,4 +1,9 @@
-"""One stream's messages: from rows to a packet, from the packet to frames, and back."""
+"""Carries one stream's messages, and counts their bytes.
+
+    rows --compress--> a packet --pack--> a payload for each row --carry--> a frame for each peer --unpack--> rows
+
+Within a process the packet is applied as it is. Only rows that another process needs become bytes.
+"""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -13,7 +18,7 @@ from thinwire.compressors import Compressor, Context
 from thinwire.compressors.base import Packet, codec_of
 from thinwire.errors import RunError
 from thinwire.exchange.routes import Routes
-from thinwire.exchange.wire import Wire
+from thinwire.exchange.traffic import Traffic
 from thinwire.kernels import random
 from thinwire.kernels.rows import Entries, finite_rows
 from thinwire.transport.base import Label
@@ -23,130 +28,179 @@ LENGTH = struct.Struct("<I")
 
 
 class Message(NamedTuple):
+    """One round of a stream, with a row for each sender in this process."""
+
     rows: Entries
     """As every receiver decodes them."""
     packet: Packet
     context: Context
     label: Label
     purpose: int
+    """Tells its random draws from those of the step's other messages."""
     finite: Tensor | None
     """Which rows were finite, unless all are known to be. The others are sent as zeros."""
 
 
 class Channel:
-    """Its *senders* are the local agents, or their ends of links. `owners` has each one's place in the local block."""
+    """Compresses a stream's rows, and sends them. It keeps each sender's compressor state.
+
+    Args:
+        owners: for each sender, its agent's place in the local block. The senders are the local agents, unless this
+            is given, as it is where each end of a link sends by itself.
+    """
 
     def __init__(
-        self, wire: Wire, name: str, compressor: Compressor, context: Context, owners: np.ndarray | None = None
+        self, traffic: Traffic, name: str, compressor: Compressor, context: Context, owners: np.ndarray | None = None
     ) -> None:
-        self.name, self.compressor, self.context = name, compressor, context
-        self._wire, self._codec, self.max_bytes = wire, codec_of(compressor), compressor.max_bytes(context)
-        self._owners = np.arange(len(wire.placement.local)) if owners is None else owners
-        self._is_by_agent, self.round = owners is None, 0
-        self._no_keys = np.zeros(len(wire.placement.local), np.uint64)
+        local_agents = len(traffic.placement.local)
+        self.name = name
+        self.compressor = compressor
+        self.context = context
+        self.max_bytes = compressor.max_bytes(context)
+        self.round = 0
+        self._traffic = traffic
+        self._codec = codec_of(compressor)
+        self._senders_are_agents = owners is None
+        self._owners = np.arange(local_agents) if owners is None else owners
+        self._no_keys = np.zeros(local_agents, np.uint64)
         self._promised: dict[int, int] = {}
-        """By step, the purpose whose draws `positions` has shown."""
+        """By step, the purpose whose draws `positions` has shown. That step's next message must use it."""
         # The extra axis makes even a scalar a row of a matrix, which is what marks state as a sender's own.
         self.state = {name: rows[self._owners, None] for name, rows in self._first_states().items()}
 
+    # Compressing
+
     def positions(self) -> np.ndarray | None:
-        """The only entries that this channel's next message of this step will read, if the compressor knows them."""
-        wire, step = self._wire, self._wire.step
-        positions = self.compressor.positions(self._context(step, self._promised.get(step, wire.next_purpose)))
-        if positions is not None and step not in self._promised:
-            self._promised = {step: wire.take_purpose()}
+        """Return the only entries that this step's next message will read, if the compressor knows them."""
+        step = self._traffic.step
+        purpose = self._promised.get(step, self._traffic.next_purpose)
+        positions = self.compressor.positions(self._context(step, purpose))
+        if positions is not None and not self.has_promised:
+            self._promised = {step: self._traffic.take_purpose()}
         return positions
 
     @property
     def has_promised(self) -> bool:
-        return self._wire.step in self._promised
+        """Whether `positions` has been answered in this step, and the message is yet to come."""
+        return self._traffic.step in self._promised
 
     def compress(
         self, rows: Tensor, base: Tensor | None = None, senders: np.ndarray | None = None, purpose: int | None = None
     ) -> Message:
-        """The next round: `rows - base`, with a row for each of `senders`, or for all.
+        """Make the next round's message from `rows - base`, which have a row for each of `senders`, or for all.
 
         A message that not every process sends names its `purpose`, to leave the order of the step's draws alone.
         """
-        wire, step = self._wire, self._wire.step
+        step = self._traffic.step
         if purpose is None:
-            purpose = self._promised.pop(step) if step in self._promised else wire.take_purpose()
-        context, chosen = self._context(step, purpose), slice(None) if senders is None else senders
-        if not self._is_by_agent:
+            purpose = self._promised.pop(step) if step in self._promised else self._traffic.take_purpose()
+        chosen = slice(None) if senders is None else senders
+        context = self._context(step, purpose)
+        if not self._senders_are_agents:
             context.keys = context.keys[self._owners[chosen]]
+
         for name, values in self.state.items():
             context.state[name] = values[chosen, 0]
         packet = self._codec.packet(rows, base, context) if rows.shape[0] else Packet(Entries(rows), [])
         for name, values in self.state.items():
             values[chosen, 0] = context.state[name]
-        entries, finite = packet.rows, finite_rows(packet.rows.values)
+
+        entries = packet.rows
+        finite = finite_rows(entries.values)
         if finite is not None:
-            wire.note_faults(self._owners[chosen], finite)
+            self._traffic.note_faults(self._owners[chosen], finite)
             entries = Entries(torch.where(finite[:, None], entries.values, 0), entries.positions)
         self.round += 1
         return Message(entries, packet, context, Label(self.name, self.round), purpose, finite)
 
-    def cost(self, message: Message, copies: list[int] | None = None) -> int:
-        """The bytes on the wire when row i is sent `copies[i]` times, or once."""
-        copies = copies or [1] * message.rows.values.shape[0]
-        if self.compressor.fixed_length:
-            return self.max_bytes * sum(copies)
-        return sum(n * len(self.pack(message, i)) for i, n in enumerate(copies))
-
-    def carry(self, message: Message, routes: Routes) -> Callable[[], list[Entries]]:
-        """Post one frame for each peer process. The result waits, and returns the row of each sender that is heard."""
-        if not (routes.outgoing or routes.incoming):
-            return list
-        is_fixed = self.compressor.fixed_length
-        payloads = {i: self.pack(message, i) for i in set().union(*routes.outgoing.values())}
-        frames = {rank: b"".join(payloads[i] for i in rows) for rank, rows in routes.outgoing.items()}
-        longest = self.max_bytes + (0 if is_fixed else LENGTH.size)
-        expected = {rank: longest * len(senders) for rank, senders in routes.incoming.items()}
-        arrive = self._wire.transport.post(message.label, frames, expected, exact=is_fixed)
-        step, purpose = message.context.step, message.purpose
-        return lambda: [
-            row for rank, f in arrive().items() for row in self.unpack(f, routes.incoming[rank], step, purpose)
-        ]
-
-    def unpack(self, frame: bytes, senders: list[int], step: int, purpose: int) -> Iterator[Entries]:
-        start, draws = 0, self._codec.draws
-        for agent in senders:
-            try:
-                length = self.max_bytes
-                if not self.compressor.fixed_length:
-                    (length,), start = LENGTH.unpack_from(frame, start), start + LENGTH.size
-                payload, start = frame[start : start + length], start + length
-                if not len(payload) == length <= self.max_bytes:
-                    raise ValueError(f"it has {len(payload)} bytes instead of {min(length, self.max_bytes)}")
-                keys = random.make_keys(self._wire.seed, agent, 1, step, purpose) if draws else self._no_keys[:1]
-                row = self._codec.unpack(payload, Context(self.context.shapes, self.context.dtype, step, keys))
-                if (finite := finite_rows(row.values)) is not None and not finite.all():
-                    raise ValueError("its values are not finite")
-            except (ValueError, struct.error) as error:
-                raise RunError(f"agent {agent} sent a damaged message at step {step}: {error}") from error
-            yield row.to(self._wire.device)
-
-    def fits(self, payload: bytes) -> bool:
-        """Whether one row's payload is just as long as it should be."""
-        if self.compressor.fixed_length:
-            return len(payload) == self.max_bytes
-        return payload[: LENGTH.size] == LENGTH.pack(max(0, len(payload) - LENGTH.size))
-
     def restart(self, senders: np.ndarray) -> None:
-        """Give these the state that a compressor begins with."""
+        """Give these senders the state that a compressor begins with."""
         for name, rows in self._first_states().items():
             self.state[name][senders] = rows[self._owners[senders], None]
 
-    def pack(self, message: Message, i: int) -> bytes:
-        if message.finite is None or message.finite[i]:
-            payload = self._codec.pack(message.packet, i, message.context)
+    # Sending
+
+    def cost(self, message: Message, copies: list[int] | None = None) -> int:
+        """Return the bytes that travel if row i is sent `copies[i]` times, or by default once."""
+        copies = copies or [1] * message.rows.values.shape[0]
+        if self.compressor.fixed_length:
+            return self.max_bytes * sum(copies)
+        return sum(times * len(self.pack(message, row)) for row, times in enumerate(copies))
+
+    def pack(self, message: Message, row: int) -> bytes:
+        """Return one row's payload."""
+        if message.finite is None or message.finite[row]:
+            payload = self._codec.pack(message.packet, row, message.context)
         else:
-            context = replace(message.context, keys=message.context.keys[i : i + 1])
+            context = replace(message.context, keys=message.context.keys[row : row + 1])
             context.state = self.compressor.initial_state(context)
             payload = self.compressor.encode(torch.zeros(context.size, dtype=context.dtype), context)
         return payload if self.compressor.fixed_length else LENGTH.pack(len(payload)) + payload
 
+    def carry(self, message: Message, routes: Routes) -> Callable[[], list[Entries]]:
+        """Post one frame for each peer process. Calling the result waits, and gives the rows of `routes.heard`."""
+        if not (routes.outgoing or routes.incoming):
+            return list
+        is_fixed = self.compressor.fixed_length
+        needed_rows = set().union(*routes.outgoing.values())
+        payloads = {row: self.pack(message, row) for row in needed_rows}
+        frames = {rank: b"".join(payloads[row] for row in rows) for rank, rows in routes.outgoing.items()}
+        longest_payload = self.max_bytes if is_fixed else LENGTH.size + self.max_bytes
+        lengths = {rank: longest_payload * len(senders) for rank, senders in routes.incoming.items()}
+        arrive = self._traffic.transport.post(message.label, frames, lengths, exact=is_fixed)
+        # Only these two are kept, so that the packet can be freed while we wait.
+        step = message.context.step
+        purpose = message.purpose
+
+        def receive() -> list[Entries]:
+            heard: list[Entries] = []
+            for rank, frame in arrive().items():
+                heard += self.unpack(frame, routes.incoming[rank], step, purpose)
+            return heard
+
+        return receive
+
+    # Receiving
+
+    def fits(self, payload: bytes) -> bool:
+        """Tell whether one row's payload is just as long as it should be."""
+        if self.compressor.fixed_length:
+            return len(payload) == self.max_bytes
+        return payload[: LENGTH.size] == LENGTH.pack(max(0, len(payload) - LENGTH.size))
+
+    def unpack(self, frame: bytes, senders: list[int], step: int, purpose: int) -> Iterator[Entries]:
+        """Yield the row of each agent whose payload is in the frame."""
+        start = 0
+        for agent in senders:
+            try:
+                payload, start = self._cut_payload(frame, start)
+                row = self._decode(payload, agent, step, purpose)
+            except (ValueError, struct.error) as error:
+                raise RunError(f"agent {agent} sent a damaged message at step {step}: {error}") from error
+            yield row.to(self._traffic.device)
+
+    def _cut_payload(self, frame: bytes, start: int) -> tuple[bytes, int]:
+        """Return the payload that begins at `start`, and where the next one begins."""
+        length = self.max_bytes
+        if not self.compressor.fixed_length:
+            (length,) = LENGTH.unpack_from(frame, start)
+            start += LENGTH.size
+        payload = frame[start : start + length]
+        if len(payload) != length or length > self.max_bytes:
+            raise ValueError(f"it has {len(payload)} bytes instead of {min(length, self.max_bytes)}")
+        return payload, start + length
+
+    def _decode(self, payload: bytes, agent: int, step: int, purpose: int) -> Entries:
+        """Decode a payload with its sender's key, so that random positions need not travel."""
+        keys = random.make_keys(self._traffic.seed, agent, 1, step, purpose) if self._codec.draws else self._no_keys[:1]
+        row = self._codec.unpack(payload, Context(self.context.shapes, self.context.dtype, step, keys))
+        finite = finite_rows(row.values)
+        if finite is not None and not finite.all():
+            raise ValueError("its values are not finite")
+        return row
+
     def _first_states(self) -> dict[str, Tensor]:
+        """Return the compressor's initial state, with a row for each local agent."""
         if not self.compressor.initial_state(self.context):
             return {}
         keys = self._context(0, random.PROBE).keys
@@ -154,8 +208,9 @@ class Channel:
         return {name: torch.stack([state[name] for state in states]) for name in states[0]}
 
     def _context(self, step: int, purpose: int) -> Context:
-        """With a key for each local agent."""
-        local, keys = self._wire.placement.local, self._no_keys
+        """Return what the compressor is told of a message, with a random key for each local agent."""
+        keys = self._no_keys
         if self._codec.draws:
-            keys = random.make_keys(self._wire.seed, local.start, len(local), step, purpose)
+            local = self._traffic.placement.local
+            keys = random.make_keys(self._traffic.seed, local.start, len(local), step, purpose)
         return Context(self.context.shapes, self.context.dtype, step, keys, {})

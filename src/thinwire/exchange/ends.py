@@ -8,7 +8,7 @@ from thinwire.compressors import Context
 from thinwire.compressors.identity import Identity
 from thinwire.exchange.channel import Channel
 from thinwire.exchange.routes import Routes
-from thinwire.exchange.wire import Wire
+from thinwire.exchange.traffic import Traffic
 from thinwire.kernels.random import to_device
 from thinwire.transport.placement import Placement
 
@@ -51,19 +51,19 @@ class LinkEnds:
         return routes, np.sort(self.far[chosen[crossing]])
 
 
-def hand_over(wire: Wire, name: str, round: int, x: Tensor, pairs: np.ndarray) -> Tensor:
+def hand_over(traffic: Traffic, name: str, round: int, x: Tensor, pairs: np.ndarray) -> Tensor:
     """For each pair of agents, send the first's row whole to the second. Return the rows that local agents get.
 
     Every process that holds an agent of a pair must list it, and all in one order.
     """
-    placement = wire.placement
+    placement = traffic.placement
     given = pairs[placement.holds(pairs[:, 0])]
     taken = pairs[placement.holds(pairs[:, 1])]
     givers = given[:, 0] - placement.local.start
-    channel = Channel(wire, name, Identity(), Context(((x.shape[1],),), x.dtype), givers)
+    channel = Channel(traffic, name, Identity(), Context(((x.shape[1],),), x.dtype), givers)
     channel.round = round
     message = channel.compress(x[to_device(givers, x.device)], purpose=0)
-    wire.bytes_sent += channel.cost(message)
+    traffic.bytes_sent += channel.cost(message)
     routes = Routes.of(placement, np.arange(len(given)), given[:, 1], taken[:, 0])
     heard = channel.carry(message, routes)()
 

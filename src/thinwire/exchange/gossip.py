@@ -10,16 +10,38 @@ from thinwire.exchange.network import Network
 
 
 class CompressedGossip:
-    """A public copy `Xh` that trails each agent's row, and gossip on it. `M = W - I`.
+    """Lets agents approach their neighbours while sending only compressed corrections.
+
+    Each agent has a public copy `Xh` of its row, which its neighbours hold too. It sends what that copy still lacks, so
+    whatever the compressor `Q` drops is sent in a later round. With the graph's weights `W` and `M = W - I`:
 
         gossip.send(x)       Xh += Q(x - Xh)
         gossip.pull(x, γ)    x += γ M Xh
 
-    `start` is the first public copy, which must be the same at every agent. `send` does not wait for the neighbours,
-    so work placed between the two calls overlaps the exchange. Q is the compressor as a contraction, or else in its
-    `unbiased` form. `tracker` says whether the rows' sum over the agents must survive a link that closes.
+    `send` does not wait for the neighbours, so work placed between the two calls overlaps the exchange. The properties
+    need a fixed graph. `public` is `Xh` itself, and the others give new tensors.
 
-    The properties are for a fixed graph. `public` is `Xh` itself, and the others give new tensors.
+    Args:
+        compressor: `Q`, which is scaled to be a contraction.
+        start: the first `Xh`, which must be the same at every agent.
+        unbiased: scale `Q` to be unbiased instead.
+        tracker: whether the rows' sum over the agents must survive a link that closes.
+
+    Example:
+        >>> class Choco(thinwire.Method):
+        ...     name = "choco"
+        ...
+        ...     def init(self, x, objective, network):
+        ...         return thinwire.State(x=x, gossip=thinwire.CompressedGossip(network, "top-k:1", x, tracker=False))
+        ...
+        ...     def step(self, state, t, objective, network):
+        ...         state.x -= 0.1 * objective.gradient(state.x, t)
+        ...         state.gossip.send(state.x)
+        ...         state.gossip.pull(state.x, 0.5)
+        >>> losses = [lambda x: (x - 1).square().sum(), lambda x: (x - 5).square().sum()]
+        >>> problem = thinwire.Problem.from_functions(losses, start=[0.0])
+        >>> round(thinwire.run(problem, Choco(), "ring", steps=100).points.mean().item(), 3)
+        3.0
     """
 
     def __init__(
@@ -31,21 +53,24 @@ class CompressedGossip:
         unbiased: bool = False,
         tracker: bool | None = None,
     ) -> None:
-        compressor, context = make_compressor(compressor), network.context_of(start)
-        form = compressor.as_unbiased if unbiased else compressor.as_contraction
-        self._stream = network.links.stream(form(context), context, start, tracker)
-        self._shape, self._dtype, self._device = start.shape, start.dtype, start.device
+        compressor = make_compressor(compressor)
+        context = network.context_of(start)
+        scaled = compressor.as_unbiased(context) if unbiased else compressor.as_contraction(context)
+        self._stream = network.links.stream(scaled, context, start, tracker)
+        self._shape = start.shape
+        self._dtype = start.dtype
+        self._device = start.device
         self._network = network
         self._tracker = tracker
 
     def send(self, x: Tensor, rate: float = 1.0) -> None:
-        """`Xh += rate * Q(x - Xh)`, at every agent and at its neighbours."""
+        """Start a round: `Xh += rate * Q(x - Xh)`, at every agent and at its neighbours."""
         self._require_shape(x)
         self._network.measure(x, self._tracker)
         self._stream.send(x.to(self._dtype), rate)
 
     def pull(self, x: Tensor, step: float) -> None:
-        """`x += step * M Xh`, in place."""
+        """Wait for the round, and move towards the neighbours: `x += step * M Xh`, in place."""
         self._require_shape(x)
         if gauge := self._network.gauge_of_point(x, self._tracker):
             with gauge.gossiping([x]):
@@ -55,13 +80,14 @@ class CompressedGossip:
         increment_version(x)  # PyTorch does not see what a compiled loop writes
 
     def due_flow(self, step: float) -> Tensor | None:
-        """In place of `pull`, for a method that does not send at every step: what that would add, as a new tensor.
+        """Return what `pull` would add, as a new tensor. This is for a method that does not send at every step.
 
-        Call it at every step. It gives each round once, in the step in which it is due, and else None at no cost.
+        Call it at every step, in place of `pull`. It gives each round once, when that is due, and else None at no cost.
         """
         if not self._stream.is_due:
             return None
-        self._stream.pull(flow := torch.zeros(self._shape, dtype=self._dtype, device=self._device), step)
+        flow = torch.zeros(self._shape, dtype=self._dtype, device=self._device)
+        self._stream.pull(flow, step)
         if gauge := self._network.gauge_of_point(flow, self._tracker):
             gauge.note_flow([flow])
         return flow

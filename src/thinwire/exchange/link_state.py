@@ -21,7 +21,7 @@ from thinwire.compressors import Context
 from thinwire.exchange.channel import Channel, Message
 from thinwire.exchange.ends import LinkEnds
 from thinwire.exchange.streams import StreamSpec
-from thinwire.exchange.wire import Wire
+from thinwire.exchange.traffic import Traffic
 from thinwire.kernels.links import add_flows, add_rows, differences
 from thinwire.kernels.random import to_device
 from thinwire.kernels.rows import Entries
@@ -33,10 +33,10 @@ NEGLIGIBLE = 1e-30
 class Debt:
     """What each local agent owes a tracker for its links that have closed."""
 
-    def __init__(self, wire: Wire, context: Context) -> None:
-        self._shape = (len(wire.placement.local), context.size)
+    def __init__(self, traffic: Traffic, context: Context) -> None:
+        self._shape = (len(traffic.placement.local), context.size)
         self._dtype = context.dtype
-        self._device = wire.device
+        self._device = traffic.device
         self.rows: Tensor | None = None
         """A row for each local agent. It is None until a link closes, as most runs never need it."""
 
@@ -71,12 +71,14 @@ class LinkState:
         can_close: whether a link may ever close. If none can, a tracker needs no ledgers.
     """
 
-    def __init__(self, wire: Wire, spec: StreamSpec, ends: LinkEnds, start: Tensor | None, can_close: bool) -> None:
+    def __init__(
+        self, traffic: Traffic, spec: StreamSpec, ends: LinkEnds, start: Tensor | None, can_close: bool
+    ) -> None:
         self._spec = spec
         self._ends = ends
-        self._device = wire.device
-        self.channel = Channel(wire, spec.name, spec.compressor, spec.context, ends.places)
-        zero = torch.zeros(spec.context.size, dtype=spec.context.dtype, device=wire.device)
+        self._device = traffic.device
+        self.channel = Channel(traffic, spec.name, spec.compressor, spec.context, ends.places)
+        zero = torch.zeros(spec.context.size, dtype=spec.context.dtype, device=traffic.device)
         self._copies = (zero if start is None else start[0]).repeat(ends.with_remote, 1)
         self.ledgers = zero.repeat(ends.count, 1) if spec.is_tracker and can_close else None
         self.needs_opening = np.full(ends.count, start is None and self._new_links_need_opening)

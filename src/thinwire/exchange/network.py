@@ -21,7 +21,7 @@ from thinwire.exchange.server import Server
 from thinwire.exchange.soundness import Gauge
 from thinwire.exchange.streams import Links
 from thinwire.exchange.timetabled import TimetableLinks
-from thinwire.exchange.wire import NO_FAULT, Wire
+from thinwire.exchange.traffic import NO_FAULT, Traffic
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.graphs.timetable import Moment, Timetable
@@ -62,7 +62,7 @@ class Network:
         self,
         plan: NetworkPlan,
         processes: Collectives,
-        make_links: Callable[[Wire], ChangingLinks[Any]] | None = None,
+        make_links: Callable[[Traffic], ChangingLinks[Any]] | None = None,
     ) -> None:
         self._plan = plan
         self.agents = plan.agents
@@ -70,14 +70,14 @@ class Network:
         self.timetable = plan.timetable
         self.processes = processes
         """For a method's set-up. A step never uses them."""
-        self.wire = Wire(processes.transport, processes.place(plan.agents), plan.seed, plan.device)
-        self.local = self.wire.placement.local
+        self.traffic = Traffic(processes.transport, processes.place(plan.agents), plan.seed, plan.device)
+        self.local = self.traffic.placement.local
         """The numbers of this process's agents, in the order of their rows."""
         self.gauge: Gauge | None = None
         """Measures all that is sent, if the team judges soundness. The simulator has none."""
         if plan.timetable and not make_links:
             make_links = partial(TimetableLinks, timetable=plan.timetable, links=plan.timetable.graph.links)
-        self._changing = make_links(self.wire) if make_links else None
+        self._changing = make_links(self.traffic) if make_links else None
         self._model_size = plan.context.size
         self._averages: dict[tuple[torch.Size, torch.dtype], Channel] = {}
         self._calls = Counter[str]()
@@ -122,14 +122,14 @@ class Network:
             return self.average(rows.flatten(1)).view(rows.shape[1:])
         layout = (rows.shape, rows.dtype)
         if layout not in self._averages:
-            self._averages[layout] = Channel(self.wire, "average", Identity(), self.context_of(rows))
+            self._averages[layout] = Channel(self.traffic, "average", Identity(), self.context_of(rows))
         self.measure(rows, tracker=None)
         _, mean = self.server.average(self._averages[layout], rows)
         return mean
 
     def coin(self, probability: float) -> bool:
         """Toss this step's coin, which falls the same way for all agents."""
-        keys = random.make_keys(self.wire.seed, 0, 1, self.wire.step, random.COIN)
+        keys = random.make_keys(self.traffic.seed, 0, 1, self.traffic.step, random.COIN)
         return bool(random.uniform(keys, 1)[0, 0] < probability)
 
     def uniform(self, count: int) -> Tensor:
@@ -154,12 +154,12 @@ class Network:
 
     @cached_property
     def links(self) -> Links:
-        return self._changing or FixedLinks(self.wire, self.graph)
+        return self._changing or FixedLinks(self.traffic, self.graph)
 
     @cached_property
     def server(self) -> Server:
         self.require_fixed("a server waits for every agent at every step")
-        return Server(self.wire)
+        return Server(self.traffic)
 
     def measure(self, rows: Tensor, tracker: bool | None) -> None:
         """Show the gauge what is about to be sent. Rows of an undeclared kind get a tracker's wider limits."""
@@ -206,14 +206,14 @@ class Network:
 
     def begin(self, step: int) -> None:
         """Get ready for this step, before the method takes it."""
-        self.wire.begin(step)
+        self.traffic.begin(step)
         self._calls.clear()
         if self._changing:
             self._changing.begin(step)
 
     def hand_over(self, x: Tensor, pairs: np.ndarray) -> Tensor:
         """Return the points that local agents take from their neighbours as they join. A pair is (giver, taker)."""
-        return hand_over(self.wire, "join", self.wire.step, x, pairs)
+        return hand_over(self.traffic, "join", self.traffic.step, x, pairs)
 
     def unlinked(self) -> "Network":
         """Return a network with no link, on which an agent that joins starts its method without disturbing others."""
@@ -223,19 +223,19 @@ class Network:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the counts, and what lives on links. A stream on a fixed graph is saved with its method."""
-        self.wire.settle()
-        return self.wire.counts() | (self._changing.state_dict() if self._changing else {})
+        self.traffic.settle()
+        return self.traffic.counts() | (self._changing.state_dict() if self._changing else {})
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.wire.settle()
-        self.wire.begin(saved["step"])
-        self.wire.faults.fill_(NO_FAULT)
-        self.wire.count_on_from(saved)
+        self.traffic.settle()
+        self.traffic.begin(saved["step"])
+        self.traffic.faults.fill_(NO_FAULT)
+        self.traffic.count_on_from(saved)
         if self._changing:
             self._changing.load_state_dict(saved)
 
     def _draw(self, count: int) -> Tensor:
-        keys = random.make_keys(self.wire.seed, self.local.start, len(self.local), self.wire.step, random.METHOD)
+        keys = random.make_keys(self.traffic.seed, self.local.start, len(self.local), self.traffic.step, random.METHOD)
         self._calls["draw"] += 1
         draws = random.uniform(random.split_keys(keys, self._calls["draw"]), count)
-        return random.to_device(draws, self.wire.device)
+        return random.to_device(draws, self.traffic.device)

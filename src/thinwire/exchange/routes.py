@@ -1,4 +1,4 @@
-"""Which rows of a message cross to which process."""
+"""Works out which rows of a message cross to which process."""
 
 from typing import NamedTuple
 
@@ -16,13 +16,18 @@ class Routes(NamedTuple):
     @classmethod
     def of(cls, placement: Placement, rows: np.ndarray, receivers: np.ndarray, senders: np.ndarray) -> "Routes":
         """Our `rows` go to the agents `receivers`, each once to a process. We hear a row from each of `senders`."""
-        to, of = placement.ranks_of(receivers), placement.ranks_of(senders)
-        outgoing = {rank: np.unique(rows[to == rank]).tolist() for rank in np.unique(to).tolist()}
-        incoming = {rank: senders[of == rank].tolist() for rank in np.unique(of).tolist()}
-        outgoing.pop(placement.rank, None)
-        incoming.pop(placement.rank, None)
-        return cls(outgoing, incoming)
+        receiving_ranks = placement.ranks_of(receivers)
+        sending_ranks = placement.ranks_of(senders)
+        routes = cls({}, {})
+        for rank in np.unique(receiving_ranks).tolist():
+            if rank != placement.rank:
+                routes.outgoing[rank] = np.unique(rows[receiving_ranks == rank]).tolist()
+        for rank in np.unique(sending_ranks).tolist():
+            if rank != placement.rank:
+                routes.incoming[rank] = senders[sending_ranks == rank].tolist()
+        return routes
 
     @property
     def heard(self) -> list[int]:
+        """The agents whose rows come from other processes, in the order in which they are unpacked."""
         return [agent for agents in self.incoming.values() for agent in agents]

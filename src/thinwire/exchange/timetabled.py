@@ -16,7 +16,7 @@ from thinwire.exchange.changing import BY_AGENT, BY_END, OWNERS, ChangingLinks, 
 from thinwire.exchange.ends import LinkEnds, hand_over
 from thinwire.exchange.link_state import Debt, LinkState
 from thinwire.exchange.streams import NeedsFixedLinksError, StreamSpec
-from thinwire.exchange.wire import Exchange, Wire
+from thinwire.exchange.traffic import Exchange, Traffic
 from thinwire.graphs.timetable import Moment, Timetable
 from thinwire.kernels.random import to_device
 from thinwire.kernels.rows import stacked
@@ -30,10 +30,10 @@ class TimetableLinks(ChangingLinks["TimetableStream"]):
 
     moment: Moment
 
-    def __init__(self, wire: Wire, timetable: Timetable, links: np.ndarray) -> None:
-        super().__init__(wire, timetable.can_close)
+    def __init__(self, traffic: Traffic, timetable: Timetable, links: np.ndarray) -> None:
+        super().__init__(traffic, timetable.can_close)
         self.timetable = timetable
-        self.ends = LinkEnds(links, wire.placement)
+        self.ends = LinkEnds(links, traffic.placement)
         self.moment = timetable.at(0)
 
     def begin(self, step: int) -> None:
@@ -42,8 +42,8 @@ class TimetableLinks(ChangingLinks["TimetableStream"]):
         events = self.moment.began
         if not events:
             return
-        self._wire.settle()
-        placement = self._wire.placement
+        self._traffic.settle()
+        placement = self._traffic.placement
         joiners = events.joins[:, 1]
         places_of_joiners = joiners[placement.holds(joiners)] - placement.local.start
         for stream in self._streams.values():
@@ -79,7 +79,7 @@ class TimetableLinks(ChangingLinks["TimetableStream"]):
         self._make_saved_mixes()
 
     def _make(self, spec: StreamSpec, start: Tensor | None) -> "TimetableStream":
-        return TimetableStream(self, self._wire, spec, start)
+        return TimetableStream(self, self._traffic, spec, start)
 
     def _load(self, name: str) -> None:
         stream = self._streams[name]
@@ -87,7 +87,7 @@ class TimetableLinks(ChangingLinks["TimetableStream"]):
             stream.load_ends(ends)
         debt = self._saved.pop(f"{BY_AGENT}{name}.debt", None)
         if debt is not None and stream.has_ledgers:
-            stream.debt.rows = debt.to(self._wire.device, copy=True)
+            stream.debt.rows = debt.to(self._traffic.device, copy=True)
 
     def _make_saved_mixes(self) -> None:
         """Make the streams of `mix` now. Its first call would do that, but an event may come before."""
@@ -101,12 +101,12 @@ class TimetableLinks(ChangingLinks["TimetableStream"]):
 class TimetableStream(LinkStream):
     """One stream on all local ends at once. For each end it knows when its round is due, and with what weight."""
 
-    def __init__(self, links: TimetableLinks, wire: Wire, spec: StreamSpec, start: Tensor | None) -> None:
+    def __init__(self, links: TimetableLinks, traffic: Traffic, spec: StreamSpec, start: Tensor | None) -> None:
         self._links = links
-        self._wire = wire
+        self._traffic = traffic
         self._ends = links.ends
-        self._state = LinkState(wire, spec, links.ends, start, links.timetable.can_close)
-        self.debt = Debt(wire, spec.context)
+        self._state = LinkState(traffic, spec, links.ends, start, links.timetable.can_close)
+        self.debt = Debt(traffic, spec.context)
         self._due = np.full(links.ends.count, NEVER)
         self._weights = np.zeros(links.ends.count)
         self._wait_for_neighbours: Callable[[], object] = lambda: None
@@ -127,7 +127,7 @@ class TimetableStream(LinkStream):
             self._open(chosen[state.needs_opening[chosen]], x)
         state.begin_round(chosen)
         message = state.compress(x, chosen)
-        self._wire.bytes_sent += state.channel.cost(message)
+        self._traffic.bytes_sent += state.channel.cost(message)
         routes, remote_ends = self._ends.routes(chosen)
         arrive = state.channel.carry(message, routes)
         state.add_to_copies(chosen, message.rows.scaled(rate))
@@ -136,7 +136,7 @@ class TimetableStream(LinkStream):
             if heard := arrive():
                 state.add_to_copies(remote_ends, stacked(heard).scaled(rate))
 
-        self._wait_for_neighbours = Exchange(self._wire, hear)
+        self._wait_for_neighbours = Exchange(self._traffic, hear)
 
     def pull(self, x: Tensor, step: float) -> None:
         self._wait_for_neighbours()
@@ -144,7 +144,7 @@ class TimetableStream(LinkStream):
         self._state.apply(x, chosen, step * self._weights[chosen])
         self._due[chosen] = NEVER
         if self.debt.rows is not None:
-            is_active = self._links.moment.active[self._wire.placement.local, None]
+            is_active = self._links.moment.active[self._traffic.placement.local, None]
             shares = is_active / self._links.timetable.conditions.forget
             self.debt.repay(x, self._on_device(shares).to(self.debt.rows.dtype))
 
@@ -173,13 +173,13 @@ class TimetableStream(LinkStream):
         links = self._ends.links
         weights = self._links.moment.weights[links]
         chosen = np.flatnonzero((weights > 0) & (self._due == NEVER))
-        self._due[chosen] = self._wire.step + self._links.timetable.delays[links[chosen]]
+        self._due[chosen] = self._traffic.step + self._links.timetable.delays[links[chosen]]
         self._weights[chosen] = weights[chosen]
         return chosen
 
     def _due_ends(self) -> np.ndarray:
         is_live = self._links.moment.live[self._ends.links]
-        return np.flatnonzero((self._due <= self._wire.step) & is_live)
+        return np.flatnonzero((self._due <= self._traffic.step) & is_live)
 
     def _open(self, chosen: np.ndarray, x: Tensor) -> None:
         """Start both copies of each new link at the row of its lower-numbered agent, who sends that whole."""
@@ -188,12 +188,12 @@ class TimetableStream(LinkStream):
         agent_pairs = np.column_stack([ends.agents[chosen], ends.neighbours[chosen]])
         is_high = agent_pairs[:, 0] > agent_pairs[:, 1]
         links, link_of_end = np.unique(np.sort(agent_pairs, 1), axis=0, return_inverse=True)
-        handed = hand_over(self._wire, f"{channel.name}/opening", channel.round, x, links)
+        handed = hand_over(self._traffic, f"{channel.name}/opening", channel.round, x, links)
         # `handed` has a row only for the links whose higher agent is local.
-        row_of_link = np.cumsum(self._wire.placement.holds(links[:, 1])) - 1
+        row_of_link = np.cumsum(self._traffic.placement.holds(links[:, 1])) - 1
         rows = x[self._on_device(ends.places[chosen])]
         rows[self._on_device(is_high)] = handed[self._on_device(row_of_link[link_of_end[is_high]])]
         self._state.open(chosen, rows)
 
     def _on_device(self, array: np.ndarray) -> Tensor:
-        return to_device(array, self._wire.device)
+        return to_device(array, self._traffic.device)

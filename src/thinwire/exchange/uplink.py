@@ -11,30 +11,37 @@ from thinwire.kernels.rows import Entries
 
 
 class Uplink:
-    """Each agent compresses a row; the server averages them and broadcasts the mean.
+    """Averages the agents' rows at the server, and compresses them on the way there.
 
-    The compressor is used in its `unbiased` form, or else as a contraction.
+    `average(rows)` gives every agent `mean_i Q(rows_i)`. The mean travels back whole.
+
+    Args:
+        compressor: `Q`.
+        unbiased: whether `Q` is scaled to be unbiased, or else to be a contraction.
     """
 
     def __init__(self, network: Network, compressor: Compressor | str, *, unbiased: bool = True) -> None:
         compressor = make_compressor(compressor)
-        self._network, self._form = network, compressor.as_unbiased if unbiased else compressor.as_contraction
+        context = network.context
+        self._network = network
+        self._scaled_for = compressor.as_unbiased if unbiased else compressor.as_contraction
         self._channel = Channel(
-            network.wire, network.wire.name_stream("uplink"), self._form(network.context), network.context
+            network.traffic, network.traffic.name_stream("uplink"), self._scaled_for(context), context
         )
-        self._whole = ((len(network.local), network.context.size), network.context.dtype)
+        self._model_rows = (len(network.local), context.size)
 
     def positions(self) -> np.ndarray | None:
-        """For each local agent, the only entries that this step's next `average` will read; None if it may read all."""
+        """Return, for each local agent, the only entries that this step's next `average` reads. None means all."""
         return self._channel.positions()
 
     def average(self, rows: Tensor) -> Tensor:
-        """`mean_i Q(rows_i)`."""
+        """Return `mean_i Q(rows_i)`."""
         channel = self._channel_for(rows)
         self._network.measure(rows, tracker=None)
         sent, mean = self._network.server.average(channel, rows)
         # Without compression these are the caller's own rows, which it may change before it reads `sent`.
-        self._sent, self._width = Entries(rows.clone()) if sent.values is rows else sent, rows.shape[1]
+        self._sent = Entries(rows.clone()) if sent.values is rows else sent
+        self._width = rows.shape[1]
         return mean
 
     @property
@@ -46,13 +53,15 @@ class Uplink:
         return {"compressor": self._channel.state}
 
     def _channel_for(self, rows: Tensor) -> Channel:
-        if (rows.shape, rows.dtype) == self._whole:
-            return self._channel
+        """Return our channel, or for rows of another width or type, one that serves this message alone."""
+        usual = self._channel
+        if rows.shape == self._model_rows and rows.dtype == usual.context.dtype:
+            return usual
         context = self._network.context_of(rows)
-        if self._channel.state or self._channel.has_promised:
-            cause = f"the state of {self._channel.compressor}" if self._channel.state else "what positions() gave"
+        if usual.state or usual.has_promised:
+            cause = f"the state of {usual.compressor}" if usual.state else "what positions() gave"
             raise InputError(
-                f"{cause} is for rows like the model's, {self._channel.context.size} values of {self._whole[1]}, not "
+                f"{cause} is for rows like the model's, {usual.context.size} values of {usual.context.dtype}, not "
                 f"{context.size} of {context.dtype}. Send these through another Uplink, with a built-in compressor"
             )
-        return Channel(self._network.wire, f"{self._channel.name}-{context.size}", self._form(context), context)
+        return Channel(self._network.traffic, f"{usual.name}-{context.size}", self._scaled_for(context), context)

@@ -1,4 +1,4 @@
-"""Every name that an experiment file may use, with a line on each."""
+"""Lists every name that an experiment file may use."""
 
 from thinwire.compressors import COMPRESSORS
 from thinwire.data import NAMED_SETS, PARTITIONS
@@ -8,20 +8,24 @@ from thinwire.objectives.models import MODELS
 
 
 def catalogue() -> dict[str, dict[str, str]]:
-    methods = {
-        family: {name: _first_line(method) for name, method in METHODS.items() if method.family == family}
-        for family in ("gossip", "server")
-    }
+    """Return, under a heading for each kind of thing, its names with a sentence on each."""
     return {
-        "Methods without a server": methods["gossip"],
-        "Methods with a server": methods["server"],
-        "Compressors": {name: _first_line(compressor) for name, compressor in COMPRESSORS.items()},
+        "Methods without a server": _methods_of("gossip"),
+        "Methods with a server": _methods_of("server"),
+        "Compressors": {name: _first_sentence(compressor) for name, compressor in COMPRESSORS.items()},
         "Graphs": {name: description for name, (_, description) in TOPOLOGIES.items()},
-        "Models": {name: _first_line(model.build) for name, model in MODELS.items()},
+        "Models": {name: _first_sentence(model.build) for name, model in MODELS.items()},
         "Data sets": NAMED_SETS,
         "Partitions": PARTITIONS,
     }
 
 
-def _first_line(documented: object) -> str:
-    return (documented.__doc__ or "").partition("\n")[0].partition(". ")[0].removesuffix(".").replace("`", "") + "."
+def _methods_of(family: str) -> dict[str, str]:
+    return {name: _first_sentence(method) for name, method in METHODS.items() if method.family == family}
+
+
+def _first_sentence(documented: object) -> str:
+    """Return the start of a docstring as plain text."""
+    first_line = (documented.__doc__ or "").partition("\n")[0]
+    sentence = first_line.partition(". ")[0].removesuffix(".")
+    return sentence.replace("`", "") + "."

@@ -1,4 +1,4 @@
-"""An experiment file as nested tables: its cases, and overriding keys."""
+"""Changes an experiment file while it is still nested tables: lays its cases over it, and applies `--set`."""
 
 import copy
 import re
@@ -9,74 +9,104 @@ from typing import Any
 from thinwire.documents import Table, key_of, lower_keys, tables
 from thinwire.errors import InputError, unknown
 
+CASE_NAME = re.compile(r"[a-z0-9][a-z0-9_-]*")
+"""It becomes a folder's name."""
+RESERVED_NAME = "figures"
+"""The report keeps a folder of this name beside those of the cases."""
+EXCLUDED_BY = {"seed": "seeds", "seeds": "seed"}
+
 
 def cases(document: Table, wanted: Sequence[str] = ()) -> dict[str, Table]:
-    """The document with each `[[case]]` laid over it, by name. Without cases, the document under the name ""."""
-    base = {key: value for key, value in document.items() if key != "case"}
+    """Return the document with each wanted `[[case]]` laid over it, by name. Without cases, its name is ""."""
+    base = without(document, "case")
     found: dict[str, Table] = {}
     for case in tables(document, "case"):
         name = case.get("name")
-        if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name) or name in (*found, "figures"):
+        if not isinstance(name, str) or not CASE_NAME.fullmatch(name) or name in (*found, RESERVED_NAME):
             raise InputError(f"each [[case]] needs its own name, of small letters, digits and dashes, not {name!r}")
-        found[name] = _merged(base, {key: value for key, value in case.items() if key != "name"})
+        found[name] = _merged(base, without(case, "name"))
+    if not found:
+        if wanted:
+            raise InputError("this experiment has no [[case]] to choose")
+        return {"": base}
     for name in wanted:
         if name not in found:
-            raise unknown("case", name, found) if found else InputError("this experiment has no [[case]] to choose")
-    return {name: case for name, case in found.items() if name in wanted or not wanted} or {"": base}
+            raise unknown("case", name, found)
+    return {name: case for name, case in found.items() if name in wanted or not wanted}
+
+
+def without(table: Table, *keys: str) -> Table:
+    return {key: value for key, value in table.items() if key not in keys}
 
 
 def _merged(base: Table, changes: Table) -> Table:
+    """Return `base` with the changes. A table is merged key by key, and anything else is replaced whole."""
     merged = copy.deepcopy(base)
     for key, value in changes.items():
-        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merged(merged[key], value) if both_tables else value
+        if isinstance(value, dict) and isinstance(merged.get(key), dict):
+            merged[key] = _merged(merged[key], value)
+        else:
+            merged[key] = value
     return merged
 
 
 def overridden(document: Table, assignments: Sequence[str]) -> Table:
-    """After each `KEY=VALUE`. `method.KEY` sets all methods; `method.0.KEY` or `method.LABEL.KEY` sets one.
+    """Return a copy of the document in which each `KEY=VALUE` holds.
 
-    In any other list, a number picks an entry.
+    `method.KEY` sets a key of all methods, and `method.0.KEY` or `method.LABEL.KEY` that of one. In any other list, a
+    number picks an entry.
     """
     document = copy.deepcopy(document)
     for assignment in assignments:
-        key, equals, text = (part.strip() for part in assignment.partition("="))
-        if not equals or not key:
-            raise InputError(f"--set takes KEY=VALUE, such as steps=100 or data.agents=4, not {assignment!r}")
-        try:
-            value = lower_keys(tomllib.loads(f"value = {text}")["value"])
-        except tomllib.TOMLDecodeError:
-            value = text
+        key, value = _parse_assignment(assignment)
         first, _, rest = key.partition(".")
-        targets, key = _chosen_methods(document, rest) if first.lower() == "method" and rest else ([document], key)
+        targets = [document]
+        if first.lower() == "method" and rest:
+            targets, key = _chosen_methods(document, rest)
+        path = [key_of(part) for part in key.split(".")]
         for table in targets:
-            _assign(table, list(map(key_of, key.split("."))), copy.deepcopy(value))
-        if other := {"seed": "seeds", "seeds": "seed"}.get(key.lower()):
-            document.pop(other, None)
+            _assign(table, path, copy.deepcopy(value))
+        if excluded := EXCLUDED_BY.get(key.lower()):
+            document.pop(excluded, None)
     return document
 
 
+def _parse_assignment(assignment: str) -> tuple[str, Any]:
+    """Split `KEY=VALUE`. A value that is not TOML is taken as text, so that users need no quotes in a shell."""
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not equals or not key:
+        raise InputError(f"--set takes KEY=VALUE, such as steps=100 or data.agents=4, not {assignment!r}")
+    try:
+        return key, lower_keys(tomllib.loads(f"value = {text}")["value"])
+    except tomllib.TOMLDecodeError:
+        return key, text
+
+
 def _chosen_methods(document: Table, key: str) -> tuple[list[Table], str]:
+    """Return the methods that the start of `key` names by number or label, or else all, and the rest of the key."""
     methods = tables(document, "method")
-    names = [(str(i), method) for i, method in enumerate(methods)]
-    names += [(str(method.get("label", method.get("name"))), method) for method in methods]
-    for name, _ in sorted(names, key=lambda pair: -len(pair[0])):
-        if key.lower().startswith(name.lower() + "."):
-            return [method for other, method in names if other == name], key[len(name) + 1 :]
+    named = [(str(place), method) for place, method in enumerate(methods)]
+    named += [(str(method.get("label", method.get("name"))), method) for method in methods]
+    matches = [name for name, _ in named if key.lower().startswith(f"{name.lower()}.")]
+    if matches:
+        longest = max(matches, key=len)  # as a label may itself hold a dot
+        return [method for name, method in named if name == longest], key[len(longest) + 1 :]
     if key.partition(".")[0].isdecimal():
         raise InputError(f"--set method.{key}: methods are counted from 0, and there are {len(methods)}")
     return methods, key
 
 
 def _assign(parent: Table | list[Any], path: list[str], value: Any) -> None:
+    """Set the value at the end of a path of keys, and make the tables on the way."""
     place: Any = _index(path[0], len(parent)) if isinstance(parent, list) else path[0]
     if len(path) == 1:
         parent[place] = value
         return
-    part = parent[place] if isinstance(parent, list) else parent.setdefault(place, {})
-    if not isinstance(part, dict | list):
-        part = parent[place] = {"value": part}  # a number that becomes a schedule
-    _assign(part, path[1:], value)
+    if isinstance(parent, dict):
+        parent.setdefault(place, {})
+    if not isinstance(parent[place], dict | list):
+        parent[place] = {"value": parent[place]}  # a number that becomes a schedule
+    _assign(parent[place], path[1:], value)
 
 
 def _index(key: str, length: int) -> int:

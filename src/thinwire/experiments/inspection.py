@@ -1,4 +1,4 @@
-"""What can be said of an experiment without training."""
+"""Runs `thinwire inspect`: says what an experiment would cost and disclose, without training."""
 
 import json
 import math
@@ -8,44 +8,51 @@ from typing import Any
 
 import numpy as np
 
-from thinwire.compressors import Compressor
+from thinwire.compressors import Compressor, Context
 from thinwire.data import preview_facts
 from thinwire.experiments.experiment import Experiment
 from thinwire.experiments.jobs import make_instance
 from thinwire.graphs.timetable import Timetable
 from thinwire.memory import format_bytes, memory_limit
 from thinwire.methods.base import Facts, Method
-from thinwire.methods.roles import name_for, value_for
+from thinwire.methods.roles import name_for, round_steps, value_for
 from thinwire.methods.schedule import base_value
 from thinwire.sites.roster import Roster
 from thinwire.training.instance import Instance
 from thinwire.training.run import Run
 
 STEPS_AVERAGED = 50
+"""Where links change, bytes are a mean over at least so many steps."""
+MOST_SIZES_LISTED = 12
 
 
 def inspect_experiment(experiment: Experiment) -> Iterator[tuple[str, Facts]]:
+    """Yield a heading and its facts: first for the data and the graph, and then for each method."""
     instance = make_instance(experiment, experiment.settings.seeds[0])
-    yield experiment.title, _setting(instance)
-    for method in map(instance.prepare, experiment.methods):
-        own = method.inspection_facts(instance.start(), instance.objective, instance.network())
-        yield method.label or method.name, _costs(method, instance) | own
+    yield experiment.title, _shared_facts(instance)
+    for given in experiment.methods:
+        method = instance.prepare(given)
+        own_facts = method.inspection_facts(instance.start(), instance.objective, instance.network())
+        yield method.label or method.name, _costs(method, instance) | own_facts
 
 
 def inspect_roster(roster: Roster) -> Facts:
+    """Return a line on each site of a sites file, and name the sites that hold its graph together."""
     roster.require_connected()
     facts = {}
     for name in roster.names:
         parts = [roster.address(name) or "dials out only", f"neighbours: {', '.join(roster.neighbour_names(name))}"]
         if roster.certificate_path(name).is_file():
             certificate = roster.certificate(name)
-            parts.append(f"its certificate {certificate.lapse or f'has the SHA-256 {certificate.fingerprint}'}")
+            state = certificate.lapse or f"has the SHA-256 {certificate.fingerprint}"
+            parts.append(f"its certificate {state}")
         facts[name] = "; ".join(parts)
-    return facts | {"Splits the graph if lost": ", ".join(roster.critical) or "no one site"}
+    facts["Splits the graph if lost"] = ", ".join(roster.critical) or "no one site"
+    return facts
 
 
 def inspect_disclosure(experiment: Experiment, site: str) -> Iterator[tuple[str, Facts]]:
-    """The facts that a site would send about its data, as a table for each file. Only its own files are read."""
+    """Yield the facts that a site would send about its data, under a heading for each file. Only its own are read."""
     assert experiment.roster
     saved = experiment.start.schema if experiment.start else None
     seed = experiment.settings.seeds[0]
@@ -66,7 +73,7 @@ def inspect_disclosure(experiment: Experiment, site: str) -> Iterator[tuple[str,
 
 
 def _as_lines(sent: dict[str, Any]) -> Facts:
-    """Every key and value of a message, with a line for each column."""
+    """Return every key and value of a message, with a line for each column."""
     lines = {key.replace("_", " "): _as_json(value) for key, value in sent.items() if key != "columns"}
     for column in sent.get("columns", []):
         facts = [f"{key.replace('_', ' ')} {_as_json(value)}" for key, value in column.items() if key != "name"]
@@ -78,24 +85,31 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _setting(instance: Instance) -> Facts:
-    sizes, schema, graph = instance.objective.all_sizes, instance.task.schema, instance.graph
-    each = (
-        ", ".join(map(str, sizes)) if len(sizes) <= 12 else f"{min(sizes)} to {max(sizes)}, median {np.median(sizes):g}"
-    )
-    facts = {"Agents": f"{len(sizes):,}", "Training rows": f"{sum(sizes):,}", "Shard sizes": each}
+def _shared_facts(instance: Instance) -> Facts:
+    sizes = instance.objective.all_sizes
+    facts = {"Agents": f"{len(sizes):,}", "Training rows": f"{sum(sizes):,}"}
+    if len(sizes) <= MOST_SIZES_LISTED:
+        facts["Shard sizes"] = ", ".join(map(str, sizes))
+    else:
+        facts["Shard sizes"] = f"{min(sizes)} to {max(sizes)}, median {np.median(sizes):g}"
+    schema = instance.task.schema
     if schema and schema.classes:
         facts["Classes"] = str(len(schema.classes))
     facts["Parameters d"] = f"{instance.objective.size:,}"
-    if graph:
+    if graph := instance.graph:
         facts["Graph"] = f"{graph.name}, {len(graph.links):,} links"
-        facts["Spectral gap ρ"], facts["|W - I|"] = f"{graph.spectral_gap:.4g}", f"{graph.spread:.4g}"
-    return facts | (_conditions(instance.timetable) if instance.timetable else {})
+        facts["Spectral gap ρ"] = f"{graph.spectral_gap:.4g}"
+        facts["|W - I|"] = f"{graph.spread:.4g}"
+    if instance.timetable:
+        facts |= _conditions(instance.timetable)
+    return facts
 
 
 def _conditions(timetable: Timetable) -> Facts:
     conditions = timetable.conditions
-    keys = set(conditions.changes) - {"event"} | ({"forget"} if timetable.can_close else set())
+    keys = set(conditions.changes) - {"event"}
+    if timetable.can_close:
+        keys.add("forget")
     given = conditions.model_dump(mode="json", include=keys)
     facts = {key: textwrap.shorten(json.dumps(value), 200, placeholder=" ...") for key, value in given.items()}
     for step in sorted({event.step for event in conditions.event}):
@@ -104,34 +118,40 @@ def _conditions(timetable: Timetable) -> Facts:
 
 
 def _costs(method: Method, instance: Instance) -> Facts:
-    context, facts = instance.network().context, {}
-    for key, value in method:
-        if isinstance(value, Compressor):
-            constants = {"δ": value.as_contraction(context).delta(context), "ω": value.omega(context)}
-            known = ", ".join(
-                f"{name} = {constant:.4g}" for name, constant in constants.items() if constant is not None
-            )
-            facts[key] = f"{value}: {value.max_bytes(context):,} bytes a message, {known}"
-    if isinstance(step := base_value(value_for(method, "gossip_step")), int | float):
-        facts[name_for(method, "gossip_step")] = f"{step:g}"
+    context = instance.network().context
+    facts = {key: _describe_compressor(value, context) for key, value in method if isinstance(value, Compressor)}
+    gossip_step = base_value(value_for(method, "gossip_step"))
+    if isinstance(gossip_step, int | float):
+        facts[name_for(method, "gossip_step")] = f"{gossip_step:g}"
     facts["Bytes per agent and step"] = _bytes_per_step(method, instance)
-    facts["Memory, beyond the data"] = (
-        f"about {format_bytes(instance.memory_needed(method))} of {format_bytes(memory_limit())}"
-    )
+    needed = format_bytes(instance.memory_needed(method))
+    facts["Memory, beyond the data"] = f"about {needed} of {format_bytes(memory_limit())}"
     return facts
 
 
+def _describe_compressor(compressor: Compressor, context: Context) -> str:
+    constants = {"δ": compressor.as_contraction(context).delta(context), "ω": compressor.omega(context)}
+    known = ", ".join(f"{name} = {constant:.4g}" for name, constant in constants.items() if constant is not None)
+    return f"{compressor}: {compressor.max_bytes(context):,} bytes a message, {known}"
+
+
 def _bytes_per_step(method: Method, instance: Instance) -> str:
-    """Methods count no bytes themselves, so a round is taken and thrown away. Where links change, several are."""
-    if first_batch := name_for(method, "first_batch"):
+    """Measure what an agent sends, by taking a round and throwing it away. Methods count no bytes themselves."""
+    if first_batch := name_for(method, "first_batch"):  # a large one would take long, and sends no more
         method = method.model_copy(update={first_batch: method.batch_size})
-    local_steps = max(1, given) if isinstance(given := value_for(method, "local_steps"), int) else 1
-    run = Run(method.model_copy(update={"steps": max(method.steps or 1, local_steps)}), instance)
-    before, steps = run.counts(), local_steps * (math.ceil(STEPS_AVERAGED / local_steps) if instance.timetable else 1)
+    one_round = round_steps(method)
+    rounds = math.ceil(STEPS_AVERAGED / one_round) if instance.timetable else 1
+    steps = rounds * one_round
+
+    run = Run(method.model_copy(update={"steps": max(method.steps or 1, one_round)}), instance)
+    before = run.counts()
     while run.step < steps and not run.is_over:
         run.advance(pause_every=steps)
-    up, down = ((run.counts()[key] - before[key]) / instance.task.agents / run.step for key in ("bytes", "bytes_down"))
+    after = run.counts()
+    up = (after["bytes"] - before["bytes"]) / instance.task.agents / run.step
+    down = (after["bytes_down"] - before["bytes_down"]) / instance.task.agents / run.step
+
     if instance.timetable:
         return f"{up:,.1f}, the mean of steps 1 to {run.step}"
-    digits = int(steps > 1)
-    return f"{up:,.{digits}f}" + f" up, {down:,.{digits}f} down" * bool(down)
+    style = ",.1f" if steps > 1 else ",.0f"
+    return f"{up:{style}} up, {down:{style}} down" if down else f"{up:{style}}"

@@ -1,4 +1,4 @@
-"""`{ sweep = [...] }` in place of a value: in a method it makes more methods, and elsewhere more cases."""
+"""Expands `{ sweep = [...] }`, which may stand for any value. In a method it makes more methods, elsewhere cases."""
 
 import copy
 import itertools
@@ -8,14 +8,19 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from thinwire.documents import Table
+from thinwire.documents import Table, tables
 from thinwire.errors import InputError
+from thinwire.experiments.document import without
 
 MOST_METHODS = 1000
 MOST_CASES = 200
+LONGEST_FOLDER_NAME = 150
+LONGEST_PART_OF_NAME = 60
 
-Place = tuple[str | int, ...]
-"""The keys that lead to a value."""
+KeyPath = tuple[str | int, ...]
+"""The keys that lead from the top of a table to a value."""
+Choice = dict[KeyPath, Any]
+"""The value that each sweep has in one combination."""
 
 
 class Case(NamedTuple):
@@ -23,76 +28,92 @@ class Case(NamedTuple):
     origin: str
     """The name of its `[[case]]`, if it has one."""
     sweep: dict[str, Any] | None
+    """Its `place`, `name` and `folder` among the cases, if a sweep made it."""
 
 
-def swept(method: Table) -> list[Table]:
-    """One table for each combination of the swept values, which are added to its label."""
+def swept_methods(document: Table) -> list[Table]:
+    """Return a table for each method and each combination of its swept values, which are added to its label."""
     variants = []
-    for table, chosen in _combinations(method, MOST_METHODS, "methods. Use fewer values, or `thinwire tune`"):
-        words = [f"{_dotted(place)}={_written(value)}" for place, value in chosen.items()]
-        label = table.get("label", str(table.get("name")).lower())
-        variants.append(table | ({"label": " ".join([str(label), *words])} if words else {}))
+    for method in tables(document, "method"):
+        for table, choice in _combinations(method, MOST_METHODS, "methods. Use fewer values, or `thinwire tune`"):
+            if choice:
+                label = table.get("label", str(table.get("name")).lower())
+                words = [f"{_dotted(path)}={_as_text(value)}" for path, value in choice.items()]
+                table["label"] = " ".join([str(label), *words])
+            variants.append(table)
     return variants
 
 
 def swept_cases(cases: Mapping[str, Table]) -> dict[str, Case]:
-    """One for each combination of the values that are swept outside the methods, by the name of its folder."""
+    """Return a case for each combination of the values that are swept outside the methods, by its folder's name."""
     found: dict[str, Case] = {}
     for origin, document in cases.items():
-        methods = {key: value for key, value in document.items() if key == "method"}
-        others = {key: value for key, value in document.items() if key != "method"}
-        for table, chosen in _combinations(others, MOST_CASES - len(found), "cases. Use fewer values"):
-            ends = [place[-1] for place in chosen]
-            keys = [
-                _dotted(place[-1:] if ends.count(place[-1]) == 1 and _is_telling(place) else place) for place in chosen
-            ]
-            words = [f"{key}={_written(value)}" for key, value in zip(keys, chosen.values(), strict=True)]
-            folder = "+".join(filter(None, [origin, *map(_plain, words)]))[:150]
-            folder += f"+{len(found)}" * (folder in found)
+        methods = {"method": document["method"]} if "method" in document else {}
+        room = MOST_CASES - len(found)
+        for table, choice in _combinations(without(document, "method"), room, "cases. Use fewer values"):
+            words = [f"{_short_key(path, choice)}={_as_text(value)}" for path, value in choice.items()]
+            folder = "+".join(filter(None, [origin, *map(_for_folder_name, words)]))[:LONGEST_FOLDER_NAME]
+            if folder in found:
+                folder += f"+{len(found)}"
             sweep = {"place": len(found), "name": " ".join(filter(None, [origin, *words])), "folder": folder}
-            found[folder] = Case(table | methods, origin, sweep if words else None)
+            found[folder] = Case(table | methods, origin, sweep if choice else None)
     return found
 
 
-def _combinations(table: Table, most: int, what: str) -> Iterator[tuple[Table, dict[Place, Any]]]:
-    sweeps = dict(_sweeps(table, ()))
-    if sweeps and (count := math.prod(map(len, sweeps.values()))) > most:
+def _combinations(table: Table, most: int, what: str) -> Iterator[tuple[Table, Choice]]:
+    """Yield a copy of the table for each combination of its swept values. Without a sweep there is one."""
+    sweeps = dict(_find_sweeps(table, ()))
+    count = math.prod(len(values) for values in sweeps.values())
+    if sweeps and count > most:
         raise InputError(f"these sweeps make {count:,} combinations, and there is room for {max(most, 0):,} {what}")
     for values in itertools.product(*sweeps.values()):
-        variant, chosen = copy.deepcopy(table), dict(zip(sweeps, values, strict=True))
-        for place, value in chosen.items():
+        variant = copy.deepcopy(table)
+        choice = dict(zip(sweeps, values, strict=True))
+        for path, value in choice.items():
             parent: Any = variant
-            for key in place[:-1]:
+            for key in path[:-1]:
                 parent = parent[key]
-            parent[place[-1]] = value
-        yield variant, chosen
+            parent[path[-1]] = value
+        yield variant, choice
 
 
-def _sweeps(value: Any, place: Place) -> Iterator[tuple[Place, list[Any]]]:
-    if place and isinstance(value, dict) and "sweep" in value:
-        values = value["sweep"]
-        if not isinstance(values, list) or not values or len(value) > 1 or any(_sweeps(values, place)):
-            raise InputError(f"write a sweep as {_dotted(place)} = {{ sweep = [a, b, ...] }}")
-        if len(set(map(_written, values))) < len(values):
-            raise InputError(f"a value comes twice in the sweep of {_dotted(place)}")
-        yield place, values
-    elif isinstance(value, dict | list):
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _sweeps(part, (*place, key))
+def _find_sweeps(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, list[Any]]]:
+    """Yield the place and the values of each sweep within `value`, which lies at `path`."""
+    if path and isinstance(value, dict) and "sweep" in value:
+        yield path, _values_of(value, path)
+    elif isinstance(value, dict):
+        for key, part in value.items():
+            yield from _find_sweeps(part, (*path, key))
+    elif isinstance(value, list):
+        for place, part in enumerate(value):
+            yield from _find_sweeps(part, (*path, place))
 
 
-def _is_telling(place: Place) -> bool:
-    """Whether the last key says enough, as `topology` does and `name` does not."""
-    return len(place) <= 2 and isinstance(place[-1], str) and place[-1] not in ("name", "seed")
+def _values_of(sweep: Table, path: KeyPath) -> list[Any]:
+    values = sweep["sweep"]
+    is_one_list = len(sweep) == 1 and isinstance(values, list) and len(values) > 0
+    if not is_one_list or any(_find_sweeps(values, path)):
+        raise InputError(f"write a sweep as {_dotted(path)} = {{ sweep = [a, b, ...] }}")
+    if len(set(map(_as_text, values))) < len(values):
+        raise InputError(f"a value comes twice in the sweep of {_dotted(path)}")
+    return values
 
 
-def _dotted(place: Place) -> str:
-    return ".".join(map(str, place))
+def _short_key(path: KeyPath, choice: Choice) -> str:
+    """Name a swept key by its last part where that says enough, as `topology` does and `name` does not."""
+    last = path[-1]
+    is_unique = [other[-1] for other in choice].count(last) == 1
+    says_enough = len(path) <= 2 and isinstance(last, str) and last not in ("name", "seed")
+    return str(last) if is_unique and says_enough else _dotted(path)
 
 
-def _written(value: Any) -> str:
+def _dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def _plain(words: str) -> str:
-    return re.sub(r"[^a-z0-9_.]+", "-", words.lower()).strip("-.")[:60]
+def _for_folder_name(words: str) -> str:
+    return re.sub(r"[^a-z0-9_.]+", "-", words.lower()).strip("-.")[:LONGEST_PART_OF_NAME]

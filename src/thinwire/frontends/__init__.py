@@ -12,7 +12,7 @@ shortest example. `predictor` is `thinwire.load`, which trains nothing.
 - `tasks` turns a `Problem` into this process's share of it, and `result` is what `run` returns.
 - `meeting` finds the team for a user's loop. `torch_hooks` has all hooks into PyTorch. `loop_faults` refuses what would
   spoil a method, such as DDP.
-- `groups` reads an `Optimizer`'s parameter groups.
+- `parameter_groups` reads an `Optimizer`'s parameter groups.
 - `model_rounds` runs a `Gossip`'s rounds, and `learning_rates` compares its sites' rates.
 - `wrappers`, `unseen_steps`, `point_copies`, `kept_tensors` and `rehearsal` let `Gossip` work with any optimizer: they
   find the one that really steps, and move its own copies of the weights along with each round.

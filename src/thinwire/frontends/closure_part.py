@@ -65,7 +65,7 @@ class ClosurePart(Part):
         self.stepper.method = self._begin_step()
         self.has_failed_midway = self._plan.agents > 1
         self.stepper.advance(t)
-        self.stepper.network.wire.settle()
+        self.stepper.network.traffic.settle()
         self._objective.load(self.point())
         self.has_failed_midway = False
 

@@ -16,7 +16,7 @@ from thinwire.errors import InputError
 from thinwire.exchange import buckets
 from thinwire.exchange.network import NetworkPlan
 from thinwire.exchange.statistics import finite_names, require_still_finite
-from thinwire.exchange.wire import NOTHING_SENT
+from thinwire.exchange.traffic import NOTHING_SENT
 from thinwire.frontends.gossip_part import GossipPart, context_of, naming_uneven_steps
 from thinwire.frontends.learning_rates import warn_of_unlike_rates
 from thinwire.frontends.loop_faults import refuse_ddp_beyond, refuse_sharding
@@ -208,7 +208,7 @@ class Gossip:
             self._require_ours(state)
             self._driver.require_one_step(state["step"], "sites")
         if self._part.network:
-            self._part.network.wire.settle()
+            self._part.network.traffic.settle()
         self._driver.stop(NOTHING_SENT)
         self._part.load_model(state)
         self._part.method = self._prepared(pinned(self._given, state["automatic"] or {}))

@@ -12,7 +12,7 @@ from thinwire.errors import RunError
 from thinwire.exchange.buckets import make_buckets
 from thinwire.exchange.network import Network
 from thinwire.exchange.soundness import Gauge
-from thinwire.exchange.wire import NO_FAULT, Wire
+from thinwire.exchange.traffic import NO_FAULT, Traffic
 from thinwire.methods.base import State
 from thinwire.methods.gossip.local_gossip import LocalGossip
 from thinwire.training import state
@@ -40,9 +40,9 @@ class ModelRounds:
         self._states: list[State] = []
         self._start_next_move()
         for bucket in self._buckets:
-            s = method.start(bucket.read(tensors["x"], network.context.dtype, network.wire.device), network)
+            s = method.start(bucket.read(tensors["x"], network.context.dtype, network.traffic.device), network)
             self._states.append(State(**{name: value for name, value in vars(s).items() if name not in tensors}))
-        weakref.finalize(self, _hand_in, network.wire)
+        weakref.finalize(self, _hand_in, network.traffic)
 
     def send(self, t: int) -> None:
         self._send(t)
@@ -83,7 +83,7 @@ class ModelRounds:
         self._gauge.note_tracker(self._tensors.get("a", ()))
         for s in self._states_with("x", "a"):
             self._method.send(s)
-        if int(self._network.wire.faults) < NO_FAULT:
+        if int(self._network.traffic.faults) < NO_FAULT:
             raise RunError(f"this site's weights or gradients are not finite at step {t}. Lower the learning rate")
 
     def _pull(self, t: int) -> None:
@@ -99,14 +99,14 @@ class ModelRounds:
         lent = {name: tensors for name, tensors in self._tensors.items() if name in names}
         for bucket, s in zip(self._buckets, self._states, strict=True):
             for name, tensors in lent.items():
-                vars(s)[name] = bucket.read(tensors, self._network.context.dtype, self._network.wire.device)
+                vars(s)[name] = bucket.read(tensors, self._network.context.dtype, self._network.traffic.device)
             yield s
             for name, tensors in lent.items():
                 bucket.write(tensors, vars(s).pop(name))
 
 
-def _hand_in(wire: Wire) -> None:
+def _hand_in(traffic: Traffic) -> None:
     """Wait for a round that still travels as a script ends, since a slower neighbour needs it."""
     if not hasattr(sys, "last_value"):  # which an uncaught error leaves
         with suppress(RunError):
-            wire.settle()
+            traffic.settle()

@@ -13,11 +13,11 @@ from thinwire.errors import InputError, RunError
 from thinwire.exchange.changing import BY_AGENT
 from thinwire.exchange.network import NetworkPlan
 from thinwire.exchange.statistics import finite_names, require_still_finite
-from thinwire.exchange.wire import NOTHING_SENT
+from thinwire.exchange.traffic import NOTHING_SENT
 from thinwire.frontends.closure_part import ClosurePart
-from thinwire.frontends.groups import Groups, group_defaults
 from thinwire.frontends.loop_faults import INSTEAD, SCALED, refuse_ddp, refuse_sharding, watched
 from thinwire.frontends.meeting import graph_over, lag_for, meet
+from thinwire.frontends.parameter_groups import ParameterGroups, group_defaults
 from thinwire.frontends.torch_hooks import refuse_scalers
 from thinwire.frontends.wrappers import parameters_of
 from thinwire.graphs.conditions import Conditions
@@ -225,8 +225,8 @@ class Optimizer(torch.optim.Optimizer):
         given = set(parameters_of(self))
         return {name: p for name, p in self._model.named_parameters() if p in given and p not in self._layout}
 
-    def _groups(self) -> Groups:
-        return Groups(self.param_groups, self.defaults, self._layout, self._objective.dtype)
+    def _groups(self) -> ParameterGroups:
+        return ParameterGroups(self.param_groups, self.defaults, self._layout, self._objective.dtype)
 
     def _begin_step(self) -> Method:
         """Hand the objective this step's closure, and return the method with the groups' present settings."""

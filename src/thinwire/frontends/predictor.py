@@ -24,11 +24,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 READING_KEYS = ("columns", "decimal", "encoding", "missing")
-MOST_ROWS, MOST_NUMBERS = 1024, 1 << 22  # in one batch
+"""The keys of `[data]` that say how a file is written."""
+BATCH_ROWS = 1024
+BATCH_NUMBERS = 2**22
 
 
 def load(run: str | os.PathLike[str]) -> "Predictor":
-    """The first model in a results folder, or a file in its `models/`.
+    """Load the first model in a results folder, or a file in its `models/`, for predictions.
 
     A model that came from `FILE.py:FUNCTION` imports that file again, so load only what you trust.
     """
@@ -36,6 +38,8 @@ def load(run: str | os.PathLike[str]) -> "Predictor":
 
 
 class Predictor:
+    """Holds a trained model, and prepares new rows for it just as its training rows were prepared."""
+
     model: nn.Module
     """In eval mode. It takes inputs that are already encoded and scaled."""
     classes: tuple[Any, ...] | None
@@ -49,16 +53,21 @@ class Predictor:
             )
         if "model" not in saved.recipe:
             raise InputError(f"{saved.path} needs the summary.json of its run. Keep it in the models/ beside that")
-        name, loss = saved.recipe["model"]["name"], saved.recipe["model"].get("loss")
+        name = saved.recipe["model"]["name"]
+        loss = saved.recipe["model"].get("loss")
         self.model, built = build_model(name, loss, _folder_of_code(saved, name, loss), saved.schema, seed=0)
-        is_double = any(tensor.dtype == torch.float64 for tensor in saved.tensors.values())
-        saved.load_into((self.model.double() if is_double else self.model).eval())
-        self._schema, self._loss, self._data = saved.schema, built.loss, saved.recipe.get("data") or {}
-        self._dtype = torch.float64 if is_double else torch.float32
+        self._dtype = torch.float32
+        if any(tensor.dtype == torch.float64 for tensor in saved.tensors.values()):
+            self._dtype = torch.float64
+            self.model.double()
+        saved.load_into(self.model.eval())
         self.classes = saved.schema.classes and _as_numbers(saved.schema.classes)
+        self._schema = saved.schema
+        self._loss = built.loss
+        self._data = saved.recipe.get("data") or {}
 
     def predict(self, rows: Any, **reading: Any) -> "pd.DataFrame":
-        """For each row, the `prediction`, and for each class the `probability_CLASS`.
+        """Return a table that has, for each row, the `prediction`, and for each class the `probability_CLASS`.
 
         Args:
             rows: a file's path, a DataFrame, or for a model that was not trained on a table, an array.
@@ -68,23 +77,29 @@ class Predictor:
 
         from thinwire.data.new_rows import prepare_rows
 
-        rows = Path(rows).expanduser() if isinstance(rows, str | os.PathLike) else rows
-        rows = rows.detach().cpu() if isinstance(rows, Tensor) else rows
+        if isinstance(rows, str | os.PathLike):
+            rows = Path(rows).expanduser()
+        elif isinstance(rows, Tensor):
+            rows = rows.detach().cpu()
         inputs, answered = prepare_rows(rows, self._schema, self._settings(reading))
-        names = [f"probability_{name}" for name in self._schema.classes or ()]
-        values = np.full((len(answered), 1 + len(names)), np.nan)
-        values[answered] = np.concatenate([values[:0], *map(self._answer, self._batches(inputs))])
-        for row in np.flatnonzero(answered & ~np.isfinite(values).all(1)):
-            raise InputError(f"the model's output for row {row + 1} is not finite. Look for a huge value in that row")
-        table = pd.DataFrame(values, rows.index if isinstance(rows, pd.DataFrame) else None, ["prediction", *names])
+        columns = ["prediction", *(f"probability_{name}" for name in self._schema.classes or ())]
+        values = np.full((len(answered), len(columns)), np.nan)
+        if answered.any():
+            values[answered] = np.concatenate([self._answer(batch) for batch in self._batches(inputs)])
+        is_bad = answered & ~np.isfinite(values).all(1)
+        if is_bad.any():
+            row = is_bad.argmax() + 1
+            raise InputError(f"the model's output for row {row} is not finite. Look for a huge value in that row")
+        index = rows.index if isinstance(rows, pd.DataFrame) else None
+        table = pd.DataFrame(values, index, columns)
         if self.classes:
             places = np.nan_to_num(values[:, 0], nan=-1).astype(int)
             table["prediction"] = pd.array(self.classes).take(places, allow_fill=True)
         return table
 
     def _settings(self, reading: Mapping[str, Any]) -> DataSettings:
-        for key in reading.keys() - set(READING_KEYS):
-            raise unknown("key for reading rows", key, READING_KEYS)
+        if strange := [key for key in reading if key not in READING_KEYS]:
+            raise unknown("key for reading rows", strange[0], READING_KEYS)
         saved = {key: self._data[key] for key in READING_KEYS if key in self._data}
         try:
             return DataSettings(source="rows", **saved | dict(reading))
@@ -92,17 +107,23 @@ class Predictor:
             raise explain(error, DataSettings, "data") from None
 
     def _batches(self, inputs: Any) -> Iterator[Tensor]:
-        size = max(1, min(MOST_ROWS, MOST_NUMBERS // int(np.prod(inputs.shape[1:]))))
-        for first in range(0, inputs.shape[0], size):
-            rows = inputs[first : first + size]
+        """Yield the rows of an array or a sparse matrix in batches, of the type and scale that the model knows."""
+        row_size = int(np.prod(inputs.shape[1:]))
+        batch_size = max(1, min(BATCH_ROWS, BATCH_NUMBERS // row_size))
+        for first in range(0, inputs.shape[0], batch_size):
+            rows = inputs[first : first + batch_size]
             batch = torch.tensor(rows.copy() if isinstance(rows, np.ndarray) else rows.toarray())
             may_be_tokens = is_plugin(self._data.get("source", "")) and not batch.is_floating_point()
-            batch = batch if may_be_tokens else batch.to(self._dtype)
-            yield batch * scale[0] + scale[1] if (scale := self._schema.pixel_scale) else batch
+            if not may_be_tokens:
+                batch = batch.to(self._dtype)
+            if self._schema.pixel_scale:
+                scale, shift = self._schema.pixel_scale
+                batch = batch * scale + shift
+            yield batch
 
     @torch.no_grad()
     def _answer(self, inputs: Tensor) -> np.ndarray:
-        """The number or the class's place, then the probabilities."""
+        """Return, for each row, the predicted number, or the predicted class's place and all classes' probabilities."""
         try:
             output = self.model(inputs)
             if not self.classes:
@@ -118,7 +139,7 @@ class Predictor:
 
 
 def _folder_of_code(saved: SavedModel, *names: str | None) -> Path:
-    """Where the experiment file was, or else the current one."""
+    """Find the folder that has the files of a user's model and loss: the experiment file's, or the current one."""
     files = [name.rpartition(":")[0] for name in names if name and is_plugin(name)]
     folders = [saved.path.resolve().parent / saved.recipe["folder"]] if "folder" in saved.recipe else []
     for folder in (*folders, Path()):
@@ -128,7 +149,10 @@ def _folder_of_code(saved: SavedModel, *names: str | None) -> Path:
 
 
 def _as_numbers(names: tuple[str, ...]) -> tuple[Any, ...]:
-    """So that predictions compare equal to a column of labels. A code such as 007 stays text."""
+    """Return classes' names as numbers if all are, so that predictions compare equal to a column of labels.
+
+    A code such as 007 stays text.
+    """
     with suppress(ValueError):
         numbers = tuple(float(name) if "." in name else int(name) for name in names)
         if tuple(map(str, numbers)) == names:

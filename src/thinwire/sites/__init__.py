@@ -1,25 +1,36 @@
-"""One site among others: it reaches only its neighbours, and goes on when they are lost.
+"""Trains one site among others. It reaches only its neighbours, and goes on when they are lost.
+
+Two state machines with no I/O decide everything, and the rest carries out what they decide:
+
+    SiteTeam              what a `Driver` sees
+      SiteLinks             sends rounds, and applies them as they arrive
+      MembershipRunner      runs Membership: links, catching up, breaking, the mean
+        Dispatcher            hands frames to their handlers, and is the one place that waits
+          GrpcEndpoint          runs Connections for each neighbour: dialling, heartbeats, closing
+
+A *connection* to a neighbour carries frames. A *link* on it carries a method's rounds, and may close and open again
+while the connection stays. Time and frames come only from the endpoint, so the tests can run all above it under seeded
+schedules.
+
+**A site rejoins** in four steps. `Connections` opens a connection. `Membership` sees that the neighbour is ahead, asks
+for its point, and takes it. `MembershipRunner.settle` hands that to `Model.rejoin`, which calls `Driver.rejoin` for
+each part. Then the links open with new public copies, in `streams.py`.
 
 | File | Job |
 |---|---|
 | `site` | the public `Site` |
-| `roster`, `keys` | the sites file, and the certificates that it names |
-| `frames`, `messages` | what travels: frames in chunks, and what each kind holds |
-| `life` | a state machine for one neighbour's connections, from dialling to closing |
-| `engine`, `connections`, `dial_faults` | run those over gRPC, on a thread of their own |
-| `peers` | the training thread's view of that, and the one place where it waits |
-| `facts`, `starting_weights` | what the sites agree on at the start, relayed along the links |
-| `membership` | a state machine for links, catching up, breaking and the mean. **Start here** |
-| `neighbour`, `actions` | what it knows of each neighbour, and what it can ask for |
+| `team` | all this for one run, as a front end sees it |
+| `membership` | the state machine for links, catching up, breaking and the mean. **Start here** |
+| `neighbour`, `actions`, `runner` | what it knows of each neighbour, what it can ask for, and what does that |
 | `averaging`, `shares` | its phase of the mean: who waits, and how the models add up |
 | `model` | a site's model as named tensors |
-| `member` | runs the membership over `peers` |
-| `rounds`, `network` | a method's streams on the links |
-| `lockstep` | a `Transport` for methods that need every site |
-| `team` | all this for one run, as a front end sees it |
-| `probe` | trying the links without training |
-
-A *connection* to a neighbour carries frames. A *link* on it carries a method's rounds, and may close and open again
-while the connection stays. Time and frames come only from `engine`, so the tests can run the rest under seeded
-schedules.
+| `streams` | schedules the rounds of `exchange/link_state.py` on real links |
+| `lockstep` | a `Transport` for methods that need every site at every step |
+| `facts`, `starting_weights` | what the sites agree on at the start, relayed along the links |
+| `dispatcher` | the training thread's view of the connections |
+| `connections` | the state machine for one neighbour's connections, from dialling to closing |
+| `endpoint`, `grpc_calls`, `dial_faults` | runs those over gRPC, on a thread of their own |
+| `frames`, `messages` | what travels: frames in chunks, and what each kind holds |
+| `roster`, `keys` | the sites file, and the certificates that it names |
+| `probe` | tries the connections without training |
 """

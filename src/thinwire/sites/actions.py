@@ -1,4 +1,4 @@
-"""What a site's `Membership` can ask its `Member` to do."""
+"""What a site's `Membership` can ask its `MembershipRunner` to do."""
 
 from typing import NamedTuple
 

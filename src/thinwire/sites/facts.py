@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from thinwire.errors import InputError, RunError
+from thinwire.sites.connections import OTHER_SETTINGS
+from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.frames import BadFrameError, Kind
-from thinwire.sites.life import OTHER_SETTINGS
 from thinwire.sites.messages import Entry, printable
-from thinwire.sites.peers import Peer, Peers
 
 Values = dict[str, str | None]
 GRACE = 3.0
@@ -25,16 +25,18 @@ GRACE = 3.0
 class Facts:
     """`names` are the sites that start the run, and `log` is that of a run that is resumed."""
 
-    def __init__(self, peers: Peers, name: str, names: Sequence[str], timeout: float, log: Sequence[Values]) -> None:
-        self._peers = peers
+    def __init__(
+        self, dispatcher: Dispatcher, name: str, names: Sequence[str], timeout: float, log: Sequence[Values]
+    ) -> None:
+        self._dispatcher = dispatcher
         self._name = name
         self._names = names
         self._timeout = timeout
         self.log = list(log)
         self._calls = 0
         self._partial = defaultdict[int, Values](dict)
-        peers.handlers[Kind.FACTS] = self._hear
-        peers.on_connect.append(self._greet)
+        dispatcher.handlers[Kind.FACTS] = self._hear
+        dispatcher.on_connect.append(self._greet)
 
     @property
     def has_unread_entries(self) -> bool:
@@ -48,9 +50,9 @@ class Facts:
         """Return the founders' values, in their order. `check` may end the wait with an error."""
         number = self._calls
         self._calls += 1
-        self._peers.listen(0)
+        self._dispatcher.listen(0)
         self._learn(Entry(number=number, values={self._name: json.dumps(value)}, is_whole=False))
-        began = last_without_clash = self._peers.now()
+        began = last_without_clash = self._dispatcher.now()
 
         def is_whole() -> bool:
             nonlocal last_without_clash
@@ -58,19 +60,19 @@ class Facts:
                 return True
             self._require_none_failed()
             check()
-            now = self._peers.now()
-            if not any(cause.startswith(OTHER_SETTINGS) for cause in self._peers.faults.values()):
+            now = self._dispatcher.now()
+            if not any(cause.startswith(OTHER_SETTINGS) for cause in self._dispatcher.faults.values()):
                 last_without_clash = now
             if now - last_without_clash > GRACE:
-                raise InputError(f"{self._peers.missing()}. Give all sites the same experiment")
+                raise InputError(f"{self._dispatcher.missing()}. Give all sites the same experiment")
             if now - began > self._timeout:
                 absent = ", ".join(name for name in self._names if name not in self._partial[number])
                 waited = f"the sites could not start, as nothing came from {absent} in {self._timeout:g} seconds"
-                raise RunError(". ".join(filter(None, [waited, self._peers.missing()])))
+                raise RunError(". ".join(filter(None, [waited, self._dispatcher.missing()])))
             return False
 
         if not is_whole():
-            self._peers.wait(is_whole)
+            self._dispatcher.wait(is_whole)
         return [json.loads(text or "null") for text in self.log[number].values()]
 
     def fail(self) -> None:
@@ -78,7 +80,7 @@ class Facts:
 
         A second process of a site says nothing, as the first goes on.
         """
-        if self._calls and not self._peers.is_name_taken:
+        if self._calls and not self._dispatcher.is_name_taken:
             self._learn(Entry(number=len(self.log), values={self._name: None}, is_whole=False))
 
     def digest(self) -> str:
@@ -89,7 +91,7 @@ class Facts:
         entries = [Entry(number=number, values=values, is_whole=True) for number, values in enumerate(self.log)]
         entries += [Entry(number=number, values=values, is_whole=False) for number, values in self._partial.items()]
         for entry in entries:
-            self._peers.send(peer, Kind.FACTS, entry.encode())
+            self._dispatcher.send(peer, Kind.FACTS, entry.encode())
 
     def _hear(self, peer: Peer, payload: bytes) -> None:
         entry = Entry.decode(payload)
@@ -121,9 +123,9 @@ class Facts:
         if entry.is_whole:
             self.log.append(entry.values)
             self._partial.pop(entry.number, None)
-        for peer in self._peers.connected.values():
+        for peer in self._dispatcher.connected.values():
             if peer is not source:
-                self._peers.send(peer, Kind.FACTS, entry.encode())
+                self._dispatcher.send(peer, Kind.FACTS, entry.encode())
 
     def _require_none_failed(self) -> None:
         for name, text in self._partial[len(self.log)].items():

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from thinwire.errors import RunError
 from thinwire.graphs.graph import Graph
+from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.frames import BadFrameError, Kind
-from thinwire.sites.member import Member
 from thinwire.sites.membership import LostError
 from thinwire.sites.messages import POST, split, tensors_like
-from thinwire.sites.peers import Peer, Peers
+from thinwire.sites.runner import MembershipRunner
 from thinwire.transport.base import Arrival, Label, Transport
 from thinwire.transport.collectives import deliver
 from thinwire.transport.tensors import pack
@@ -24,20 +24,20 @@ MOST_WAITING = 256
 
 
 class Lockstep(Transport):
-    def __init__(self, peers: Peers, member: Member, agent: int, agents: int) -> None:
+    def __init__(self, dispatcher: Dispatcher, runner: MembershipRunner, agent: int, agents: int) -> None:
         self.rank = agent
         self.size = agents
-        self._peers = peers
-        self._member = member
+        self._dispatcher = dispatcher
+        self._runner = runner
         self._by_rank: dict[int, Peer] = {}
         self._inbox: dict[Peer, dict[tuple[int, ...], bytes]] = {}
         self._parent: list[int] = []
         self._children: list[int] = []
         self._reductions = count()
-        peers.handlers[Kind.POST] = self._hear
+        dispatcher.handlers[Kind.POST] = self._hear
 
     def use_open_links(self, graph: Graph) -> None:
-        self._by_rank = {link.agent: self._peers.connected[link.name] for link in self._member.membership.links}
+        self._by_rank = {link.agent: self._dispatcher.connected[link.name] for link in self._runner.membership.links}
         parents = dict(nx.bfs_predecessors(nx.from_edgelist(graph.links.tolist()), 0, sort_neighbors=sorted))
         self._parent = [parents[self.rank]] if self.rank else []
         self._children = [child for child, parent in parents.items() if parent == self.rank]
@@ -53,7 +53,7 @@ class Lockstep(Transport):
             raise RunError("this site was asked to reach one that is not its neighbour")
         key = crc32(label.stream.encode()), label.round
         for rank, data in outgoing.items():
-            self._peers.send(self._by_rank[rank], Kind.POST, POST.pack(*key) + data)
+            self._dispatcher.send(self._by_rank[rank], Kind.POST, POST.pack(*key) + data)
             self.traffic += len(data)
         return lambda: {rank: self._take(self._by_rank[rank], key, length, exact) for rank, length in expected.items()}
 
@@ -73,7 +73,7 @@ class Lockstep(Transport):
             try:
                 tensors.append(tensors_like({"": like}, data)[""])
             except BadFrameError as error:
-                self._peers.drop(self._by_rank[rank], str(error))
+                self._dispatcher.drop(self._by_rank[rank], str(error))
                 _require_open(self._by_rank[rank])
         return tensors
 
@@ -83,14 +83,14 @@ class Lockstep(Transport):
         def has_come() -> bool:
             if key in inbox:
                 return True
-            self._member.require_no_mean_at(peer.name)
+            self._runner.require_no_mean_at(peer.name)
             _require_open(peer)
             return False
 
-        self._peers.wait(has_come)
+        self._dispatcher.wait(has_come)
         data = inbox.pop(key)
         if len(data) > length or (exact and len(data) < length):
-            self._peers.drop(peer, "it sent a frame of the wrong length")
+            self._dispatcher.drop(peer, "it sent a frame of the wrong length")
             _require_open(peer)
         return data
 

@@ -33,7 +33,7 @@ A *point* is a model's trained weights. The rules that this keeps:
 5. **After a mean all hold one model.** A site that is broken, or has come too late, has no share in it. It still
    relays the others' shares, and takes the result as its point.
 
-`life` keeps the last rule, that one process is one site.
+`connections` keeps the last rule, that one process is one site.
 
 No cycle of sites can wait on each other. All come to the same `send`s in the same order, and a site's *position* is the
 last that it has come to. It waits only for a neighbour whose position is before its own, and tells its own first.

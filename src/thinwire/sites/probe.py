@@ -4,9 +4,9 @@ import logging
 from typing import Any
 
 from thinwire.errors import InputError
-from thinwire.sites.life import Tried
+from thinwire.sites.connections import Tried
 from thinwire.sites.messages import Hello
-from thinwire.sites.site import Site, start_peers
+from thinwire.sites.site import Site, start_dispatcher
 
 log = logging.getLogger("thinwire")
 
@@ -18,17 +18,17 @@ def try_links(site: Site, settings: dict[str, Any]) -> dict[str, str]:
     """Why each neighbour cannot be trained with, or "" if it can. One that is not ready gets `SECONDS`."""
     hello = Hello(settings=settings, patience=SECONDS / 2, is_probe=True)
     try:
-        lines = start_peers(site, hello).lines
+        endpoint = start_dispatcher(site, hello).endpoint
     except InputError as error:  # the site may be running, and so have the port
         log.warning("%s", error)
-        lines = start_peers(site, hello, listens=False).lines
-    faults = dict.fromkeys(lines.neighbours, NOT_CALLED)
-    until = lines.now() + SECONDS
+        endpoint = start_dispatcher(site, hello, listens=False).endpoint
+    faults = dict.fromkeys(endpoint.neighbours, NOT_CALLED)
+    until = endpoint.now() + SECONDS
     try:
-        while any(faults.values()) and (seconds_left := until - lines.now()) > 0:
-            event = lines.poll(seconds_left)
+        while any(faults.values()) and (seconds_left := until - endpoint.now()) > 0:
+            event = endpoint.poll(seconds_left)
             if isinstance(event, Tried) and faults.get(event.neighbour):  # one that has answered may leave
                 faults[event.neighbour] = event.cause
     finally:
-        lines.close("")
+        endpoint.close("")
     return faults

@@ -16,12 +16,12 @@ from thinwire.exchange.soundness import Gauge
 from thinwire.graphs.conditions import Conditions, Steps
 from thinwire.link_events import FINISHED, LinkEvent
 from thinwire.settings import Settings
+from thinwire.sites.dispatcher import Dispatcher
 from thinwire.sites.facts import Values
 from thinwire.sites.frames import frame_limits
 from thinwire.sites.keys import read_key
 from thinwire.sites.membership import Rules
 from thinwire.sites.messages import Hello
-from thinwire.sites.peers import Peers
 from thinwire.sites.roster import Roster, require_address
 from thinwire.sites.team import Sites, SiteTeam
 
@@ -158,9 +158,9 @@ def connect(
         log.warning("%s gives no link to %s, which takes it out of the run", roster.path.name, ", ".join(taken_out))
     rules = Rules(site.name, site.agent, lag, timeout, patience)
     gauge = Gauge(refuse_wild and site._options.refuse_wild)
-    peers = start_peers(site, Hello(settings=settings, patience=patience))
-    team = SiteTeam(peers, Sites(roster.names, roster.linked, roster.graph), rules, gauge, facts)
-    team.member.on_event = on_event
+    dispatcher = start_dispatcher(site, Hello(settings=settings, patience=patience))
+    team = SiteTeam(dispatcher, Sites(roster.names, roster.linked, roster.graph), rules, gauge, facts)
+    team.runner.on_event = on_event
     site._team = team
     atexit.register(site.close)
     _require_one_roster(site, team)
@@ -185,8 +185,10 @@ def _require_one_roster(site: Site, team: SiteTeam) -> None:
             raise InputError(fault)
 
 
-def start_peers(site: Site, hello: Hello, listens: bool = True) -> Peers:
-    from thinwire.sites.engine import Engine  # only sites need gRPC, which is slow to import
+def start_dispatcher(site: Site, hello: Hello, listens: bool = True) -> Dispatcher:
+    from thinwire.sites.endpoint import GrpcEndpoint  # only sites need gRPC, which is slow to import
 
     limits = frame_limits()
-    return Peers(Engine(site._roster, site.name, site._key, site._listen if listens else None, hello, limits), limits)
+    return Dispatcher(
+        GrpcEndpoint(site._roster, site.name, site._key, site._listen if listens else None, hello, limits), limits
+    )

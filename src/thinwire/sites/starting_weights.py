@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
+from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.frames import BadFrameError, Kind
 from thinwire.sites.membership import LostError
 from thinwire.sites.messages import AskWeights, tensors_like
-from thinwire.sites.peers import Peer, Peers
 from thinwire.transport.tensors import Tensors, pack
 
 
 class StartingWeights:
-    def __init__(self, peers: Peers, timeout: float) -> None:
-        self._peers = peers
+    def __init__(self, dispatcher: Dispatcher, timeout: float) -> None:
+        self._dispatcher = dispatcher
         self._timeout = timeout
         self.ours: Tensors = {}
         """The tensors that we can give. A request for others waits until we have them."""
@@ -19,13 +19,13 @@ class StartingWeights:
         self._source: Peer | None = None
         self._wanted: Tensors = {}
         self._answer: Tensors | None = None
-        peers.handlers[Kind.ASK_WEIGHTS] = self._hear_request
-        peers.handlers[Kind.WEIGHTS] = self._hear_answer
-        peers.on_tick.append(lambda waiting_since: self._serve())
+        dispatcher.handlers[Kind.ASK_WEIGHTS] = self._hear_request
+        dispatcher.handlers[Kind.WEIGHTS] = self._hear_answer
+        dispatcher.on_tick.append(lambda waiting_since: self._serve())
 
     def fetch(self, wanted: Tensors, choose_source: Callable[[], Peer | None]) -> Tensors:
         """Return the first site's values for these tensors."""
-        peers, began = self._peers, self._peers.now()
+        dispatcher, began = self._dispatcher, self._dispatcher.now()
         self._wanted = wanted
         self._answer = None
 
@@ -35,13 +35,13 @@ class StartingWeights:
             if self._source is None or self._source.cause:
                 self._source = choose_source()
                 if self._source:
-                    peers.send(self._source, Kind.ASK_WEIGHTS, AskWeights(names=list(wanted)).encode())
+                    dispatcher.send(self._source, Kind.ASK_WEIGHTS, AskWeights(names=list(wanted)).encode())
             last_sign = max(began, self._source.heard_at) if self._source else began
-            if peers.now() - last_sign > self._timeout:
-                raise LostError(f"no neighbour gave us the first site's weights. {peers.missing()}")
+            if dispatcher.now() - last_sign > self._timeout:
+                raise LostError(f"no neighbour gave us the first site's weights. {dispatcher.missing()}")
             return False
 
-        peers.wait(has_come)
+        dispatcher.wait(has_come)
         assert self._answer is not None
         answer = self._answer
         self._answer = None
@@ -53,7 +53,7 @@ class StartingWeights:
                 del self._requests[peer]
             elif self.ours.keys() >= set(names):
                 del self._requests[peer]
-                self._peers.send(peer, Kind.WEIGHTS, pack({name: self.ours[name].clone() for name in names}))
+                self._dispatcher.send(peer, Kind.WEIGHTS, pack({name: self.ours[name].clone() for name in names}))
 
     def _hear_request(self, peer: Peer, payload: bytes) -> None:
         self._requests[peer] = AskWeights.decode(payload).names

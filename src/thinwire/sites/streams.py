@@ -21,13 +21,13 @@ from thinwire.exchange.ends import LinkEnds
 from thinwire.exchange.link_state import Debt, LinkState
 from thinwire.exchange.soundness import NOT_FINITE, WILD, is_bounded
 from thinwire.exchange.streams import NeedsFixedLinksError, StreamSpec
-from thinwire.exchange.wire import Exchange, Wire
+from thinwire.exchange.traffic import Exchange, Traffic
 from thinwire.kernels.rows import Entries
 from thinwire.sites.frames import BadFrameError
-from thinwire.sites.member import Member
 from thinwire.sites.messages import RoundHeader
 from thinwire.sites.model import wire_name
 from thinwire.sites.neighbour import Link
+from thinwire.sites.runner import MembershipRunner
 from thinwire.transport.placement import Placement
 from thinwire.transport.tensors import Tensors, checksum
 
@@ -53,9 +53,9 @@ class SiteLinks(ChangingLinks["SiteStream"]):
         part: the number of the part.
     """
 
-    def __init__(self, wire: Wire, member: Member, forget: float, part: int) -> None:
-        super().__init__(wire, can_close=True)
-        self._member = member
+    def __init__(self, traffic: Traffic, runner: MembershipRunner, forget: float, part: int) -> None:
+        super().__init__(traffic, can_close=True)
+        self._runner = runner
         self._forget = forget
         self._part = part
         self._loaded_links: list[str] = []
@@ -67,7 +67,7 @@ class SiteLinks(ChangingLinks["SiteStream"]):
         raise NeedsFixedLinksError(reason)
 
     def extra_rows(self, is_sparse: bool) -> int:
-        return (5 if is_sparse else 9) * self._member.degree
+        return (5 if is_sparse else 9) * self._runner.degree
 
     def state_dict(self) -> dict[str, Any]:
         at_rest = [stream.links_at_rest() for stream in self._streams.values()]
@@ -87,7 +87,7 @@ class SiteLinks(ChangingLinks["SiteStream"]):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._loaded_links = list(saved.get(KEPT_LINKS, ()))
         self._saved = {
-            key: value.to(self._wire.device, copy=True)
+            key: value.to(self._traffic.device, copy=True)
             for key, value in saved.items()
             if key.startswith(BY_AGENT) and isinstance(value, Tensor)
         }
@@ -96,7 +96,7 @@ class SiteLinks(ChangingLinks["SiteStream"]):
 
     def _make(self, spec: StreamSpec, start: Tensor | None) -> "SiteStream":
         number = zlib.crc32(wire_name(self._part, spec.name).encode())
-        return SiteStream(self._wire, self._member, spec, number, start, self._forget)
+        return SiteStream(self._traffic, self._runner, spec, number, start, self._forget)
 
     def _load(self, name: str) -> None:
         ends: dict[str, Tensors] = defaultdict(dict)
@@ -173,11 +173,17 @@ class SiteStream(LinkStream):
     """
 
     def __init__(
-        self, wire: Wire, member: Member, spec: StreamSpec, number: int, start: Tensor | None, forget: float
+        self,
+        traffic: Traffic,
+        runner: MembershipRunner,
+        spec: StreamSpec,
+        number: int,
+        start: Tensor | None,
+        forget: float,
     ) -> None:
-        self._wire = wire
-        self._member = member
-        self._membership = member.membership
+        self._traffic = traffic
+        self._runner = runner
+        self._membership = runner.membership
         self._spec = spec
         self._number = number
         self._forget = forget
@@ -185,7 +191,7 @@ class SiteStream(LinkStream):
         self._last_step_size = -1.0
         """The γ of the last `pull`. It is negative before the first."""
         self._count_round: Callable[[], None] = lambda: None
-        self._debt = Debt(wire, spec.context)
+        self._debt = Debt(traffic, spec.context)
         self._saved: dict[str, Tensors] = {}
         """By neighbour, the ends in a loaded state. The first `send` takes them up, or counts their links as closed."""
         self._ends: dict[Link, End] = {}
@@ -198,22 +204,22 @@ class SiteStream(LinkStream):
         return self._debt.rows is not None or not all(end.is_at_rest for end in self._ends.values())
 
     def send(self, x: Tensor, rate: float) -> None:
-        wire = self._wire
-        purpose = wire.take_purpose()
-        self._membership.come_to_send(wire.step)
+        traffic = self._traffic
+        purpose = traffic.take_purpose()
+        self._membership.come_to_send(traffic.step)
         self._follow_links()
         self.has_sent = True
-        self._count_round = Exchange(wire, lambda: None)
+        self._count_round = Exchange(traffic, lambda: None)
         header = RoundHeader(
             stream=self._number,
             number=0,
             position=self._membership.position,
-            step=wire.step,
+            step=traffic.step,
             purpose=purpose,
-            degree=self._member.degree,
+            degree=self._runner.degree,
             rate=rate,
             last_factor=self._last_step_size,
-            reading=self._member.gauge.reading,
+            reading=self._runner.gauge.reading,
         )
         made: dict[object, Outgoing] = {}
         for link, end in self._ends.items():
@@ -221,21 +227,21 @@ class SiteStream(LinkStream):
                 self._open(link, end, x, header)
             if end.is_at_rest:
                 self._send_round(link, end, x, header, made)
-        self._member.act()
+        self._runner.act()
 
     def pull(self, x: Tensor, step: float) -> None:
         self._count_round()
-        self._member.listen()
+        self._runner.listen()
         for link, end in self._ends.items():
             if end.is_at_rest:
                 continue
             if end.first_step_size is None:
                 end.first_step_size = step
-            if self._wire.step >= end.due:
-                self._member.wait_for_round(link, self._number)
+            if self._traffic.step >= end.due:
+                self._runner.wait_for_round(link, self._number)
             if end.sent and link.inbox[self._number]:
                 self._apply(link, end, end.sent, x, step)
-        self._member.act()
+        self._runner.act()
         self._last_step_size = step
         self._debt.repay(x, 1 / self._forget)
 
@@ -291,7 +297,7 @@ class SiteStream(LinkStream):
         return End(state)
 
     def _new_state(self, start: Tensor | None) -> LinkState:
-        return LinkState(self._wire, self._spec, ONE_LINK, start, can_close=True)
+        return LinkState(self._traffic, self._spec, ONE_LINK, start, can_close=True)
 
     def _open(self, link: Link, end: End, x: Tensor, header: RoundHeader) -> None:
         """Start both copies at the lower-numbered site's row, if we have that by now."""
@@ -329,7 +335,7 @@ class SiteStream(LinkStream):
         end.sent = header._replace(number=end.rounds + 1)
         end.first_step_size = None
         # A site that is ahead gets less lag, or a quick one would leave a slow one ever further behind.
-        end.due = header.step + max(0, self._member.lag + min(0, end.lead))
+        end.due = header.step + max(0, self._runner.lag + min(0, end.lead))
         self._post(link, end.sent, outgoing.body)
 
     def _apply(self, link: Link, end: End, ours: RoundHeader, x: Tensor, step: float) -> None:
@@ -344,7 +350,7 @@ class SiteStream(LinkStream):
             return
         # Flows must cancel, so both ends need one γ, though they may be at different steps of a schedule.
         step_size = min(ours.last_factor, theirs.last_factor)
-        if step_size < 0 or (ours.step == theirs.step and not self._member.lag):
+        if step_size < 0 or (ours.step == theirs.step and not self._runner.lag):
             step_size = step if end.first_step_size is None else end.first_step_size
         weight = 1 / (1 + max(ours.degree, theirs.degree, 1))  # Metropolis
         end.state.add_to_copies(THEIRS, change)
@@ -359,7 +365,7 @@ class SiteStream(LinkStream):
         """Whether the model behind this round is sound. If not, its site is accused."""
         if not theirs.reading.is_bounded:
             self._membership.accuse(link, NOT_FINITE)
-        elif theirs.reading.is_wild_to(self._member.gauge.reading):
+        elif theirs.reading.is_wild_to(self._runner.gauge.reading):
             self._membership.accuse(link, WILD)
         else:
             return True
@@ -382,4 +388,4 @@ class SiteStream(LinkStream):
 
     def _post(self, link: Link, header: RoundHeader, body: bytes) -> None:
         self._membership.post(link, header, body)
-        self._wire.bytes_sent += len(body)
+        self._traffic.bytes_sent += len(body)

@@ -19,14 +19,14 @@ from thinwire.exchange.statistics import LEFT_OUT
 from thinwire.graphs.graph import Graph
 from thinwire.link_events import FINISHED
 from thinwire.memory import memory_limit
+from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.facts import Facts, Values
 from thinwire.sites.frames import Kind, frame_limits
 from thinwire.sites.lockstep import Lockstep
-from thinwire.sites.member import Member
 from thinwire.sites.membership import LostError, Rules
 from thinwire.sites.messages import printable
 from thinwire.sites.model import of_part, wire_name
-from thinwire.sites.peers import Peer, Peers
+from thinwire.sites.runner import MembershipRunner
 from thinwire.sites.starting_weights import StartingWeights
 from thinwire.sites.streams import SiteLinks, link_checksums
 from thinwire.teams.groups import group_of_one
@@ -74,20 +74,22 @@ class SiteTeam:
         facts: the `shared_facts` of a run that is resumed.
     """
 
-    def __init__(self, peers: Peers, sites: Sites, rules: Rules, gauge: Gauge, facts: Sequence[Values] = ()) -> None:
-        self._peers = peers
+    def __init__(
+        self, dispatcher: Dispatcher, sites: Sites, rules: Rules, gauge: Gauge, facts: Sequence[Values] = ()
+    ) -> None:
+        self._dispatcher = dispatcher
         self._sites = sites
         self._rules = rules
         self.name = rules.name
         self.lag = rules.lag
         self.graph = sites.graph
         self.gauge = gauge
-        self.facts = Facts(peers, rules.name, sites.linked, rules.timeout, facts)
-        self.member = Member(peers, rules, gauge)
-        self._membership = self.member.membership
-        self._model = self.member.model
-        self._starting_weights = StartingWeights(peers, rules.timeout)
-        self._lockstep = Lockstep(peers, self.member, rules.agent, len(sites.names))
+        self.facts = Facts(dispatcher, rules.name, sites.linked, rules.timeout, facts)
+        self.runner = MembershipRunner(dispatcher, rules, gauge)
+        self._membership = self.runner.membership
+        self._model = self.runner.model
+        self._starting_weights = StartingWeights(dispatcher, rules.timeout)
+        self._lockstep = Lockstep(dispatcher, self.runner, rules.agent, len(sites.names))
         self.everyone = Founders(self.facts, self._lockstep)
         self.reporters = Collectives()
         self.group = group_of_one(self.everyone)
@@ -140,7 +142,7 @@ class SiteTeam:
         """Fetch the first site's tensors from a neighbour. A latecomer gets the trainable ones when it rejoins."""
         tensors, trainable = starting_tensors(module, foreign)
         self._model_size += sum(tensor.numel() for tensor in tensors.values())
-        self._peers.limits |= frame_limits(self._model_size)
+        self._dispatcher.limits |= frame_limits(self._model_size)
         forms = forms_of(tensors, trainable)
         checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
         founders = self.everyone.gather([self._membership.process, forms, checksums])
@@ -171,7 +173,7 @@ class SiteTeam:
     def lock_step(self, parameters: int) -> None:
         """Open all links for good. From now on the loss of one stops this site."""
         matrix = min(8 * parameters**2, memory_limit())  # until the first step: a server asks for the smoothness
-        self._peers.limits |= frame_limits(self._model_size, matrix)
+        self._dispatcher.limits |= frame_limits(self._model_size, matrix)
         if self.is_in_lockstep:
             return
         if taken_out := [name for name in self._sites.names if name not in self._sites.linked]:
@@ -180,12 +182,12 @@ class SiteTeam:
             raise InputError("the others are in mid-run, and this method takes no site then. Start all with --resume")
         if self.lag:
             raise InputError("it waits for every site at every step, so it cannot run with a lag. Remove that")
-        neighbours = self._peers.lines.neighbours
+        neighbours = self._dispatcher.endpoint.neighbours
         self._membership.start_from(0)
         self._membership.begin(self._run, {}, neighbours, self._rules.timeout)
-        self.member.settle()
+        self.runner.settle()
         if len(self.links) < len(neighbours):
-            raise LostError(f"this method needs every link. {self._peers.missing()}")
+            raise LostError(f"this method needs every link. {self._dispatcher.missing()}")
         self._lockstep.use_open_links(self.graph)
         self._membership.lock_step()
         self.is_in_lockstep = True
@@ -193,10 +195,10 @@ class SiteTeam:
 
     def network(self, plan: NetworkPlan, part: int = 0) -> Network:
         if not self.is_in_lockstep:
-            real_links = partial(SiteLinks, member=self.member, forget=plan.forget, part=part)
+            real_links = partial(SiteLinks, runner=self.runner, forget=plan.forget, part=part)
             return Network(plan, OneAgent(self._rules.agent), real_links)
         network = Network(plan, self.everyone)
-        network.wire.transport = GaugedTransport(self._lockstep, self.gauge, self._sites.names.__getitem__)
+        network.traffic.transport = GaugedTransport(self._lockstep, self.gauge, self._sites.names.__getitem__)
         return network
 
     def add_part(self, part: Part, rejoin: Rejoin) -> None:
@@ -221,7 +223,7 @@ class SiteTeam:
     def join(self) -> None:
         if not self.is_founder:
             self._membership.join(self._run)
-            self.member.settle()
+            self.runner.settle()
 
     # Training
 
@@ -239,7 +241,9 @@ class SiteTeam:
             # To resume exactly takes all neighbours, and their operators may be slower than a first start's end.
             self._membership.begin(self._run, copies, copies, self._rules.timeout)
         else:
-            founders = set(self.facts.founders) & set(self._peers.lines.neighbours) if self.is_founder else set()
+            founders = (
+                set(self.facts.founders) & set(self._dispatcher.endpoint.neighbours) if self.is_founder else set()
+            )
             self._membership.begin(self._run, copies, founders, self._rules.patience)
         self._settle(is_stopped)
 
@@ -255,7 +259,7 @@ class SiteTeam:
         self._require_open()
         self._has_stepped_since_mean = True
         if self.is_in_lockstep:
-            self._peers.limits[Kind.POST] = frame_limits(self._model_size)[Kind.POST]
+            self._dispatcher.limits[Kind.POST] = frame_limits(self._model_size)[Kind.POST]
             self._membership.count_to(self.step)
         else:
             self._membership.reach(self.step)
@@ -268,14 +272,14 @@ class SiteTeam:
         step = self.step
         if not membership.result or membership.result.mean.number == self._last_mean_of.get(part):
             membership.average()
-            self.member.settle(is_stopped)
+            self.runner.settle(is_stopped)
         if not membership.result:
             raise LostError("it was stopped while it waited for the other sites' mean")
         mean, tensors = membership.result
         if self.step == step:  # else the mean of that step was over, and the loop is yet to call for this one
             self._last_mean_of[part] = mean.number
         self._has_stepped_since_mean = False
-        listed = list(self._peers.lines.sites)
+        listed = list(self._dispatcher.endpoint.sites)
         if absent := [name for name in listed if name not in mean.sites]:
             counts = len(mean.sites), len(listed)
             log.warning("the model is the mean of %d of the %d sites, without %s", *counts, ", ".join(absent))
@@ -295,7 +299,7 @@ class SiteTeam:
             log.warning(
                 "this site ends with its own model. For the sites' mean, all must call finish() or mean_model()"
             )
-        self._peers.lines.close(cause)
+        self._dispatcher.endpoint.close(cause)
 
     # Saving
 
@@ -312,10 +316,10 @@ class SiteTeam:
         else:
             self._membership.start_from(self.step, history)
             self._has_opened_links = False
-            self.member.listen()
+            self.runner.listen()
 
     def _settle(self, is_stopped: IsStopped) -> None:
-        self.member.settle(is_stopped)
+        self.runner.settle(is_stopped)
         if not self.has_point:
             raise LostError("it was stopped while it waited for a neighbour's model")
 
@@ -332,7 +336,7 @@ class SiteTeam:
         hops = nx.shortest_path_length(nx.from_edgelist(self.graph.links.tolist()), 0)
         nearer = [linked[agent] for agent in hops if hops[agent] < hops[linked.index(self.name)]]
         training = [name for name, neighbour in self._membership.neighbours.items() if neighbour.status.has_point]
-        connected = self._peers.connected
+        connected = self._dispatcher.connected
         return next((connected[name] for name in (*training, *nearer) if name in connected), None)
 
     def _saved_links(self, part: Part) -> dict[str, str] | None:
@@ -344,7 +348,7 @@ class SiteTeam:
 
         A link whose two ends offer the same checksum goes on from those copies. Any other opens as a new one.
         """
-        found: dict[str, list[str]] = {name: [] for name in self._peers.lines.neighbours}
+        found: dict[str, list[str]] = {name: [] for name in self._dispatcher.endpoint.neighbours}
         for part, known in zip(self.parts, saved_links, strict=True):
             if known is None:  # then the copies will start at the weights
                 known = dict.fromkeys(found, str([checksum(tensor) for tensor in part.weights().values()]))

@@ -78,7 +78,7 @@ class Cluster:
             return Network(plan, OneAgent(self.group.site))
         network = Network(plan, heads)
         if self.gauge and heads.size > 1:
-            network.wire.transport = GaugedTransport(heads.transport, self.gauge, self._name_of)
+            network.traffic.transport = GaugedTransport(heads.transport, self.gauge, self._name_of)
         return network
 
     def add_part(self, part: Part, rejoin: Rejoin) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from thinwire.errors import InputError
 from thinwire.exchange.soundness import Extremes, is_bounded
-from thinwire.exchange.wire import NOTHING_SENT
+from thinwire.exchange.traffic import NOTHING_SENT
 from thinwire.teams.part import Part
 from thinwire.teams.team import IsStopped, Mean, Team, never
 from thinwire.transport.tensors import Tensors
@@ -53,7 +53,7 @@ class Driver:
     def counts(self) -> Mapping[str, int]:
         """The "rounds", "bytes" and "bytes_down" of this process, over all of the method's starts."""
         network = self._part.network
-        return network.wire.counts() if network else self._earlier_counts
+        return network.traffic.counts() if network else self._earlier_counts
 
     # Starting
 
@@ -66,7 +66,7 @@ class Driver:
         if self.is_started:
             return
         network = self._team.network(self._part.plan(), self._part.number)
-        network.wire.count_on_from(self._earlier_counts)
+        network.traffic.count_on_from(self._earlier_counts)
         self._part.start(network)
         self._part.network = network
 

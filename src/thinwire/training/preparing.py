@@ -59,5 +59,5 @@ def _prepare_and_try(method: M, team: Team, plan: NetworkPlan, objective: Object
     prepared = prepare_as_founders(method, team, lambda given: given.prepare(x, objective, network))
     if network.can_change:
         Stepper(prepared, objective, network, x.clone(memory_format=torch.contiguous_format)).advance(1)
-        network.wire.settle()
+        network.traffic.settle()
     return prepared

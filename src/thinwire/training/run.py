@@ -291,7 +291,7 @@ class Run:
                 if self._is_alone and any(wishes()):
                     break
             if driver.is_started:
-                self.network.wire.settle()
+                self.network.traffic.settle()
 
     def _look_at_point(self) -> None:
         """Take what the settings ask for of the point before the next step."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from thinwire.errors import InputError
 from thinwire.exchange.network import Network
 from thinwire.exchange.soundness import RUNAWAY
-from thinwire.exchange.wire import NO_FAULT
+from thinwire.exchange.traffic import NO_FAULT
 from thinwire.graphs.timetable import Moment
 from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for, step_setting, value_for
@@ -86,7 +86,7 @@ class Stepper:
 
     def _first_fault(self, t: int) -> int:
         """Return `step * agents + agent` for the first local agent that diverged, or `NO_FAULT`."""
-        faults = self.network.wire.faults
+        faults = self.network.traffic.faults
         has_run_away = ~(torch.maximum(self.x.amax(-1), -self.x.amin(-1)) < RUNAWAY)
         step, place = torch.where(has_run_away, faults.clamp(max=t), faults).min(0)
         if step == NO_FAULT:

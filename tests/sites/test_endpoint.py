@@ -20,11 +20,11 @@ from sites.loopback import Pair, until
 from support import write_experiment
 
 import thinwire as tw
-from thinwire.sites import engine
-from thinwire.sites.connections import grpc
+from thinwire.sites import endpoint
+from thinwire.sites.connections import Closed, NameTaken, Opened
 from thinwire.sites.frames import CHUNK
+from thinwire.sites.grpc_calls import grpc
 from thinwire.sites.keys import TLS_NAME, Certificate, make_keys
-from thinwire.sites.life import Closed, NameTaken, Opened
 from thinwire.sites.probe import try_links
 from thinwire.sites.roster import host_and_port
 
@@ -51,7 +51,7 @@ def assert_carries(sender, receiver):
 
 def closes(site):
     """Whether `close` returns at all."""
-    closing = threading.Thread(target=site.engine.close, args=("",), daemon=True)
+    closing = threading.Thread(target=site.endpoint.close, args=("",), daemon=True)
     closing.start()
     closing.join(60)
     return not closing.is_alive()
@@ -189,10 +189,10 @@ def test_threads_that_start_at_once_share_one_event_loop(monkeypatch):
         time.sleep(0.1)
         return new_loop()
 
-    monkeypatch.setattr(engine, "_running_loop", None)
+    monkeypatch.setattr(endpoint, "_running_loop", None)
     monkeypatch.setattr(asyncio, "new_event_loop", slow_new_loop)
     with ThreadPoolExecutor(4) as threads:
-        loops = set(threads.map(lambda _: engine._loop(), range(4)))
+        loops = set(threads.map(lambda _: endpoint._loop(), range(4)))
     for loop in loops:
         loop.call_soon_threadsafe(loop.stop)
     assert len(loops) == 1
@@ -298,7 +298,7 @@ def test_a_site_whose_certificate_expires_in_mid_run_is_told(pair, monkeypatch, 
     monkeypatch.setattr("thinwire.sites.keys.datetime", Mock(now=lambda _: later))
     until(lambda: "no new link can open, as this site's own certificate expired" in caplog.text)
     assert_carries(a, b)
-    a.engine.close("")
+    a.endpoint.close("")
     until(lambda: b.faults)
     assert "this site's own certificate expired" in b.faults[-1]
 
@@ -336,7 +336,7 @@ def test_a_second_process_of_a_site_is_told_and_the_first_stays(pair):
 
 @pytest.mark.parametrize("leaver", "ab")
 def test_a_site_can_exit_while_its_writes_are_stuck(pair, monkeypatch, leaver):
-    monkeypatch.setattr(engine, "GRACE", 0.5)
+    monkeypatch.setattr(endpoint, "GRACE", 0.5)
     relay = pair.relay()
     site = dict(zip("ab", linked(pair, relay.target, patience=2), strict=True))[leaver]
     relay.is_cut = {"inwards": True, "outwards": True}
@@ -345,21 +345,21 @@ def test_a_site_can_exit_while_its_writes_are_stuck(pair, monkeypatch, leaver):
 
 
 def test_a_site_can_exit_while_its_event_loop_is_stuck(pair, monkeypatch):
-    monkeypatch.setattr(engine, "GRACE", 0.5)
+    monkeypatch.setattr(endpoint, "GRACE", 0.5)
     b = pair.start("b", patience=0.5)
     release = threading.Event()
     pair.stack.callback(release.set)
-    engine._loop().call_soon_threadsafe(release.wait)
+    endpoint._loop().call_soon_threadsafe(release.wait)
     assert closes(b)
 
 
 def test_a_last_frame_that_takes_longer_than_patience_gets_through(pair, monkeypatch):
-    monkeypatch.setattr(engine, "GRACE", 1.0)
+    monkeypatch.setattr(endpoint, "GRACE", 1.0)
     relay = pair.relay()
     a, b = linked(pair, relay.target, patience=2)
     relay.bytes_a_second = 100_000
     payload = bytes(range(250)) * 2000
     a.send(payload)
-    a.engine.close("it has finished")
+    a.endpoint.close("it has finished")
     assert b.frames == [payload]
     assert "it has finished" in b.seen(Closed)[0].cause

@@ -1,4 +1,4 @@
-"""The engine runs each neighbour's `LinkLife` on real connections and a real clock, and follows the sites file.
+"""Runs each neighbour's `Connections` on real connections and a real clock, and follows the sites file.
 
 All of it runs on one background thread, so a site stays alive to its neighbours however long a step takes.
 """
@@ -14,11 +14,11 @@ from functools import partial
 from typing import Any
 
 from thinwire.errors import InputError
-from thinwire.sites.connections import Listener, Pipe, Talk, dial
+from thinwire.sites.connections import Action, Connections, Dial, Event, HangUp, Send
 from thinwire.sites.dial_faults import BROKE
 from thinwire.sites.frames import Kind, Limits
+from thinwire.sites.grpc_calls import Listener, Pipe, Talk, dial
 from thinwire.sites.keys import Certificate, Identity
-from thinwire.sites.life import Action, Dial, Event, HangUp, LinkLife, Send
 from thinwire.sites.messages import Hello
 from thinwire.sites.roster import Neighbour, Roster, require_reachable
 
@@ -34,7 +34,7 @@ _running_loop: asyncio.AbstractEventLoop | None = None
 
 
 def _loop() -> asyncio.AbstractEventLoop:
-    """The event loop of all engines, which the first call starts. gRPC supports only one in a process."""
+    """The event loop of all endpoints, which the first call starts. gRPC supports only one in a process."""
     global _running_loop
     with _loop_lock:
         if _running_loop is None:
@@ -43,8 +43,11 @@ def _loop() -> asyncio.AbstractEventLoop:
         return _running_loop
 
 
-class Engine:
-    """One site's links. The public methods are for the training thread, and all others run on the event loop."""
+class GrpcEndpoint:
+    """One site's end of all its connections.
+
+    The public methods are for the training thread, and all others run on the event loop.
+    """
 
     now = staticmethod(time.monotonic)
 
@@ -56,7 +59,7 @@ class Engine:
         self._identity = Identity(key, roster.certificate(name))
         self._hello = hello
         self._limits = limits
-        self._lives: dict[str, LinkLife] = {}
+        self._machines: dict[str, Connections] = {}
         self._actions: list[Action] = []
         self._events = queue.SimpleQueue[Event]()
         self._listener: Listener | None = None
@@ -75,10 +78,10 @@ class Engine:
         return None
 
     def send(self, neighbour: str, connection: Pipe, kind: Kind, payload: bytes) -> None:
-        _loop().call_soon_threadsafe(self._apply, neighbour, LinkLife.send, connection, kind, payload)
+        _loop().call_soon_threadsafe(self._apply, neighbour, Connections.send, connection, kind, payload)
 
     def leave(self, neighbour: str, connection: Pipe, cause: str) -> None:
-        _loop().call_soon_threadsafe(self._apply, neighbour, LinkLife.leave, connection, cause)
+        _loop().call_soon_threadsafe(self._apply, neighbour, Connections.leave, connection, cause)
 
     def close(self, cause: str) -> None:
         """Hang up. Returns once each neighbour has all that was sent, or has taken none of it for `patience`.
@@ -103,9 +106,9 @@ class Engine:
 
     async def _stop(self, cause: str) -> None:
         self._is_leaving = True
-        for name in self._lives:
-            self._apply(name, LinkLife.part, cause)
-        while calls := [call for life in self._lives.values() for call in life.calls.values()]:
+        for name in self._machines:
+            self._apply(name, Connections.part, cause)
+        while calls := [call for machine in self._machines.values() for call in machine.calls.values()]:
             self._stop_by = max(call.expires for call in calls) + GRACE
             await asyncio.sleep(TICK / 10)
         self._stop_by = self.now() + GRACE
@@ -115,17 +118,17 @@ class Engine:
             await self._listener.stop()  # which waits for TCP, if a write is stuck on a cut link
         await asyncio.gather(*self._timers, *self._talks.values(), return_exceptions=True)
 
-    # Driving the lives
+    # Driving the state machines
 
     async def _keep_time(self) -> None:
         while True:
-            for name in self._lives:
-                self._apply(name, LinkLife.tick)
+            for name in self._machines:
+                self._apply(name, Connections.tick)
             await asyncio.sleep(TICK)
 
     def _apply(self, name: str, input: Callable[..., None], *arguments: Any) -> None:
-        """Give a neighbour's life one input, and carry out the actions that follow."""
-        input(self._lives[name], *arguments, self.now())
+        """Give a neighbour's state machine one input, and carry out the actions that follow."""
+        input(self._machines[name], *arguments, self.now())
         while self._actions:
             match action := self._actions.pop(0):
                 case Send():
@@ -138,20 +141,20 @@ class Engine:
                     self._events.put(action)
 
     def _connect(self, name: str, talk: Talk, is_ours: bool) -> asyncio.Task[None]:
-        """Run a new connection as a task of its own, and tell the neighbour's life what happens on it."""
+        """Run a new connection as a task of its own, and tell the neighbour's state machine what happens on it."""
 
         async def run() -> None:
             cause = await talk(pipe)
-            self._apply(name, LinkLife.ended, pipe, cause)
+            self._apply(name, Connections.ended, pipe, cause)
 
         def forget(_: object) -> None:
-            self._apply(name, LinkLife.ended, pipe, BROKE)  # if gRPC cancelled the task, or it failed
+            self._apply(name, Connections.ended, pipe, BROKE)  # if gRPC cancelled the task, or it failed
             del self._talks[pipe]
 
-        pipe = Pipe(hear=partial(self._apply, name, LinkLife.received))
+        pipe = Pipe(hear=partial(self._apply, name, Connections.received))
         task = self._talks[pipe] = asyncio.create_task(run())
         task.add_done_callback(forget)
-        self._apply(name, LinkLife.connected, pipe, is_ours)
+        self._apply(name, Connections.connected, pipe, is_ours)
         return task
 
     async def _dial(self, neighbour: Neighbour, pipe: Pipe) -> str:
@@ -211,16 +214,16 @@ class Engine:
         """Make these the neighbours: part from those that are gone or have a new certificate, and dial the new."""
         for name, known in self.neighbours.items():
             if name not in neighbours or neighbours[name].certificate != known.certificate:
-                self._apply(name, LinkLife.part, "the sites file no longer has this link, or these certificates")
+                self._apply(name, Connections.part, "the sites file no longer has this link, or these certificates")
         self.neighbours = neighbours
         if self._listener:
             self._listener.trusted = _certificates(neighbours)
         for name, neighbour in neighbours.items():
-            if name not in self._lives:
-                self._lives[name] = LinkLife(self._name, name, self._hello, self._limits, self._actions)
+            if name not in self._machines:
+                self._machines[name] = Connections(self._name, name, self._hello, self._limits, self._actions)
             # With a lapsed certificate a dial fails at once. That tells an end that only listens why nobody calls.
             has_reason = bool(neighbour.address or self._lapse(neighbour))
-            self._lives[name].can_dial = has_reason and not self._is_leaving
+            self._machines[name].can_dial = has_reason and not self._is_leaving
 
 
 def _certificates(neighbours: dict[str, Neighbour]) -> dict[str, Certificate]:

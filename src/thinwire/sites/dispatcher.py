@@ -1,19 +1,22 @@
-"""The neighbours that are connected, as the training thread sees them. Their frames are handled only in `listen`."""
+"""Hands each frame that has come to its handler, on the training thread. **A site waits here, and nowhere else.**
+
+Frames arrive in the background at any time, but take effect only in `listen`, so no handler needs a lock.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
 from thinwire.errors import InputError, RunError
+from thinwire.sites.connections import Closed, Connection, Event, NameTaken, Opened, Received, Tried
 from thinwire.sites.frames import BadFrameError, Kind, Limits
-from thinwire.sites.life import Closed, Connection, Event, NameTaken, Opened, Received, Tried
 
 NAP = 0.2
 """The longest that `listen` waits, so that its caller can look at the clock and at signals."""
 
 
-class Lines(Protocol):
-    """The `Engine`, or a test's model of it."""
+class Endpoint(Protocol):
+    """Gives a site its frames and its clock. It is a `GrpcEndpoint`, or in tests a made-up network."""
 
     @property
     def sites(self) -> Collection[str]: ...
@@ -38,9 +41,13 @@ class Peer:
     """Why the connection has closed, once it has."""
 
 
-class Peers:
-    def __init__(self, lines: Lines, limits: Limits) -> None:
-        self.lines, self.limits, self.now = lines, limits, lines.now
+class Dispatcher:
+    """Knows which neighbours are connected, and calls back whoever has registered for their frames and faults."""
+
+    def __init__(self, endpoint: Endpoint, limits: Limits) -> None:
+        self.endpoint = endpoint
+        self.limits = limits
+        self.now = endpoint.now
         self.connected: dict[str, Peer] = {}
         self.faults: dict[str, str] = {}
         """Why each of the other neighbours is not connected, as far as that is known."""
@@ -54,7 +61,7 @@ class Peers:
     def listen(self, seconds: float = NAP) -> None:
         """Handle all that has come. If nothing has, wait for it."""
         until = self.now() + NAP  # a neighbour that never stops must not keep us here
-        while (event := self.lines.poll(seconds)) is not None:
+        while (event := self.endpoint.poll(seconds)) is not None:
             self._handle(event)
             seconds = 0
             if self.now() > until:
@@ -75,23 +82,26 @@ class Peers:
     def send(self, peer: Peer, kind: Kind, payload: bytes) -> None:
         if len(payload) > self.limits[kind]:
             raise InputError(f"a message of {len(payload):,} bytes is more than a site takes, {self.limits[kind]:,}")
-        self.lines.send(peer.name, peer.connection, kind, payload)
+        self.endpoint.send(peer.name, peer.connection, kind, payload)
 
     def drop(self, peer: Peer, cause: str) -> None:
+        """Hang up on a neighbour, and tell it why."""
         if not peer.cause:
-            self.lines.leave(peer.name, peer.connection, cause)
+            self.endpoint.leave(peer.name, peer.connection, cause)
             self._forget(peer, cause)
 
     def missing(self) -> str:
-        """The neighbours that are not connected, each with the reason."""
-        names = [name for name in self.lines.neighbours if name not in self.connected]
+        """Name the neighbours that are not connected, each with the reason."""
+        names = [name for name in self.endpoint.neighbours if name not in self.connected]
         return "; ".join(f"{name}: {self.faults.get(name, 'it has not called')}" for name in names)
 
     def _handle(self, event: Event) -> None:
-        name, peer = event.neighbour, self.connected.get(event.neighbour)
+        name = event.neighbour
+        peer = self.connected.get(name)
         match event:
             case Opened():
-                peer = self.connected[name] = Peer(name, event.connection, self.now())
+                peer = Peer(name, event.connection, self.now())
+                self.connected[name] = peer
                 self.faults.pop(name, None)
                 for greet in self.on_connect:
                     greet(peer)
@@ -116,7 +126,8 @@ class Peers:
 
     def _forget(self, peer: Peer, cause: str) -> None:
         del self.connected[peer.name]
-        peer.cause = self.faults[peer.name] = cause
+        peer.cause = cause
+        self.faults[peer.name] = cause
         self.on_fault(peer.name, peer)
 
 

@@ -1,4 +1,4 @@
-"""The life of one link, on a made-up network and clock."""
+"""The connections to one neighbour, on a made-up network and clock."""
 
 import itertools
 
@@ -6,8 +6,8 @@ import pytest
 from sites.world import World
 
 import thinwire as tw
+from thinwire.sites.connections import ROLL_CALL, Closed, Connections, NameTaken, Opened, Phase, Received, Send
 from thinwire.sites.frames import CHUNK, Kind, chunks, frame_limits
-from thinwire.sites.life import ROLL_CALL, Closed, LinkLife, NameTaken, Opened, Phase, Received, Send
 from thinwire.sites.messages import Hello
 
 PATIENCE = 100
@@ -16,10 +16,10 @@ SEEDS = range(10)
 
 
 def connect(world, name, dials, **hello):
-    """The `Peers` of one of the sites a and b, of which a leads."""
+    """The `Dispatcher` of one of the sites a and b, of which a leads."""
     other = "b" if name == "a" else "a"
     hello = Hello(**{"settings": {}, "patience": PATIENCE} | hello)
-    return world.peers(lambda: (["a", "b"], {other: dials}), hello)
+    return world.dispatcher(lambda: (["a", "b"], {other: dials}), hello)
 
 
 def start(world, name, dials, at=0.0, until=30.0, **hello):
@@ -27,9 +27,9 @@ def start(world, name, dials, at=0.0, until=30.0, **hello):
     events = []
 
     def note_events():
-        lines = connect(world, name, dials, **hello).lines
+        endpoint = connect(world, name, dials, **hello).endpoint
         while world.now < until:
-            if event := lines.poll(1.0):
+            if event := endpoint.poll(1.0):
                 events.append((world.now, type(event)))
 
     return world.start(name, note_events, at), events
@@ -100,9 +100,9 @@ def test_a_probe_or_other_settings_start_no_roll_call(twin, judge, hello):
 
 def test_the_refused_process_stops_with_an_error():
     def listen():
-        peers = connect(world, "a", True)
+        dispatcher = connect(world, "a", True)
         while world.now < 20:
-            peers.listen()
+            dispatcher.listen()
 
     world = World()
     start(world, "b", False)
@@ -133,21 +133,21 @@ class SlowLine:
         self.actions = {"a": [], "b": []}
         self.events = {"a": [], "b": []}
         self.under_way = {"a": [], "b": []}
-        self.lives = {}
+        self.machines = {}
         for name, other in ("ab", "ba"):
             hello = Hello(settings={}, patience=patience[name])
-            self.lives[name] = LinkLife(name, other, hello, frame_limits(), self.actions[name])
-            self.lives[name].connected("line", name == "a", self.now)
+            self.machines[name] = Connections(name, other, hello, frame_limits(), self.actions[name])
+            self.machines[name].connected("line", name == "a", self.now)
         self.run(2, chunks_a_step=10)
 
     def run(self, seconds, chunks_a_step):
         for _ in range(int(seconds / self.STEP)):
             self.now += self.STEP
             for sender, receiver, count in (("a", "b", chunks_a_step), ("b", "a", 10)):
-                self.lives[sender].tick(self.now)
+                self.machines[sender].tick(self.now)
                 self._collect(sender)
                 for chunk in self.under_way[sender][:count]:
-                    self.lives[receiver].received("line", chunk, self.now)
+                    self.machines[receiver].received("line", chunk, self.now)
                 del self.under_way[sender][:count]
 
     def _collect(self, name):
@@ -163,27 +163,27 @@ class SlowLine:
 def test_leaving_lasts_for_as_long_as_the_last_frame_moves():
     line = SlowLine({"a": 2, "b": 2})
     payload = bytes(60 * CHUNK)
-    line.lives["a"].send("line", DATA, payload, line.now)
-    line.lives["a"].part("", line.now)
+    line.machines["a"].send("line", DATA, payload, line.now)
+    line.machines["a"].part("", line.now)
     line.run(15, chunks_a_step=1)
-    assert line.lives["a"].calls
+    assert line.machines["a"].calls
     assert Received("a", DATA, payload) in line.events["b"]
 
 
 def test_leaving_ends_if_the_neighbour_is_alive_but_hears_nothing():
     line = SlowLine({"a": 2, "b": 1e6})
-    line.lives["a"].part("", line.now)
+    line.machines["a"].part("", line.now)
     for _ in range(8):
-        line.lives["b"].send("line", DATA, b"round", line.now)
+        line.machines["b"].send("line", DATA, b"round", line.now)
         line.run(0.5, chunks_a_step=0)
-    assert line.lives["b"].calls
-    assert not line.lives["a"].calls
+    assert line.machines["b"].calls
+    assert not line.machines["a"].calls
 
 
 @pytest.mark.parametrize("lengths", [[60 * CHUNK], [100] * 60])
 def test_a_roll_call_that_queues_behind_data_does_not_cost_the_link(lengths):
     line = SlowLine({"a": PATIENCE, "b": PATIENCE})
-    judge = line.lives["a"]
+    judge = line.machines["a"]
     for length in lengths:
         judge.send("line", DATA, bytes(length), line.now)
     judge.connected("rival", False, line.now)

@@ -8,6 +8,7 @@ from functools import partial
 from thinwire.exchange.soundness import Gauge
 from thinwire.link_events import FINISHED, LinkEvent
 from thinwire.sites.actions import HangUp, Report, Send
+from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.frames import Kind
 from thinwire.sites.membership import Membership, Rules
 from thinwire.sites.messages import (
@@ -24,7 +25,6 @@ from thinwire.sites.messages import (
 )
 from thinwire.sites.model import Model
 from thinwire.sites.neighbour import Link
-from thinwire.sites.peers import Peer, Peers
 from thinwire.teams.team import IsStopped, never
 
 log = logging.getLogger("thinwire.sites")
@@ -49,28 +49,28 @@ LOG_LINES = {
 }
 
 
-class Member:
+class MembershipRunner:
     """Feeds the membership with frames and the time, and waits for as long as it says."""
 
-    def __init__(self, peers: Peers, rules: Rules, gauge: Gauge) -> None:
-        self._peers = peers
+    def __init__(self, dispatcher: Dispatcher, rules: Rules, gauge: Gauge) -> None:
+        self._dispatcher = dispatcher
         self._timeout = rules.timeout
         self.name = rules.name
         self.lag = rules.lag
         self.gauge = gauge
         self.model = Model()
-        self.membership = Membership(rules, self.model, gauge, peers.missing)
+        self.membership = Membership(rules, self.model, gauge, dispatcher.missing)
         self.on_event: Callable[[LinkEvent], None] = lambda event: None
         for kind in HEARERS:
-            peers.handlers[kind] = partial(self._hear, kind)
-        peers.on_connect.append(lambda peer: self.membership.connected(peer.name))
-        peers.on_fault = self._note_fault
-        peers.on_tick.append(self._tick)
+            dispatcher.handlers[kind] = partial(self._hear, kind)
+        dispatcher.on_connect.append(lambda peer: self.membership.connected(peer.name))
+        dispatcher.on_fault = self._note_fault
+        dispatcher.on_tick.append(self._tick)
 
     @property
     def degree(self) -> int:
         """How many neighbours the sites file gives us."""
-        return len(self._peers.lines.neighbours)
+        return len(self._dispatcher.endpoint.neighbours)
 
     def listen(self) -> None:
         """Take in what has come, without waiting."""
@@ -109,16 +109,16 @@ class Member:
         """Carry out what the membership has decided."""
         while self.membership.actions:
             match self.membership.actions.pop(0):
-                case Send(name, kind, payload) if name in self._peers.connected:
-                    self._peers.send(self._peers.connected[name], kind, payload)
-                case HangUp(name, cause) if name in self._peers.connected:
-                    self._peers.drop(self._peers.connected[name], cause)
+                case Send(name, kind, payload) if name in self._dispatcher.connected:
+                    self._dispatcher.send(self._dispatcher.connected[name], kind, payload)
+                case HangUp(name, cause) if name in self._dispatcher.connected:
+                    self._dispatcher.drop(self._dispatcher.connected[name], cause)
                 case Report(site, event, cause):
                     self._record(site, event, cause)
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
         self.act()
-        self._peers.wait(is_over)
+        self._dispatcher.wait(is_over)
 
     def _hear(self, kind: Kind, peer: Peer, payload: bytes) -> None:
         HEARERS[kind](self.membership, peer.name, payload)
@@ -127,11 +127,11 @@ class Member:
     def _tick(self, waiting_since: float) -> None:
         """A neighbour that runs tells us so well within our timeout. One that does not is stuck in a step."""
         self.act()
-        now = self._peers.now()
+        now = self._dispatcher.now()
         for name in list(self.membership.neighbours):
-            peer = self._peers.connected[name]
+            peer = self._dispatcher.connected[name]
             if now - max(waiting_since, peer.heard_at) > self._timeout:
-                self._peers.drop(peer, f"its next step was {self._timeout:g} seconds late")
+                self._dispatcher.drop(peer, f"its next step was {self._timeout:g} seconds late")
         self.membership.advance(now)
         self.act()
 
@@ -140,7 +140,7 @@ class Member:
             self.membership.disconnected(name, peer.cause)
             self.act()
         else:
-            self._record(name, "failed", self._peers.faults[name])
+            self._record(name, "failed", self._dispatcher.faults[name])
 
     def _record(self, site: str, event: str, cause: str) -> None:
         step = self.membership.step

@@ -1,4 +1,4 @@
-"""What all of a network's streams share: the transport, the step, and the counts of what was sent."""
+"""Keeps track of a process's messages: which step they belong to, which are under way, and how much was sent."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -17,8 +17,8 @@ NOTHING_SENT = {"rounds": 0, "bytes": 0, "bytes_down": 0}
 T = TypeVar("T")
 
 
-class Wire:
-    """One process's way to the others, with the counts of all that its streams have sent over it."""
+class Traffic:
+    """What all of a network's streams share: the transport, the step, and the counts."""
 
     def __init__(self, transport: Transport, placement: Placement, seed: int, device: torch.device) -> None:
         self.transport = transport
@@ -45,7 +45,7 @@ class Wire:
         return {"rounds": self.rounds, "bytes": self.bytes_sent, "bytes_down": self.bytes_down}
 
     def count_on_from(self, counts: Mapping[str, int]) -> None:
-        """Go on from the `counts()` of an earlier wire."""
+        """Go on from the `counts()` of an earlier network."""
         self.rounds = counts["rounds"]
         self.rounds_done = counts["rounds"]
         self.bytes_sent = counts["bytes"]
@@ -75,21 +75,21 @@ class Wire:
 class Exchange(Generic[T]):
     """Stands for messages that are under way. Calling it waits for them, and returns what `finish` makes of them."""
 
-    def __init__(self, wire: Wire, finish: Callable[[], T]) -> None:
-        self._wire = wire
-        self._round = wire.rounds_done + 1
+    def __init__(self, traffic: Traffic, finish: Callable[[], T]) -> None:
+        self._traffic = traffic
+        self._round = traffic.rounds_done + 1
         self._finish: Callable[[], T] | None = finish
-        wire.rounds = max(wire.rounds, self._round)
-        wire.under_way.append(self)
+        traffic.rounds = max(traffic.rounds, self._round)
+        traffic.under_way.append(self)
 
     def receive(self) -> None:
         """Wait for the messages, without counting that as the method's own wait."""
         if self._finish is not None:
             self._result = self._finish()
             self._finish = None
-            self._wire.under_way.remove(self)
+            self._traffic.under_way.remove(self)
 
     def __call__(self) -> T:
         self.receive()
-        self._wire.rounds_done = max(self._wire.rounds_done, self._round)
+        self._traffic.rounds_done = max(self._traffic.rounds_done, self._round)
         return self._result
