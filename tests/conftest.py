@@ -3,7 +3,9 @@ import os
 
 # The suite runs several processes at once, and OpenMP's idle threads would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
+import forking
 import pytest
 from hypothesis import settings
 
@@ -22,6 +24,19 @@ def pytest_runtest_teardown(item):
     seconds = float(item.config.getini("faulthandler_timeout"))
     if seconds and not item.config.getoption("usepdb"):
         faulthandler.dump_traceback_later(seconds, exit=True, file=item.config.stash[TERMINAL])
+
+
+@pytest.fixture(autouse=True, scope="session")
+def forked_processes():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("subprocess.Popen", forking.Popen)
+        yield
+
+
+@pytest.fixture
+def new_interpreters(monkeypatch):
+    """Processes start as they do for users, and not as forks."""
+    monkeypatch.setattr("subprocess.Popen", forking.RealPopen)
 
 
 @pytest.fixture

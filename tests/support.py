@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 import torch
+from forking import ISOLATED
 
 import thinwire as tw
 from thinwire.experiments.experiment import load_experiments
@@ -85,8 +86,7 @@ def isolated(*command):
     """The command in a network namespace of its own, as torchrun listens on every interface."""
     if not _can_isolate():
         pytest.skip("needs network namespaces and iproute2")
-    script = 'ip link set lo up && GLOO_SOCKET_IFNAME=lo exec "$@"'
-    return ["unshare", "--net", "--map-root-user", "sh", "-c", script, "sh", *map(str, command)]
+    return [*ISOLATED, *map(str, command)]
 
 
 @contextmanager

@@ -19,7 +19,7 @@ def accuracy_and_megabytes(*command):
     return tuple(map(float, re.search(r"test accuracy (.*)%, after sending (.*) MB", output).groups()))
 
 
-def test_the_own_loop_example():
+def test_the_own_loop_example(new_interpreters):
     assert accuracy_and_megabytes(ROOT / "examples" / "own_loop.py")[0] > 90
 
 

@@ -1,5 +1,6 @@
 """Each site in a process of its own."""
 
+import os
 import subprocess
 import sys
 import time
@@ -31,14 +32,17 @@ class Processes:
         self.folder, self._stack = folder, stack
 
     def spawn(self, *command):
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        process = self._stack.enter_context(subprocess.Popen(list(map(str, command)), text=True, **pipes))
+        process = self._stack.enter_context(
+            subprocess.Popen(list(map(str, command)), env=environment, text=True, **pipes)
+        )
         self._stack.callback(process.kill)
         return process
 
     def start(self, name, method="docom", steps=2500, host=()):
         script = [sys.executable, "-m", "sites.site_script", self.folder, name, method, steps]
-        return self.spawn("env", f"PYTHONPATH={Path(__file__).parents[1]}", *host, *script)
+        return self.spawn(*host, *script)
 
     def await_links(self, name, count):
         """Until this many have opened there."""

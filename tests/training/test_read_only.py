@@ -9,7 +9,7 @@ import thinwire
 
 
 @pytest.mark.slow
-def test_a_run_needs_to_write_neither_to_the_install_nor_to_a_home(tmp_path):
+def test_a_run_needs_to_write_neither_to_the_install_nor_to_a_home(tmp_path, new_interpreters):
     install = tmp_path / "install" / "thinwire"
     shutil.copytree(Path(thinwire.__file__).parent, install, ignore=shutil.ignore_patterns("__pycache__"))
     # Permissions do not bind root, but nobody can make a folder where a file is.
