@@ -3,7 +3,6 @@ import os
 
 # The suite runs several processes at once, and OpenMP's idle threads would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 import forking
 import pytest

@@ -21,7 +21,8 @@ from multiprocessing.reduction import DupFd
 from pathlib import Path
 from unittest.mock import patch
 
-ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+ON_LOOPBACK = 'ip link set lo up && GLOO_SOCKET_IFNAME=lo exec "$@"'
+ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", ON_LOOPBACK, "sh"]
 """Put before a command, this runs it in a network namespace of its own."""
 NEW_USER_AND_NETWORK = 0x10000000 | 0x40000000
 
@@ -88,6 +89,7 @@ def _isolate():
     for file, text in (("uid_map", f"0 {user} 1"), ("setgroups", "deny"), ("gid_map", f"0 {group} 1")):
         Path("/proc/self", file).write_text(text)
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 class Start:

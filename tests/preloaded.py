@@ -4,6 +4,7 @@ import gc
 import tempfile
 from pathlib import Path
 
+import torch._dynamo  # noqa: F401, as the first optimizer imports it
 from support import train_file, write_experiment
 
 import thinwire.api

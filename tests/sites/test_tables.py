@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from sites.setting import STAR, results, train_site, write_sites
 
 import thinwire as tw
+from thinwire.report.reading import model_file
 from thinwire.store.models import SavedModel
 
 RELEASED = Path(__file__).parents[1] / "training" / "format-2-sites"
@@ -28,7 +29,7 @@ class ReleasedRun:
         method = f'[[method]]\nname = "{METHODS[case]}"\nlr = 0.05\ncompressor = "top-k:3"\n'
         (folder / "experiment.toml").write_text(shared + method)
         self.sites = write_sites(folder, STAR)
-        self.schema = SavedModel.read(folder / "a").schema
+        self.schema = SavedModel.read(model_file(folder / "a")).schema
 
     def start(self, name, steps, at=0.0, resume=True):
         arguments = self.folder / "experiment.toml", self.sites, name, self.folder / name, f"steps={steps}"
@@ -44,7 +45,7 @@ def test_released_checkpoints_keep_their_facts_over_two_resumes(world, tmp_path,
     world.run()
     results(*earlier)
     first, *others = results(*later)
-    assert [SavedModel.read(tmp_path / name).schema for name in STAR] == [run.schema] * 3
+    assert [SavedModel.read(model_file(tmp_path / name)).schema for name in STAR] == [run.schema] * 3
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
     if case == "lockstep":
@@ -58,7 +59,7 @@ def test_a_site_without_a_checkpoint_joins_a_released_run_with_its_facts(world, 
     world.run()
     first, _, late = results(*processes)
     torch.testing.assert_close(late, first, rtol=0, atol=0)
-    assert SavedModel.read(tmp_path / "c").schema == run.schema
+    assert SavedModel.read(model_file(tmp_path / "c")).schema == run.schema
 
 
 def test_a_site_that_starts_anew_is_not_drawn_into_the_first_rules(world, tmp_path):

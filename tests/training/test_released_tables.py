@@ -12,6 +12,8 @@ from support import train_file
 import thinwire as tw
 from thinwire.data import FIRST_RULES, DataSettings, Schema, load_data
 from thinwire.report import read_results
+from thinwire.report.reading import model_file
+from thinwire.store.migrations.headers import upgrade_schema
 from thinwire.store.models import SavedModel
 from thinwire.testing.processes import require_same_metrics
 
@@ -27,7 +29,7 @@ def test_it_resumes_twice_to_the_released_numbers_from_its_checkpoints_alone(tmp
     for steps in (15, 20):
         train_file(EXPERIMENT, f"steps={steps}", out=tmp_path / "out", resume=True)
     require_same_metrics(read_results(tmp_path / "unbroken").rows, read_results(tmp_path / "out").rows, "resumed")
-    assert SavedModel.read(tmp_path / "out").schema == SavedModel.read(TABLES / "out").schema
+    assert SavedModel.read(model_file(tmp_path / "out")).schema == SavedModel.read(model_file(TABLES / "out")).schema
 
 
 @pytest.mark.parametrize("options", [{"overwrite": True}, {"resume": True}], ids=str)
@@ -44,9 +46,9 @@ def test_a_run_that_starts_from_its_model_follows_todays_rules_and_resumes(tmp_p
     keys = "data.agents=2", "data.ignore=[]", f"model.init='{TABLES / 'out'}'"
     for steps in (2, 4):
         train_file(tmp_path / "experiment.toml", f"steps={steps}", *keys, out=tmp_path / "out", resume=True)
-    schema = SavedModel.read(tmp_path / "out").schema
+    schema = SavedModel.read(model_file(tmp_path / "out")).schema
     assert schema.rules == 2
-    assert schema.means_the_same(SavedModel.read(TABLES / "out").schema)
+    assert schema.means_the_same(SavedModel.read(model_file(TABLES / "out")).schema)
 
 
 def test_its_model_predicts_as_before():
@@ -66,6 +68,6 @@ def test_every_message_of_its_start_at_sites_is_played_back_in_its_place(case):
     settings = DataSettings(**released["data"])
     data = load_data(settings, TABLES, 0, lambda _: range(1, 2), lambda _: next(log), ["a", "b"], rules=FIRST_RULES)
     assert list(log) == []
-    assert data.schema == Schema.from_json(released["schema"])
+    assert data.schema == Schema.from_json(upgrade_schema(released["schema"]))
     first_row = sparse.csr_array(data.train.inputs).toarray()[0]
     assert first_row.tolist() == released["first row of b"]

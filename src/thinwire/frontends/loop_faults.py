@@ -72,7 +72,7 @@ def watched(closure: Callable[[], Any], optimizer: torch.optim.Optimizer) -> Cal
         hook = nn.modules.module.register_module_forward_pre_hook(lambda module, _: refuse_ddp(module, optimizer))
         with hook, scalers_in_use() as scalers:
             loss = closure()
-        if any(scaler._per_optimizer_states[id(optimizer)]["instance"] is not OptState.UNSCALED for scaler in scalers):
+        if any(scaler._per_optimizer_states[id(optimizer)]["stage"] is not OptState.UNSCALED for scaler in scalers):
             raise InputError(SCALED)
         return loss
 

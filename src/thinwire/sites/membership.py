@@ -174,6 +174,7 @@ class Membership:
         """Why our point is broken, while it is."""
         self._yardsticks: dict[str, Reading] = {}
         """Each neighbour's last sound reading. By these we judge our own point before we give it."""
+        self._last_fault = ""
         self._breaks = 0
         self._broke_at = 0
         self._had_hope_at = 0.0
@@ -513,6 +514,9 @@ class Membership:
         is_late = self._now - self._waiting_since > self._rules.timeout
         if self._fault and (is_late or self._have_all_broken()):
             self._stop()
+        elif is_late and self._has_diverged_with_all():
+            self._break(self._last_fault)
+            self._stop()
         elif is_late:
             refused = [f"{name}'s {WILD}. {HOW_TO_ALLOW}" for name in sorted(self._accused - self._stopped_sites)]
             stopped = [f"{name} has broken. Mend and restart it, or link around it" for name in self._stopped_sites]
@@ -525,6 +529,10 @@ class Membership:
         """The neighbours that have given up, and have not come back."""
         stopped = {note.site for note in self._stopped.values()}
         return (stopped & self._ever_connected).difference(self._connected)
+
+    def _has_diverged_with_all(self) -> bool:
+        """Whether our model broke not long ago, and all who could have mended it have since diverged for good."""
+        return self._count_breaks() > 0 and bool(self._ever_connected) and self._ever_connected == self._stopped_sites
 
     def _have_all_broken(self) -> bool:
         """Whether every neighbour has been broken for `patience`, or has stopped. Then the run has diverged."""
@@ -767,6 +775,7 @@ class Membership:
             self.actions.append(Report(self._rules.name, "broke", f"its {fault}"))
         self._origin = Origin.NOWHERE
         self._fault = fault
+        self._last_fault = fault
         self._accused.clear()  # we have no point left for them to take
         self._close_links(f"{self._rules.name}'s {fault}")
 

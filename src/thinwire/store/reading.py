@@ -21,7 +21,7 @@ class Record(NamedTuple):
 
 def require_known_format(path: Path, found: int, newest: int) -> None:
     if found > newest:
-        raise NewerFormatError(f"{path} has format {found}, which needs a newer thinwire. This one reads {newest}")
+        raise NewerFormatError(f"{path} has format {found}, which needs a newer thinwire. Upgrade it")
 
 
 def damaged(path: Path, cause: object) -> InputError:

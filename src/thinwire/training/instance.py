@@ -105,7 +105,7 @@ class Instance:
         _ = self.optimum  # which may be refused too
 
     def start(self) -> Tensor:
-        """Return the starting point, with a new row for each local agent."""
+        """Return the starting point, with a new row for each local agent. It is for looking at, and no run reads it."""
         return self.objective.replica.start.repeat(len(self.objective.local), 1)
 
     def network(self) -> Network:
