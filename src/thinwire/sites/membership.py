@@ -268,7 +268,8 @@ class Membership:
 
     def count_to(self, step: int) -> None:
         """In place of `reach` and `start_from`, for sites in lockstep, which are never behind."""
-        self.step = self._trained = step
+        self.step = step
+        self._trained = step
         self._averaging.result = None
 
     def come_to_send(self, step: int) -> None:
@@ -457,12 +458,15 @@ class Membership:
             self._advance_joining()
         if self.phase is Phase.STARTING:
             self._advance_starting()
-        if self.phase is Phase.CATCHING_UP:
+        was_catching_up = self.phase is Phase.CATCHING_UP
+        if was_catching_up:
             self._advance_catching_up()
         if self.phase is Phase.AVERAGING:
             self._advance_averaging()
         self._averaging.hand_on_result(self._fellows())
         self._give_points()
+        if was_catching_up and self.phase is Phase.TRAINING and not self.has_point and not self._failure:
+            self._enter(Phase.CATCHING_UP)  # giving our point has shown that it is broken
         self._offer_links()
         self._tell_statuses()
 
@@ -643,7 +647,8 @@ class Membership:
         for neighbour in self._donors():
             is_ahead = neighbour.step - self.step > self._allowed_gap(neighbour)
             if neighbour.link and is_ahead and self._may_skip_to(neighbour.step):
-                self.step = self._arrived_at = neighbour.step
+                self.step = neighbour.step
+                self._arrived_at = neighbour.step
                 self.position = max(self.position, (self.step + 1, 0))
 
     def _ask_for_point(self) -> bool:
@@ -660,7 +665,8 @@ class Membership:
             donors = [each for each in donors if each.status.accuses] or donors
         if not donors:
             return False
-        self._donor = donor = max(donors, key=lambda each: each.step)
+        donor = max(donors, key=lambda each: each.step)
+        self._donor = donor
         for neighbour in self._donors():
             is_as_far = neighbour.step - donor.step <= self._allowed_gap(neighbour)
             is_settled = is_as_far and self.phase is not Phase.JOINING
@@ -685,7 +691,8 @@ class Membership:
         self._fault = ""
         self._gauge.restart(point.extremes)
         self._yardsticks[point.site] = point.reading
-        self.step = self._arrived_at = point.step
+        self.step = point.step
+        self._arrived_at = point.step
         self._trained = point.trained
         self.position = (point.step + 1, 0)
         self._has_missed_round = True
