@@ -40,17 +40,18 @@ class Layout:
     def flatten(
         self, dtype: torch.dtype, tensors: Iterable[Tensor] | None = None, lead: tuple[int, ...] = ()
     ) -> Tensor:
-        """A copy of the module's own values, or of `tensors`, whose first axes are `lead`."""
+        """Return a copy of the module's own values, or of `tensors`, whose first axes are `lead`."""
         parts = [t.detach().reshape(*lead, -1).to(dtype) for t in tensors or self.tensors.values()]
         return torch.cat(parts, -1) if parts else torch.zeros(*lead, 0, dtype=dtype)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        """The last axis, cut into the tensors."""
-        parts, lead = flat.split(self.sizes, -1) if self.sizes else (), flat.shape[:-1]
+        """Return the last axis, cut into the tensors."""
+        parts = flat.split(self.sizes, -1) if self.sizes else ()
+        lead = flat.shape[:-1]
         return {name: p.view(lead + shape) for name, p, shape in zip(self.tensors, parts, self.shapes, strict=True)}
 
     def cast(self, values: Mapping[str, Tensor], copy: bool = False) -> dict[str, Tensor]:
-        """Each value in the type that the module uses for it."""
+        """Return each value in the type that the module uses for it."""
         return {name: value.to(self.tensors[name].dtype, copy=copy) for name, value in values.items()}
 
     @torch.no_grad()
@@ -103,5 +104,6 @@ def saved_buffers(module: nn.Module) -> Layout:
 
 
 def require_usable(tensors: Iterable[Tensor], what: str) -> None:
-    for kind in {tensor.device.type for tensor in tensors} & {"mps", "meta"}:
+    if unusable := {tensor.device.type for tensor in tensors} & {"mps", "meta"}:
+        kind = min(unusable)
         raise InputError(f'{what} is on "{kind}", and thinwire runs on the CPU and CUDA only. Call .cpu() on it')

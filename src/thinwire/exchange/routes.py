@@ -15,7 +15,7 @@ class Routes(NamedTuple):
 
     @classmethod
     def of(cls, placement: Placement, rows: np.ndarray, receivers: np.ndarray, senders: np.ndarray) -> "Routes":
-        """Our `rows` go to the agents `receivers`, each once to a process. We hear a row from each of `senders`."""
+        """Route our `rows` to the agents `receivers`, once to each process, and a row from each of `senders` to us."""
         receiving_ranks = placement.ranks_of(receivers)
         sending_ranks = placement.ranks_of(senders)
         routes = cls({}, {})

@@ -159,7 +159,7 @@ def is_bounded(tensors: Iterable[Tensor]) -> bool:
 
 
 def length_of(tensor: Tensor) -> float:
-    """The 2-norm, which is infinite if a value is NaN."""
+    """Return the 2-norm, which is infinite if a value is NaN."""
     wide_enough = torch.promote_types(tensor.dtype, torch.float32)
     length = float(torch.linalg.vector_norm(tensor.detach(), dtype=wide_enough))
     return math.inf if math.isnan(length) else length

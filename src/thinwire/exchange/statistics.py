@@ -25,7 +25,7 @@ def lengths_of(statistics: Tensors) -> dict[str, float]:
 
 
 def layers_left_out(lengths: Mapping[Agent, Lengths], refuse_wild: bool = True) -> dict[Agent, set[str]]:
-    """For each agent, the layers whose statistics are not finite there, or are wild beside the other agents'.
+    """Return, for each agent, the layers whose statistics are not finite there, or are wild beside the others'.
 
     A layer's statistics belong together, so one bad tensor takes the others along. A layer that is bad everywhere,
     such as a mask that holds infinities, is left out nowhere.

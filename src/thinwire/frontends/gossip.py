@@ -118,9 +118,8 @@ class Gossip:
         self._described = self._given.model_dump(mode="json", include=set(keys))
         """The settings that all sites must share, and that a saved state must fit."""
         self._described |= {"lag": options.lag, "seed": options.seed}
-        self._team = team = meet_for_gossip(
-            graph, self._described, timeout, refuse_wild, group, parameters_of(self._optimizer)
-        )
+        team = meet_for_gossip(graph, self._described, timeout, refuse_wild, group, parameters_of(self._optimizer))
+        self._team = team
         kernels.share_threads()
 
         sites = team.group.sites

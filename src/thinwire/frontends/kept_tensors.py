@@ -21,7 +21,7 @@ class Pair(NamedTuple):
 
 
 def kept_tensors(layers: list[Any]) -> dict[str, list[Pair]]:
-    """All that has a value for each value of a weight, by a name such as `state.exp_avg` or `slow_weights`.
+    """Return all that has a value for each value of a weight, by a name such as `state.exp_avg` or `slow_weights`.
 
     Layers often share their state, so a tensor is listed only once. A view of a weight is not listed, and nor is a
     name that suits only the smaller part of its weights, as a counter suits a weight of one value.
@@ -41,7 +41,7 @@ def kept_tensors(layers: list[Any]) -> dict[str, list[Pair]]:
 
 
 def sample(tensor: Tensor) -> Tensor:
-    """A copy of some values from all over the tensor, on the CPU. Tensors of one shape give the same places."""
+    """Return a copy of some values from all over the tensor, on the CPU. Tensors of one shape give the same places."""
     stride = max(1, tensor.numel() // SAMPLE)
     if tensor.is_contiguous():
         return tensor.detach().view(-1)[::stride].to("cpu", copy=True)
@@ -50,7 +50,7 @@ def sample(tensor: Tensor) -> Tensor:
 
 
 def _candidates(layer: Any) -> Iterator[tuple[str, Tensor, Any]]:
-    """A name, a weight and what may be kept for it, from the layer's attributes, its groups and its weights."""
+    """Yield a name, a weight and what may be kept for it, from the layer's attributes, groups and weights."""
     weights = parameters_of(layer)
     for name, value in vars(layer).items():
         if name != "param_groups":
@@ -101,7 +101,7 @@ def _in_order(tensors: list[Tensor], weights: list[Tensor]) -> Iterator[tuple[Te
 
 
 def _sizes_that_fill(flat: Tensor, weights: list[Tensor]) -> list[int]:
-    """The sizes of the first few weights, if they add up to that of a flat tensor."""
+    """Return the sizes of the first few weights, if they add up to that of a flat tensor."""
     sizes = []
     room = flat.numel() if flat.dim() == 1 else 0
     for weight in weights:
@@ -113,7 +113,7 @@ def _sizes_that_fill(flat: Tensor, weights: list[Tensor]) -> list[int]:
 
 
 def _tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
-    """The tensors in nested lists and dicts. A module or an optimizer stands for its parameters."""
+    """Return the tensors in nested lists and dicts. A module or an optimizer stands for its parameters."""
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, nn.Module):

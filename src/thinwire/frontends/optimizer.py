@@ -90,7 +90,8 @@ class Optimizer(torch.optim.Optimizer):
         self._has_stepped = False
         self._described: dict[str, Any] = {"method": describe_method(method), "seed": seed}
         """The settings that all ranks must share, and that a saved state must fit."""
-        self._team = team = meet(graph, self._described, timeout, refuse_wild)
+        team = meet(graph, self._described, timeout, refuse_wild)
+        self._team = team
         kernels.share_threads()
         with team.everyone.barrier():
             refuse_sharding(model, self)
@@ -106,7 +107,8 @@ class Optimizer(torch.optim.Optimizer):
 
         self._frozen = self._frozen_in_groups()
         self._finite_buffers = finite_names(saved_buffers(model).tensors)
-        self._objective = objective = ClosureObjective(model, self._layout, smoothness)
+        objective = ClosureObjective(model, self._layout, smoothness)
+        self._objective = objective
         self._groups().settings(method)  # which refuses groups that do not suit it
         lag = lag_for(graph)
         timetable = Timetable(Conditions(delay=lag), links, seed) if lag and links else None

@@ -63,7 +63,9 @@ class PointCopies:
         return self._carrying(sparing=set())
 
     def carrying_a_round(self) -> AbstractContextManager[None]:
-        """As `carrying`, for a round at the end of a step. This leaves out the copies that do not pull it back.
+        """Work as `carrying` does, for a round at the end of a step.
+
+        Copies that do not pull the round back are left out.
 
         Where data differs, each round cancels a site's own drift. ASGD's average and Prodigy's start only measure the
         weights' path, and a wrapper that updates its copy after every step takes up the round by itself. Moved along
@@ -73,7 +75,7 @@ class PointCopies:
 
     @contextmanager
     def carrying_the_start(self) -> Iterator[None]:
-        """As `carrying`, but until the first step `take_back_the_start` can undo it."""
+        """Work as `carrying` does, but let `take_back_the_start` undo it until the first step."""
         self._find_copies()
         copies = [copy for _, copy in self._pairs(self.findings.copies)]
         before = [copy.to("cpu", copy=True) for copy in copies]
@@ -167,12 +169,15 @@ class PointCopies:
         self._note_copies()
 
     def _pairs(self, names: set[str]) -> list[Pair]:
-        """These are looked up each time, as an optimizer replaces its tensors when it loads a state."""
+        """Look up each copy with its weight.
+
+        That is done each time, as an optimizer replaces its tensors when it loads a state.
+        """
         kept = kept_tensors(self._layers) if names else {}
         return [pair for name in names for pair in kept.get(name, [])]
 
     def _find_copies(self) -> None:
-        """Of the tensors that are not known yet, take those for copies that are now close to the weights."""
+        """Take each tensor that is not known yet for a copy, if it is now close to its weight."""
         for name, pairs in kept_tensors(self._layers).items():
             if name not in self.findings.copies | self.findings.others:
                 values = _samples([pair.kept for pair in pairs])

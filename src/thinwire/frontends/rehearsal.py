@@ -45,7 +45,10 @@ HELD = 0.05
 
 
 def rehearse(optimizer: Optimizer) -> Findings:
-    """What the stand-ins show of this optimizer. Raises `InputError` if it would undo the rounds whatever we do."""
+    """Return what the stand-ins show of this optimizer.
+
+    Raises `InputError` if it would undo the rounds whatever we do.
+    """
     findings = Findings()
     try:
         loss = _share_lost(optimizer, findings)
@@ -83,7 +86,7 @@ def refuse_self_tuning(optimizer: Optimizer, findings: Findings, tracking: bool)
 
 
 def _grown_settings(optimizer: Optimizer, turn: int) -> set[str]:
-    """The settings of a group that grow tenfold if each gradient is `turn` times the last."""
+    """Return the settings of a group that grow tenfold if each gradient is `turn` times the last."""
     with _leaving_no_trace(optimizer):
         stand_in = _StandIn(optimizer, Findings(), seed=0)
         for step in range(STEPS_TO_TUNE):
@@ -168,7 +171,7 @@ class _StandIn:
 
 
 def _small_group(group: dict[str, Any], draws: torch.Generator) -> dict[str, Any]:
-    """A group with the same settings, and one small weight for each kind that the real group has."""
+    """Return a group with the same settings, and one small weight for each kind that the real group has."""
     kinds = dict.fromkeys((weight.dim(), weight.dtype, weight.device) for weight in group["params"])
     values = [torch.randn([WIDTH] * axes, generator=draws).to(device, dtype) for axes, dtype, device in kinds]
     small = _settings(group) | {"params": [nn.Parameter(WEIGHT * value) for value in values]}
@@ -182,14 +185,14 @@ def _small_group(group: dict[str, Any], draws: torch.Generator) -> dict[str, Any
 
 
 def _arguments(optimizer: Optimizer) -> dict[str, Any]:
-    """The constructor's arguments after the parameters, as far as the defaults and attributes tell them."""
+    """Return the constructor's arguments after the parameters, as far as the defaults and attributes tell them."""
     known = _settings(vars(optimizer)) | _settings(optimizer.defaults)
     names = list(inspect.signature(type(optimizer)).parameters)[1:]
     return {name: known[name] for name in names if name in known}
 
 
 def _settings(values: dict[str, Any]) -> dict[str, Any]:
-    """The plain values among these, which a stand-in can share with the original."""
+    """Return the plain values among these, which a stand-in can share with the original."""
     numbers = {key: float(value) for key, value in values.items() if isinstance(value, Tensor) and value.dim() == 0}
     return numbers | {key: value for key, value in values.items() if _is_plain(value)}
 

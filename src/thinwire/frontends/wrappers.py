@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
-    """The parameters of all groups, in their order."""
+    """Return the parameters of all groups, in their order."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -26,7 +26,7 @@ def has_groups(thing: Any) -> bool:
 
 
 def layers_of(optimizer: Any) -> list[Any]:
-    """The optimizer, and all those inside it that train some of its parameters. The outer ones come first."""
+    """Return the optimizer, and all those inside it that train some of its parameters. The outer ones come first."""
     layers = [optimizer]
     for layer in layers:  # which grows on the way
         for inner in _held_by(layer):
@@ -37,7 +37,7 @@ def layers_of(optimizer: Any) -> list[Any]:
 
 
 def innermost(optimizer: Any) -> Any:
-    """The deepest layer that trains all of the parameters. Hooks on the layers around it may never run."""
+    """Return the deepest layer that trains all of the parameters. Hooks on the layers around it may never run."""
     for layer in reversed(layers_of(optimizer)[1:]):
         if set(parameters_of(layer)) == set(parameters_of(optimizer)):
             return layer
@@ -45,7 +45,7 @@ def innermost(optimizer: Any) -> Any:
 
 
 def wrappers_now_stepping(optimizer: Optimizer) -> list[Any]:
-    """The wrappers whose methods have led to this call. An optimizer does not know what wraps it."""
+    """Return the wrappers whose methods have led to this call. An optimizer does not know what wraps it."""
     frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_varnames[:1] == ("self",)]
     callers = [frame.f_locals.get("self") for frame in frames]
     holders = [caller for caller in callers if _held_by(caller) and has_groups(caller)]
@@ -53,7 +53,7 @@ def wrappers_now_stepping(optimizer: Optimizer) -> list[Any]:
 
 
 def _held_by(holder: Any) -> list[Optimizer]:
-    """The optimizers among an object's attributes, and in its lists."""
+    """Return the optimizers among an object's attributes, and in its lists."""
     held: list[Optimizer] = []
     for value in getattr(holder, "__dict__", {}).values():
         members = value if isinstance(value, list | tuple) else [value]

@@ -102,7 +102,10 @@ class Averaging:
         self._closed_until = -1
 
     def hand_on_result(self, fellows: Collection[Neighbour]) -> None:
-        """Every connection carries it, and not only the tree's, as a site may be lost before it has passed it on."""
+        """Send the mean to each neighbour that lacks it.
+
+        Every connection carries it, and not only the tree's, as a site may be lost before it has passed it on.
+        """
         if not self.result:
             return
         number = self.result.mean.number
@@ -121,12 +124,12 @@ class Averaging:
                 self.close_past_means()
 
     def close_past_means(self) -> None:
-        """Our step has come from elsewhere, so our user's loop may come to a mean that is over."""
+        """Note that our step has come from elsewhere, so that our user's loop may come to a mean that is over."""
         if self.last_step is not None:
             self._closed_until = self.last_step
 
     def forget_last(self) -> None:
-        """A state has been loaded, so the steps of past means may come again."""
+        """Forget the last mean. A state has been loaded, so the steps of past means may come again."""
         self.result = None
         self.last_step = None
         self._closed_until = -1
@@ -140,7 +143,7 @@ class Averaging:
             neighbour.branch = None
 
     def earliest_claim(self, fellows: Collection[Neighbour]) -> PointFacts | None:
-        """Of the sites that wait for the next mean with a share, the point that is at the lowest step."""
+        """Return the point at the lowest step, among the sites that wait for the next mean with a share."""
         notes = self._reached_from([each.status.process for each in fellows if each.status.is_averaging])
         return min((note.claim.point for note in notes if note.claim), key=lambda point: point.step, default=None)
 
@@ -154,7 +157,10 @@ class Averaging:
             self._notes[self.number, self._process] = note
 
     def _reached_from(self, processes: Collection[str]) -> list[Waiting]:
-        """The notes of those that are connected to these processes. Others may be from sites that have since gone."""
+        """Return the notes of those that are connected to these processes.
+
+        Others may be from sites that have since gone.
+        """
         found: dict[str, Waiting] = {}
         unvisited = list(processes)
         while unvisited:

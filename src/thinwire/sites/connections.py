@@ -303,7 +303,7 @@ class Connections:
         self._actions.append(Opened(self.neighbour, connection))
 
     def _holder(self) -> Hello | None:
-        """The HELLO of the process whose link is open, if one is."""
+        """Return the HELLO of the process whose link is open, if one is."""
         return None if self._open is None else self.calls[self._open].hello
 
     def _is_rival(self, call: Call) -> bool:
@@ -344,7 +344,7 @@ class Connections:
         return self._hello.patience
 
     def _silence(self, call: Call) -> str:
-        """The cause to give for a connection that has expired."""
+        """Return the cause to give for a connection that has expired."""
         if call.is_asked:
             return CALLED_AGAIN
         what = "nothing arrived" if call.hello else "nobody answered"

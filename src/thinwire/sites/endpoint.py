@@ -34,7 +34,7 @@ _running_loop: asyncio.AbstractEventLoop | None = None
 
 
 def _loop() -> asyncio.AbstractEventLoop:
-    """The event loop of all endpoints, which the first call starts. gRPC supports only one in a process."""
+    """Return the event loop of all endpoints, which the first call starts. gRPC supports only one in a process."""
     global _running_loop
     with _loop_lock:
         if _running_loop is None:
@@ -72,7 +72,7 @@ class GrpcEndpoint:
         asyncio.run_coroutine_threadsafe(self._start(roster.neighbours(name), listen), _loop()).result()
 
     def poll(self, seconds: float) -> Event | None:
-        """The next event, or None if there is none within `seconds`."""
+        """Return the next event, or None if there is none within `seconds`."""
         with suppress(queue.Empty):
             return self._events.get(timeout=seconds)
         return None
@@ -169,7 +169,7 @@ class GrpcEndpoint:
                 await self._connect(name, talk, is_ours=False)
 
     def _lapse(self, neighbour: Neighbour) -> str:
-        """Which end's certificate is not valid now, and why, or "" if both are."""
+        """Say which end's certificate is not valid now, and why, or "" if both are."""
         if ours := self._identity.certificate.lapse:
             return f"this site's own certificate {ours}"
         if theirs := neighbour.certificate.lapse:

@@ -52,7 +52,8 @@ class Facts:
         self._calls += 1
         self._dispatcher.listen(0)
         self._learn(Entry(number=number, values={self._name: json.dumps(value)}, is_whole=False))
-        began = last_without_clash = self._dispatcher.now()
+        began = self._dispatcher.now()
+        last_without_clash = began
 
         def is_whole() -> bool:
             nonlocal last_without_clash
@@ -84,7 +85,7 @@ class Facts:
             self._learn(Entry(number=len(self.log), values={self._name: None}, is_whole=False))
 
     def digest(self) -> str:
-        """What tells this run from any other."""
+        """Return a hash of the agreed facts, which tells this run from any other."""
         return hashlib.sha256(json.dumps(self.log[: self._calls]).encode()).hexdigest()[:16]
 
     def _greet(self, peer: Peer) -> None:
@@ -119,7 +120,8 @@ class Facts:
             entry = Entry(number=entry.number, values=news, is_whole=False)
             if all(map(known.get, self._names)):
                 values = {name: known[name] for name in self._names}
-                entry, source = Entry(number=entry.number, values=values, is_whole=True), None
+                entry = Entry(number=entry.number, values=values, is_whole=True)
+                source = None
         if entry.is_whole:
             self.log.append(entry.values)
             self._partial.pop(entry.number, None)

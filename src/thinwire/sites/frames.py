@@ -42,7 +42,10 @@ class BadFrameError(ValueError):
 
 
 def frame_limits(values: int = 0, matrix: int = 0) -> Limits:
-    """The longest frame of each kind, for a model with this many `values`. A sparse entry takes up to 16 bytes."""
+    """Return the longest frame of each kind, for a model with this many `values`.
+
+    A sparse entry takes up to 16 bytes.
+    """
     limits = dict.fromkeys(Kind, LONGEST_NOTE)
     limits[Kind.FACTS] = LONGEST_FACTS
     for kind in (Kind.WEIGHTS, Kind.POINT, Kind.ROUND, Kind.POST, Kind.SUM, Kind.MEAN):
@@ -57,10 +60,11 @@ def chunks(kind: Kind, payload: bytes) -> Iterator[bytes]:
 
 
 class Decoder:
-    """One connection's chunks, back into frames. A frame that is too long is refused at its first chunk."""
+    """Puts one connection's chunks together into frames. A frame that is too long is refused at its first chunk."""
 
     def __init__(self, limits: Mapping[Kind, int]) -> None:
-        self._limits, self._parts = limits, list[bytes]()
+        self._limits = limits
+        self._parts: list[bytes] = []
         self._expected: tuple[int, int] | None = None
 
     def feed(self, chunk: bytes) -> tuple[Kind, bytes] | None:
@@ -74,7 +78,8 @@ class Decoder:
         _, number, left = HEADER.unpack_from(chunk)
         if number not in self._limits:
             raise BadFrameError(f"it sent a damaged frame, of the unknown kind {number}")
-        kind, part = Kind(number), chunk[HEADER.size :]
+        kind = Kind(number)
+        part = chunk[HEADER.size :]
         if left > (limit := self._limits[kind]):
             raise BadFrameError(f"it sent an oversized frame: {left:,} bytes, where the settings allow {limit:,}")
         if len(part) != min(left, CHUNK) or self._expected not in (None, (kind, left)):
@@ -83,5 +88,7 @@ class Decoder:
         if left > CHUNK:
             self._expected = kind, left - CHUNK
             return None
-        payload, self._parts, self._expected = b"".join(self._parts), [], None
+        payload = b"".join(self._parts)
+        self._parts = []
+        self._expected = None
         return kind, payload

@@ -115,7 +115,10 @@ async def _call(identity: Identity, address: str, pinned: Certificate, pipe: Pip
 
 
 def _statement(listener: Certificate, dialler: Certificate, challenge: str) -> bytes:
-    """What the listener signs. It names both ends, so that no other neighbour can fetch a signature and pass it on."""
+    """Return what the listener signs.
+
+    It names both ends, so that no other neighbour can fetch a signature and pass it on.
+    """
     return f"thinwire: {listener.fingerprint} answers {dialler.fingerprint} to {challenge}".encode()
 
 
@@ -150,7 +153,9 @@ class Listener:
         await self._server.stop(None)
 
     def _new_configuration(self) -> Any:
-        """The TLS configuration if it has changed, and else None. gRPC asks at each handshake, on its own threads.
+        """Return the TLS configuration if it has changed, and else None.
+
+        gRPC asks at each handshake, on its own threads.
 
         A configuration makes gRPC free its TLS context, which another handshake may be about to use. If each handshake
         were given one, a few callers at once would corrupt its memory, and the site would crash or hang.
@@ -183,7 +188,7 @@ class Listener:
 
 
 def _why_not(address: str) -> str:
-    """Why nothing can listen on this address. gRPC keeps the reason to itself."""
+    """Say why nothing can listen on this address. gRPC keeps the reason to itself."""
     family = socket.AF_INET6 if address.startswith("[") else socket.AF_INET
     try:
         socket.create_server(host_and_port(address), family=family).close()

@@ -104,9 +104,11 @@ def require_name(name: str) -> str:
 def make_keys(name: str, folder: Path, days: float) -> tuple[Path, Path]:
     """Write `NAME.key` and `NAME.crt`, and return their paths."""
     key_path, certificate_path = (folder / f"{require_name(name)}.{kind}" for kind in ("key", "crt"))
-    for path in filter(os.path.lexists, (key_path, certificate_path)):
-        raise InputError(f"{path} exists, and neighbours may trust it. Move it away, or name another folder")
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    for path in (key_path, certificate_path):
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists, and neighbours may trust it. Move it away, or name another folder")
+    key = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.now(UTC)
     # TLS looks a certificate up by its subject, so two with one subject would hide each other.
     parts = {x509.NameOID.COMMON_NAME: name, x509.NameOID.SERIAL_NUMBER: secrets.token_hex(8)}
     subject = x509.Name([x509.NameAttribute(*part) for part in parts.items()])
@@ -126,7 +128,7 @@ def make_keys(name: str, folder: Path, days: float) -> tuple[Path, Path]:
 
 
 def read_key(path: Path, certificate: Certificate) -> bytes:
-    """The key that belongs to `certificate`, as PEM."""
+    """Return the key that belongs to `certificate`, as PEM."""
     if not path.is_file():
         raise InputError(f"this site's key is not at {path}. Put it there, or say where it is with --key")
     if path.stat().st_mode & 0o077:

@@ -58,8 +58,9 @@ class Lockstep(Transport):
         return lambda: {rank: self._take(self._by_rank[rank], key, length, exact) for rank, length in expected.items()}
 
     def all_reduce(self, tensor: Tensor, operation: str) -> Tensor:
-        """Up a tree of links, and down again."""
-        number, total = next(self._reductions), tensor.cpu()
+        """Reduce a tensor up a tree of links, and hand the result down again."""
+        number = next(self._reductions)
+        total = tensor.cpu()
         for theirs in self._hear_from(self._children, Label("reduce", number), total):
             total = torch.maximum(total, theirs) if operation == "max" else total + theirs
         deliver(self, Label("reduce", number), dict.fromkeys(self._parent, pack({"": total})), [])

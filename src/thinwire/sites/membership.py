@@ -208,7 +208,7 @@ class Membership:
         return self._averaging.result
 
     def history(self) -> dict[str, Any]:
-        """What must be saved with our point, beside its step."""
+        """Return what must be saved with our point, beside its step."""
         yardsticks = {name: list(reading) for name, reading in self._yardsticks.items()}
         return {"trained": self._trained, "extremes": list(self._gauge.extremes), "yardsticks": yardsticks}
 
@@ -221,7 +221,7 @@ class Membership:
         self._enter(Phase.JOINING)
 
     def start_from(self, step: int, history: Mapping[str, Any] | None = None) -> None:
-        """The model now holds the starting point, or a saved one. Links close, as their copies do not follow.
+        """Note that the model now holds the starting point, or a saved one. Links close, as their copies do not follow.
 
         States from before there were histories have none.
         """
@@ -267,13 +267,16 @@ class Membership:
         self._is_in_lockstep = True
 
     def count_to(self, step: int) -> None:
-        """In place of `reach` and `start_from`, for sites in lockstep, which are never behind."""
+        """Note the step of a site in lockstep.
+
+        It is never behind, so it calls this in place of `reach` and `start_from`.
+        """
         self.step = step
         self._trained = step
         self._averaging.result = None
 
     def come_to_send(self, step: int) -> None:
-        """The method is about to send a round, in its own step `step`."""
+        """Note that the method is about to send a round, in its own step `step`."""
         step = max(step, self.step)
         last_step, place = self.position
         self.position = (last_step, place + 1) if step <= last_step else (step, 1)
@@ -304,7 +307,7 @@ class Membership:
         return neighbour.position < self.position and not neighbour.status.is_averaging
 
     def accuse(self, link: Link, fault: str) -> None:
-        """A round on this link was unsound."""
+        """Close a link on which a round was unsound. We take no point from that neighbour until it has taken ours."""
         link.inbox.clear()
         self._accused.add(link.name)
         self._yardsticks.pop(link.name, None)
@@ -312,7 +315,7 @@ class Membership:
             self._close_link(self.neighbours[link.name], f"{link.name}'s {fault}")
 
     def reject(self, link: Link, cause: str) -> None:
-        """A round on this link was damaged, so nothing else on its connection can be trusted."""
+        """Hang up on a neighbour whose round was damaged, as nothing else on that connection can be trusted."""
         link.inbox.clear()
         if not link.is_closed:
             self._hang_up(link.name, cause)
@@ -327,7 +330,7 @@ class Membership:
         self._enter(Phase.AVERAGING)
 
     def call_off_mean_at(self, name: str) -> None:
-        """For sites in lockstep, which cannot take even one more step if this neighbour has come to a mean."""
+        """Call off the mean if this neighbour has come to it. Sites in lockstep could not take even one more step."""
         neighbour = self.neighbours.get(name)
         if neighbour and neighbour.status.is_averaging and neighbour.status.means == self._averaging.number:
             self._call_off_mean(name, neighbour.status.step, self.step + 1)
@@ -508,7 +511,10 @@ class Membership:
             self._give_up_if_late()
 
     def _may_train(self) -> bool:
-        """A site does not train alone. But steps need no link if they have no round, or only a mean follows them."""
+        """Tell whether to go on to the next step.
+
+        A site does not train alone. But steps need no link if they have no round, or only a mean follows them.
+        """
         if self.links or any(each.status.is_averaging for each in self._fellows()):
             return True
         # If all have hung up, the run may be over, and our last steps must not wait for them.
@@ -630,7 +636,7 @@ class Membership:
         return was_cut_off or not self._may_skip_to(neighbour.step)
 
     def _allowed_gap(self, neighbour: Neighbour) -> int:
-        """How far this neighbour may be ahead without any fault.
+        """Return how far this neighbour may be ahead without any fault.
 
         With a lag either end may leave rounds out, so their steps drift apart by a few times that. A step that we know
         from a status, and not from a round that we have applied, may be a whole round further.
@@ -728,7 +734,10 @@ class Membership:
         return for_travel(self._model.weights()) | for_travel(statistics, sound)
 
     def _without_bad_statistics(self, tensors: Tensors) -> Tensors:
-        """We keep our own in their place. Those of an untrained model are no measure of what is wild."""
+        """Drop a donor's unsound statistics, so that we keep our own in their place.
+
+        Those of an untrained model are no measure of what is wild.
+        """
         weights = self._model.weights()
         theirs = {name: tensor for name, tensor in tensors.items() if name not in weights}
         ours = {name: tensor for name, tensor in self._model.others().items() if name in theirs}
@@ -750,7 +759,10 @@ class Membership:
     # Breaking (rules 2 and 3)
 
     def _check_own_point(self) -> None:
-        """The point may have moved since its last round, and the site that asks for it may have nothing to judge by."""
+        """Break if our point is unsound, before we give it away.
+
+        The point may have moved since its last round, and the site that asks for it may have nothing to judge by.
+        """
         self._model.measure(self._gauge)
         self._break_if_unbounded()
         if self._is_wild_to_all():
@@ -821,7 +833,7 @@ class Membership:
             self._end_mean(result)
 
     def _end_mean(self, result: Result) -> None:
-        """A site whose share is not in the result takes that as its point."""
+        """Keep the result, and end the wait. A site whose share is not in the result takes that as its point."""
         has_claimed = self._averaging.claim is not None
         if not (has_claimed and self._rules.name in result.mean.sites):
             if has_claimed and self._gauge.reading.move > result.mean.point.reading.move_limit:
@@ -933,7 +945,10 @@ class Membership:
         self._stop_asking()
 
     def _fail(self, error: RunError) -> None:
-        """The front end gets the error at the end of this wait, or of the next if it is in mid-step."""
+        """Keep an error for the front end.
+
+        It gets that at the end of this wait, or of the next if it is in mid-step.
+        """
         self._failure = error
         self._end_wait()
 
@@ -947,9 +962,9 @@ class Membership:
         return self.neighbours[name]
 
     def _fellows(self) -> list[Neighbour]:
-        """The neighbours that we train and average with."""
+        """Return the neighbours that we train and average with."""
         return [each for each in self.neighbours.values() if not each.is_apart]
 
     def _donors(self) -> list[Neighbour]:
-        """The neighbours whose point we would trust."""
+        """Return the neighbours whose point we would trust."""
         return [each for each in self._fellows() if each.status.has_point and each.name not in self._accused]

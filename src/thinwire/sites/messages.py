@@ -256,5 +256,5 @@ def tensors_like(template: Tensors, data: bytes) -> Tensors:
 
 
 def printable(text: str) -> str:
-    """A peer's words, fit for a terminal."""
+    """Return a peer's words, fit for a terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in text[:300])

@@ -15,7 +15,7 @@ NOT_CALLED = "it has no address, and did not call. Try this from there, or at bo
 
 
 def try_links(site: Site, settings: dict[str, Any]) -> dict[str, str]:
-    """Why each neighbour cannot be trained with, or "" if it can. One that is not ready gets `SECONDS`."""
+    """Say why each neighbour cannot be trained with, or "" if it can. One that is not ready gets `SECONDS`."""
     hello = Hello(settings=settings, patience=SECONDS / 2, is_probe=True)
     try:
         endpoint = start_dispatcher(site, hello).endpoint

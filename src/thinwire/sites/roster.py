@@ -47,10 +47,14 @@ class Neighbour:
 
 
 class Roster:
-    """Certificates are read only when asked for, so a site needs none but its own and its neighbours'."""
+    """Reads a sites file: the sites, their addresses, and the graph.
+
+    Certificates are read only when asked for, so a site needs none but its own and its neighbours'.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, document = path, read_document(path)
+        self.path = path
+        document = read_document(path)
         with naming(path):
             self._sites = _read_sites(document)
             self.names = list(self._sites)
@@ -84,7 +88,7 @@ class Roster:
             raise InputError(f"{self.path}: no path of links leads from {first} to {apart[0]}. Add to `neighbours`")
 
     def renumbering(self, name: str, number: int) -> str:
-        """Why a site that has trained with this `number` cannot start again, if so."""
+        """Say why a site that has trained with this `number` cannot start again, if so."""
         if (now := self.names.index(name)) == number:
             return ""
         return (
@@ -163,11 +167,12 @@ def require_reachable(address: str) -> None:
 
 
 def _read_sites(document: dict[str, Any]) -> dict[str, _Table]:
-    for key in document.keys() - {"format", "site"}:
-        raise unknown("key", key, ["format", "site"])
+    if strange := document.keys() - {"format", "site"}:
+        raise unknown("key", min(strange), ["format", "site"])
     if document.get("format", FORMAT) not in range(1, FORMAT + 1):
         raise InputError(f"format = {document['format']!r} needs a newer thinwire. This one reads up to {FORMAT}")
-    found, sites = tables(document, "site"), dict[str, _Table]()
+    found = tables(document, "site")
+    sites: dict[str, _Table] = {}
     if not 2 <= len(found) <= MOST_SITES:
         raise InputError(f"there must be 2 to {MOST_SITES:,} [[site]] tables, not {len(found):,}")
     for number, table in enumerate(found, 1):

@@ -125,7 +125,10 @@ class MembershipRunner:
         self.act()
 
     def _tick(self, waiting_since: float) -> None:
-        """A neighbour that runs tells us so well within our timeout. One that does not is stuck in a step."""
+        """Hang up on neighbours that are stuck in a step, and let the membership draw its conclusions.
+
+        A neighbour that runs tells us so well within our timeout.
+        """
         self.act()
         now = self._dispatcher.now()
         for name in list(self.membership.neighbours):

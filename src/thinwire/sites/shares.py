@@ -55,7 +55,7 @@ class View:
         return Share(tensors, dict.fromkeys(tensors, 1))
 
     def mean_point(self) -> PointFacts:
-        """How far the mean is trained, for a site that takes it as its point."""
+        """Return how far the mean is trained, for a site that takes it as its point."""
         points = [claim.point for claim in self.claims.values()]
         furthest = max(points, key=lambda point: point.step)
         extremes = Extremes(*map(max, zip(*(point.extremes for point in points), strict=True)))
@@ -63,7 +63,7 @@ class View:
 
 
 def merge(one: Share, other: Share) -> Share:
-    """The mean over the sites of both. A value that is equal in both keeps every bit."""
+    """Return the mean over the sites of both. A value that is equal in both keeps every bit."""
     tensors = one.tensors | other.tensors
     counts = {name: one.counts.get(name, 0) + other.counts.get(name, 0) for name in tensors}
     in_both = one.tensors.keys() & other.tensors.keys()
@@ -83,5 +83,8 @@ def _between(one: Tensor, other: Tensor, weight: float) -> Tensor:
 
 
 def _is_wild(claim: Claim, claims: Collection[Claim]) -> bool:
-    """Only moves count here, as no tracker goes into a mean. So the calmest site always stays."""
+    """Tell whether a share has moved too far to go into the mean.
+
+    Only moves count here, as no tracker goes into a mean. So the calmest site always stays.
+    """
     return any(claim.point.reading.move > other.point.reading.move_limit for other in claims)

@@ -121,7 +121,7 @@ def lag_of(site: Site) -> int:
 
 
 def team_of(site: Site) -> SiteTeam | None:
-    """The team of its present use, unless it has hung up."""
+    """Return the team of its present use, unless it has hung up."""
     return site._team if site._team and not site._team.is_closed else None
 
 

@@ -25,7 +25,8 @@ class StartingWeights:
 
     def fetch(self, wanted: Tensors, choose_source: Callable[[], Peer | None]) -> Tensors:
         """Return the first site's values for these tensors."""
-        dispatcher, began = self._dispatcher, self._dispatcher.now()
+        dispatcher = self._dispatcher
+        began = dispatcher.now()
         self._wanted = wanted
         self._answer = None
 

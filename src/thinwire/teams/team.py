@@ -20,7 +20,7 @@ IsStopped = Callable[[], bool]
 
 
 def never() -> bool:
-    """The `IsStopped` of a wait that no signal ends."""
+    """Return False. This is the `IsStopped` of a wait that no signal ends."""
     return False
 
 

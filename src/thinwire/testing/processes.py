@@ -28,16 +28,17 @@ TOLERANCES = {"float64": (1e-9, 1e-12), "float32": (HALF_THE_DIGITS, HALF_THE_DI
 def check_processes(
     *methods: Method, processes: tuple[int, ...] = (2, 3), steps: int = 100, conditions: Conditions | None = None
 ) -> None:
-    """With random batches and 5 agents, several processes must give the metrics of one to 1e-9, and the same bytes.
+    """Check that several processes give the metrics of one to 1e-9, and the same bytes.
 
-    That is in float64. In float32 they must agree to half its digits, over the first few steps only: later a rounding
+    Five agents train on random batches. The bound is for float64. In float32 they must agree to half its digits, over the first few steps only: later a rounding
     error may change what a compressor picks. The agents form a ring, to which `conditions` apply.
 
     The processes import each class from its file, and rebuild a compressor from the attributes that are named like its
     constructor's arguments.
     """
     with tempfile.TemporaryDirectory() as scratch:
-        folder, (inputs, labels) = Path(scratch), rows()
+        folder = Path(scratch)
+        inputs, labels = rows()
         np.savez(folder / "rows.npz", x=inputs, y=labels)
         experiment = {
             "steps": steps,
@@ -67,7 +68,8 @@ def require_same_metrics(
     require(len(found) == len(expected), f"{where} there are {len(found)} rows, not {len(expected)}")
     for ours, theirs in zip(expected, found, strict=True):
         for column, value in ours.items():
-            other, is_rounded = theirs[column], isinstance(value, float) and "bytes" not in column
+            other = theirs[column]
+            is_rounded = isinstance(value, float) and "bytes" not in column
             same = value == other or (is_rounded and math.isclose(value, other, rel_tol=relative, abs_tol=absolute))
             told = f"{ours['method']}: {where}, {column} at step {ours['step']} is {other}, not {value}"
             require(same or column == "seconds", told)
@@ -96,8 +98,8 @@ def _compressor_name(compressor: Compressor) -> str:
 
 
 def _class_name(instance: object) -> str | None:
-    """`FILE.py:CLASS`, unless the class is built in."""
+    """Return `FILE.py:CLASS`, unless the class is built in."""
     kind = type(instance)
-    return (
-        None if kind.__module__.startswith("thinwire.") else f"{Path(inspect.getfile(kind)).resolve()}:{kind.__name__}"
-    )
+    if kind.__module__.startswith("thinwire."):
+        return None
+    return f"{Path(inspect.getfile(kind)).resolve()}:{kind.__name__}"

@@ -15,12 +15,18 @@ def upgrade_checkpoint_values(values: Entries) -> Entries:
 
 
 def upgrade_schema(schema: Entries) -> Entries:
-    """A model of format 1 has no dictionary, and its data was prepared by the first rules."""
+    """Fill in what an older schema lacks.
+
+    A model of format 1 has no dictionary, and its data was prepared by the first rules.
+    """
     return {"dictionary": {}, "rules": FIRST_RULES} | schema
 
 
 def upgrade_recipe(recipe: Entries | None, model_file: Path) -> Entries:
-    """The first models have no recipe. The summary of their run says the same, if it is still beside them."""
+    """Return a recipe for any model.
+
+    The first models have no recipe. The summary of their run says the same, if it is still beside them.
+    """
     return recipe or find_summary(model_file.resolve().parents[1]).get("settings") or {}
 
 
@@ -30,5 +36,5 @@ def upgrade_optimizer_state(state: Entries) -> Entries:
 
 
 def upgrade_gossip_state(state: Entries) -> Entries:
-    """In format 1 a site saved no history."""
+    """Fill in what an older `Gossip` state lacks. In format 1 a site saved no history."""
     return {"history": None} | state
