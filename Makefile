@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow bench
+.PHONY: demo test bench
 
 demo: .venv/.package
 	$(BIN)/thinwire demo
@@ -10,10 +10,7 @@ test: .venv/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
-
-test-slow: .venv/.development
-	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 bench: .venv/.package
 	$(BIN)/python benchmarks/speed.py

@@ -1,12 +1,11 @@
 import ast
+import re
 from pathlib import Path
 
 import pytest
 
 SOURCE = Path(__file__).parents[1] / "src" / "thinwire"
-# `compressors.base` imports its own package, which imports every compressor.
-COMPRESSORS = ("", ".base", ".bits", ".cosine", ".identity", ".per_tensor", ".qsgd", ".rand_k", ".sign", ".top_k")
-KNOWN_CYCLES = [[f"thinwire.compressors{module}" for module in COMPRESSORS]]
+DESIGN = Path(__file__).parents[1] / "docs" / "design.md"
 
 
 def read_imports(root):
@@ -43,8 +42,40 @@ def find_cycles(imports):
 
 def test_no_modules_import_each_other():
     imports = read_imports(SOURCE)
-    assert "thinwire.report.results" in imports["thinwire.report"]
-    assert find_cycles(imports) == KNOWN_CYCLES
+    assert "thinwire.training.driver" in imports["thinwire.training.run"]
+    assert find_cycles(imports) == []
+
+
+def documented_order():
+    """The names in the first column of the design's table of packages, from the top."""
+    section = DESIGN.read_text("utf-8").partition("## Packages")[2].partition("\n## ")[0]
+    first_cells = [line.split("|")[1] for line in section.splitlines() if line.startswith("|")]
+    return re.findall(r"`(\w+)`", " ".join(first_cells))
+
+
+def package_of(module):
+    return module.partition(".")[2].partition(".")[0] or "__init__"
+
+
+def upward_imports(imports, order):
+    pairs = [(module, other) for module, imported in imports.items() for other in imported]
+    return sorted(pair for pair in pairs if order.index(package_of(pair[0])) > order.index(package_of(pair[1])))
+
+
+def test_imports_point_down_the_documented_order():
+    imports = read_imports(SOURCE)
+    order = documented_order()
+    assert sorted(order) == sorted({package_of(module) for module in imports})
+    assert upward_imports(imports, order) == []
+    imports["thinwire.errors"].add("thinwire.cli")
+    assert upward_imports(imports, order) == [("thinwire.errors", "thinwire.cli")]
+
+
+def test_objectives_import_nothing_that_communicates():
+    imports = read_imports(SOURCE)
+    used = {package_of(other) for module in imports if package_of(module) == "objectives" for other in imports[module]}
+    assert "kernels" in used
+    assert not used & {"sites", "teams", "exchange", "transport"}
 
 
 @pytest.mark.parametrize(

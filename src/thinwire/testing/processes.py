@@ -30,8 +30,9 @@ def check_processes(
 ) -> None:
     """Check that several processes give the metrics of one to 1e-9, and the same bytes.
 
-    Five agents train on random batches. The bound is for float64. In float32 they must agree to half its digits, over the first few steps only: later a rounding
-    error may change what a compressor picks. The agents form a ring, to which `conditions` apply.
+    Five agents train on random batches. The bound is for float64. In float32 they must agree to half its digits,
+    over the first few steps only: later a rounding error may change what a compressor picks. The agents form a ring, to
+    which `conditions` apply.
 
     The processes import each class from its file, and rebuild a compressor from the attributes that are named like its
     constructor's arguments.
