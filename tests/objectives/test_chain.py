@@ -62,7 +62,7 @@ def path_after_checking(model, shape, batch_size=7, loss=F.cross_entropy, **opti
         value = objective.weights[i] * loss(own(shards[i][0][rows]), shards[i][1][rows])
         slopes = torch.autograd.grad(value, list(own.parameters()), materialize_grads=True)
         torch.testing.assert_close(found[i], torch.cat([slope.flatten() for slope in slopes]) + 0.01 * x[i])
-    return getattr(objective._together.path(batch_size), "__name__", "loop")
+    return objective.backends.backend_for(batch_size).name
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -72,7 +72,7 @@ def test_a_random_chain_gives_autograds_gradient(seed):
     draw = random.Random(seed)
     model, shape = random_chain(draw)
     dtype, batch_size = torch.float32 if seed % 3 == 0 else torch.float64, draw.choice([1, 5, 16, 17, 40])
-    assert path_after_checking(model, shape, batch_size, dtype=dtype) == "chained"
+    assert path_after_checking(model, shape, batch_size, dtype=dtype) == "chain"
 
 
 def module(forward):
@@ -129,7 +129,7 @@ OTHERS = {
 @pytest.mark.parametrize("name", CHAINS | OTHERS)
 def test_a_users_forward_is_compiled_only_if_it_is_a_chain(name):
     path = path_after_checking(module((CHAINS | OTHERS)[name]), (2, 6, 6))
-    assert (path == "chained") == (name in CHAINS)
+    assert (path == "chain") == (name in CHAINS)
 
 
 @pytest.mark.parametrize(
@@ -147,16 +147,16 @@ def test_a_users_forward_is_compiled_only_if_it_is_a_chain(name):
     ],
 )
 def test_only_plain_cross_entropy_is_compiled(loss, is_chained):
-    assert (path_after_checking(nn.Linear(4, CLASSES), (4,), loss=loss) == "chained") == is_chained
+    assert (path_after_checking(nn.Linear(4, CLASSES), (4,), loss=loss) == "chain") == is_chained
 
 
 def test_ignored_labels_count_for_nothing():
-    assert path_after_checking(nn.Linear(4, CLASSES), (4,), 20, labels=[0, 3, -100]) == "chained"
+    assert path_after_checking(nn.Linear(4, CLASSES), (4,), 20, labels=[0, 3, -100]) == "chain"
 
 
 def test_a_label_out_of_range_is_an_error_and_no_gradient():
     objective, x, _ = objective_of(nn.Linear(4, CLASSES), (4,))
-    assert objective._together.path(7).__name__ == "chained"
+    assert objective.backends.backend_for(7).name == "chain"
     objective.task.train.targets[:] = CLASSES
     with pytest.raises(IndexError, match="out of bounds"):
         objective.gradient(x, 1, 7)

@@ -15,6 +15,12 @@ X = torch.linspace(-1, 1, 8, dtype=torch.float64)
 ((INPUTS, LABELS),) = shards(1)
 
 
+def as_module(objective):
+    return ModuleObjective(
+        objective.task, objective.local, objective.all_sizes, objective.seed, objective.device, False
+    )
+
+
 def logistic_objective():
     return make_instance(tw.Problem("logistic", None, shards(1), nonconvex=0.1)).objective
 
@@ -66,26 +72,31 @@ def test_autograd_agrees_with_the_closed_forms(model, sparse):
     objective = make_instance(tw.Problem(model, None, data, l2=0.01, nonconvex=0.1, weighting="size")).objective
     x = torch.randn(2, objective.size, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     rule, only = Caputo(0.3, -0.8, 0.2, 4), np.array([[0, objective.size - 1], [5, 2]])
-    for objective.batch_size in ("full", 5):
-        assert torch.allclose(objective.gradient(x, 3), ModuleObjective.gradient(objective, x, 3))
+    module = as_module(objective)
+    for batch_size in ("full", 5):
+        objective.batch_size = module.batch_size = batch_size
+        assert objective.backends.backend_for(batch_size).name == "closed form"
+        assert torch.allclose(objective.gradient(x, 3), module.gradient(x, 3))
         whole = objective.fractional_gradient(x, 3, rule)
-        assert torch.allclose(whole, ModuleObjective.fractional_gradient(objective, x, 3, rule))
+        assert torch.allclose(whole, module.fractional_gradient(x, 3, rule))
         sent = whole * torch.zeros_like(x).scatter_(1, torch.tensor(only), 1)
         assert torch.allclose(objective.fractional_gradient(x, 3, rule, only), sent)
-        assert torch.allclose(ModuleObjective.fractional_gradient(objective, x, 3, rule, only), sent)
-    closed, plain = (
-        objective.scores(x, objective.statistics),
-        ModuleObjective.scores(objective, x, objective.statistics),
-    )
+        assert torch.allclose(module.fractional_gradient(x, 3, rule, only), sent)
+    closed = objective.scores(x, objective.statistics)
+    plain = module.scores(x, objective.statistics)
     for name in ("loss", "accuracy"):
         assert closed.sums[name] == pytest.approx(plain.sums[name])
 
 
 @pytest.mark.parametrize("call", ["gradient", "loss"])
-def test_the_first_call_through_the_module_is_at_the_given_point(call):
-    objective = make_instance(tw.Problem("logistic", None, shards(2))).objective
-    objective.batch_size, x = "full", torch.ones(2, objective.size, dtype=torch.float64)
-    torch.testing.assert_close(getattr(ModuleObjective, call)(objective, x, 1), getattr(objective, call)(x, 1))
+def test_the_first_call_through_the_module_is_at_the_given_point(call, monkeypatch):
+    problem = tw.Problem("logistic", None, shards(2))
+    x = torch.ones(2, 8, dtype=torch.float64)
+    closed = getattr(make_instance(problem).objective, call)(x, 1)
+    monkeypatch.setattr("thinwire.kernels.is_compiled", lambda tensor: False)
+    objective = make_instance(problem).objective
+    torch.testing.assert_close(getattr(objective, call)(x, 1), closed)
+    assert objective.backends.closed_form is None
 
 
 def test_a_function_with_a_branch_and_a_matrix_argument():

@@ -11,7 +11,7 @@ from torch.ao.quantization import PerChannelMinMaxObserver
 
 import thinwire as tw
 from thinwire.kernels import random
-from thinwire.objectives import batching
+from thinwire.objectives.backends import vmap_layers
 from thinwire.objectives.replica import Caller
 
 ZOO = make_zoo()
@@ -23,8 +23,7 @@ def problem(name, **options):
 
 
 def path_of(objective, batch_size):
-    path = objective._together.path(batch_size)
-    return {"chained": "chain", "dense": "dense", "vmapped": "vmap"}[path.__name__] if path else "loop"
+    return objective.backends.backend_for(batch_size).name
 
 
 def plain_loop(case, x, rows, keys):
@@ -154,7 +153,9 @@ def test_a_dataset_is_read_a_batch_at_a_time_and_augmented_alike():
 def test_a_whole_shard_runs_in_chunks(monkeypatch):
     instance = make_instance(problem("dataset"))
     whole = instance.objective.gradient(instance.start(), 1, "full")
-    monkeypatch.setattr("thinwire.objectives.passes.CHUNK_BYTES", instance.objective._traits.whole.of(16))
+    monkeypatch.setattr(
+        "thinwire.objectives.chunking.CHUNK_BYTES", instance.objective.workload.profile.whole_pass.bytes_for(16)
+    )
     objective, sizes = make_instance(problem("dataset")).objective, []
     objective.replica.module.head.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
     assert torch.allclose(objective.gradient(instance.start(), 1, "full"), whole)
@@ -175,7 +176,7 @@ def test_one_large_batch_leaves_the_others_batched(caplog):
 
 
 def test_a_batched_path_that_is_wrong_is_found_out(monkeypatch, caplog):
-    monkeypatch.setitem(batching._FASTER, F.linear, lambda x, weight, bias: F.linear(x, weight, bias.detach()))
+    monkeypatch.setitem(vmap_layers._FASTER, F.linear, lambda x, weight, bias: F.linear(x, weight, bias.detach()))
     assert path_of(make_instance(problem("batch norm")).objective, 5) == "loop"
     assert "batching would change its result" in caplog.text
 

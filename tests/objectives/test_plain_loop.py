@@ -79,7 +79,7 @@ def test_each_agent_gets_a_plain_loops_gradients_and_buffers(recipe, caplog):
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=name_of)
 def test_a_shard_in_chunks_has_pytorchs_loss_and_gradient(recipe, monkeypatch):
-    monkeypatch.setattr("thinwire.objectives.passes.CHUNK_BYTES", 1)
+    monkeypatch.setattr("thinwire.objectives.chunking.CHUNK_BYTES", 1)
     (shard,) = shards_for(recipe[0], [30])
     instance = make_instance(tw.Problem(*build(*recipe), [shard]))
     x, objective = instance.start()[0], instance.objective

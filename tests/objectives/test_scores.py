@@ -65,7 +65,7 @@ def test_accuracy_means_what_the_loss_does(name):
 
 
 def test_a_metric_gets_a_whole_shard_without_a_gradient(monkeypatch):
-    monkeypatch.setattr("thinwire.objectives.passes.CHUNK_BYTES", 1)
+    monkeypatch.setattr("thinwire.objectives.chunking.CHUNK_BYTES", 1)
     row = first_row(THREE, F.cross_entropy, CLASS, metrics={"top": lambda output, _: output.numpy().max()})
     assert row["test_top"] == pytest.approx(THREE(X).max().item())
 
@@ -79,7 +79,7 @@ def test_a_loss_module_is_cast_with_the_model_and_the_callers_is_not(given, run)
 
 
 def test_a_long_run_of_ignored_labels_leaves_the_loss_pytorchs(monkeypatch):
-    monkeypatch.setattr("thinwire.objectives.passes.CHUNK_BYTES", 1)
+    monkeypatch.setattr("thinwire.objectives.chunking.CHUNK_BYTES", 1)
     labels = CLASS.where(torch.arange(60) % 25 < 6, -100)
     assert first_row(THREE, F.cross_entropy, labels)["test_loss"] == pytest.approx(
         F.cross_entropy(THREE(X), labels).item()
@@ -90,8 +90,10 @@ def test_a_long_run_of_ignored_labels_leaves_the_loss_pytorchs(monkeypatch):
 def test_where_the_outputs_do_not_fit_the_run_says_what_is_approximated(loss, monkeypatch, caplog):
     instance = make_instance(tw.Problem(THREE, loss, [(X, CLASS.sort().values)]))
     exact = instance.objective.gradient(instance.start(), 1, "full")
-    monkeypatch.setattr("thinwire.objectives.passes.CHUNK_BYTES", instance.objective._traits.whole.of(20))
-    monkeypatch.setattr("thinwire.objectives.passes.MEMORY_SHARE", 0)
+    monkeypatch.setattr(
+        "thinwire.objectives.chunking.CHUNK_BYTES", instance.objective.workload.profile.whole_pass.bytes_for(20)
+    )
+    monkeypatch.setattr("thinwire.objectives.chunking.MEMORY_SHARE", 0)
     parts = make_instance(tw.Problem(THREE, loss, [(X, CLASS.sort().values)])).objective.gradient(
         instance.start(), 1, "full"
     )
@@ -100,9 +102,11 @@ def test_where_the_outputs_do_not_fit_the_run_says_what_is_approximated(loss, mo
 
 
 def test_a_loss_over_pairs_of_rows_is_not_given_a_shard_that_it_cannot_hold():
-    traits = make_instance(tw.Problem(THREE, contrastive, [(X, CLASS)])).objective._traits
-    assert traits.outputs.of(10**5) > 8 * 10**10
-    assert make_instance(tw.Problem(THREE, F.cross_entropy, [(X, CLASS)])).objective._traits.outputs.pair == 0
+    profile = make_instance(tw.Problem(THREE, contrastive, [(X, CLASS)])).objective.workload.profile
+    assert profile.outputs.bytes_for(10**5) > 8 * 10**10
+    assert (
+        make_instance(tw.Problem(THREE, F.cross_entropy, [(X, CLASS)])).objective.workload.profile.outputs.per_pair == 0
+    )
 
 
 def test_state_that_no_buffer_holds_is_pointed_out(caplog):
@@ -145,7 +149,7 @@ def test_frozen_layers_count_towards_a_chunks_memory():
     assert (
         make_instance(
             tw.Problem(nn.Sequential(frozen, THREE), F.cross_entropy, [(X, CLASS)])
-        ).objective._traits.whole.row
+        ).objective.workload.profile.whole_pass.per_row
         > 16_000
     )
 
@@ -153,4 +157,4 @@ def test_frozen_layers_count_towards_a_chunks_memory():
 def test_outputs_may_hold_more_than_tensors_and_still_run_in_chunks():
     model = Custom(lambda m, x: {"scores": m.layer(x), "cache": object()}, layer=THREE)
     problem = tw.Problem(model, lambda output, y: F.cross_entropy(output["scores"], y), [(X, CLASS)])
-    assert make_instance(problem).objective._traits.separable_in_training
+    assert make_instance(problem).objective.workload.profile.separable_in_training

@@ -1,4 +1,4 @@
-"""What a method sees of the data."""
+"""The interface through which a method sees the data."""
 
 import logging
 import math
@@ -20,8 +20,27 @@ BatchSize = int | Literal["full"]
 class Objective(ABC):
     """Gives each local agent's gradient, at given points, on the batch of a given step.
 
-    Points are `[agents, d]`, or `[d]` if all agents share one. Calls with the same `t` use the same batch and the same
-    dropout masks.
+    A method gets an objective in `init` and `step`, and never builds one. The local agents are those of this process.
+
+    `x` holds a point for each of them, as `[agents, d]`, or it is `[d]` if they share one. A point is the model's `d`
+    trained parameters, end to end. `t` is the step, which fixes agent i's batch `ξ_i(t)` and its dropout masks:
+
+        gradient(x, t)[i] = ∇f_i(x[i]; ξ_i(t))
+
+    So two calls with the same `t` differ only by their points, as variance reduction needs.
+
+    Example:
+        >>> class LocalDescent(thinwire.Method):
+        ...     lr: float
+        ...     def init(self, x, objective, network):
+        ...         return thinwire.State(x=x)
+        ...     def step(self, s, t, objective, network):
+        ...         s.x -= self.lr * objective.gradient(s.x, t)
+        ...         return s
+        >>> losses = [lambda x: (x - 1).square().sum(), lambda x: (x - 5).square().sum()]
+        >>> problem = thinwire.Problem.from_functions(losses, start=[0.0])
+        >>> thinwire.run(problem, LocalDescent(lr=0.25), "ring", steps=1).points.tolist()
+        [[0.5], [2.5]]
     """
 
     shapes: tuple[tuple[int, ...], ...]
@@ -31,48 +50,61 @@ class Objective(ABC):
     edits: Tensor | None = None
     """What each agent's module did to its own weights in the last gradient, as an embedding's `max_norm` does."""
 
-    _lost_edits: Tensor | bool = False
-    _has_warned = False
+    _has_lost_edits: Tensor | bool = False
+    _has_warned_of_edits = False
 
     @property
     def size(self) -> int:
+        """The number of values in a point, `d`."""
         return sum(map(math.prod, self.shapes))
 
+    # What methods call
+
+    @abstractmethod
+    def gradient(self, x: Tensor, t: int, batch_size: BatchSize | None = None) -> Tensor:
+        """Return the gradients as a new `[agents, d]` tensor. `batch_size` defaults to the method's."""
+
+    def loss(self, x: Tensor, t: int) -> Tensor:
+        """Return each local agent's `f_i`, of which `gradient(x, t)` is the gradient. This counts no samples."""
+        raise NotImplementedError(f"{type(self).__name__} gives no loss")
+
+    @abstractmethod
+    def fractional_gradient(self, x: Tensor, t: int, rule: Caputo, only: np.ndarray | None = None) -> Tensor:
+        """Return the fractional gradients, in the same form as `gradient`.
+
+        Given `only`, agent i's row is computed at the coordinates `only[i]`, and may be zero elsewhere.
+        """
+
+    @abstractmethod
+    def smoothness(self, x: Tensor, layerwise: bool) -> Smoothness:
+        """Return the local agents' smoothness matrices. Any estimate is made at the shared point `x`."""
+
+    # What the training loop calls
+
     def take_part(self, present: np.ndarray, active: np.ndarray) -> None:  # noqa: B027
-        """From now on, only the `present` local agents count in sums, and only the `active` ones draw samples."""
+        """From now on, count only the `present` local agents in sums, and the samples of only the `active` ones."""
+
+    def keep_edits(self, x: Tensor, agents: int) -> None:
+        """After a step, add to `x` what the module did to its own weights, as a plain loop would keep it.
+
+        With a server, several agents share one point and may have changed it differently. Their edits are dropped.
+        """
+        if self.edits is None:
+            return
+        if x.dim() == 2 or agents == 1:
+            x += self.edits.view(x.shape)
+        else:
+            self._has_lost_edits = self.edits.any()
+        self.edits = None
+
+    def warn_of_lost_edits(self) -> None:
+        """Say once that edits were dropped. This is no part of the step, because it has to wait for a GPU."""
+        if not self._has_warned_of_edits and self._has_lost_edits:
+            self._has_warned_of_edits = True
+            log.warning("the model changes its own weights, and with a server that counts for the gradient only")
 
     def state_dict(self) -> dict[str, Any]:
         return {}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:  # noqa: B027
         pass
-
-    def keep_edits(self, x: Tensor, agents: int) -> None:
-        """After a step, let them count, as they do in a plain loop."""
-        if self.edits is not None and (x.dim() == 2 or agents == 1):
-            x += self.edits.view(x.shape)
-        elif self.edits is not None:
-            self._lost_edits = self.edits.any()
-        self.edits = None
-
-    def warn_of_lost_edits(self) -> None:
-        """Apart from the step, which must not wait for a GPU."""
-        if not self._has_warned and self._lost_edits:
-            self._has_warned = True
-            log.warning("the model changes its own weights, and with a server that counts for the gradient only")
-
-    @abstractmethod
-    def gradient(self, x: Tensor, t: int, batch_size: BatchSize | None = None) -> Tensor:
-        """A new `[agents, d]` tensor. `batch_size` defaults to the method's."""
-
-    def loss(self, x: Tensor, t: int) -> Tensor:
-        """Each local agent's `f_i`, of which `gradient(x, t)` is the gradient. It counts no samples."""
-        raise NotImplementedError(f"{type(self).__name__} gives no loss")
-
-    @abstractmethod
-    def fractional_gradient(self, x: Tensor, t: int, rule: Caputo, only: np.ndarray | None = None) -> Tensor:
-        """Like `gradient`. Given `only`, agent i's row is computed at `only[i]` and may be zero elsewhere."""
-
-    @abstractmethod
-    def smoothness(self, x: Tensor, layerwise: bool) -> Smoothness:
-        """The local agents' smoothness matrices; estimates are made at the shared point `x`."""

@@ -1,4 +1,4 @@
-"""What objectives over shards of data share: batches, penalties, the count of samples, and scores."""
+"""The base of the objectives that draw their own batches: sampling, the penalties, and the count of samples."""
 
 import math
 from abc import abstractmethod
@@ -12,96 +12,137 @@ from torch import Tensor
 
 from thinwire.errors import InputError
 from thinwire.kernels import random
-from thinwire.objectives.answers import Answers
-from thinwire.objectives.diagnosis import bad_row, naming_bad_rows
+from thinwire.objectives.bad_rows import describe_bad_row, naming_bad_rows
 from thinwire.objectives.objective import BatchSize, Objective
+from thinwire.objectives.predictions import Answers
 from thinwire.objectives.problem import Task
 from thinwire.objectives.replica import Replica
 from thinwire.objectives.shards import Shards
 from thinwire.objectives.smoothness import GivenSmoothness, Smoothness, estimate_curvature
 
 CURVATURE_ROWS = 512
+"""Curvature is estimated on at most this many of an agent's rows."""
 
 
 @dataclass
 class Scores:
-    """`sums` holds, for "loss", "accuracy" and each user's metric, each shard's sum. An unknown accuracy is NaN."""
+    """The result of evaluating models on whole shards. Each array has an entry for each shard or model."""
 
     sums: dict[str, np.ndarray]
+    """The sums of "loss", "accuracy" and each of the user's metrics. An unknown accuracy is NaN."""
     labels: np.ndarray
-    """How many labels each shard's "accuracy" is a sum over. The others are sums over its rows."""
+    """How many labels "accuracy" is a sum over. The others are sums over rows."""
     gradient: Tensor | None = None
     """The sum of `∇f_i` over the local agents that are present."""
 
 
 class SampledObjective(Objective):
-    """Of the agents `local`. `all_sizes` has the number of rows at every agent that the run began with."""
+    """The objective of a task. An agent's batch follows from the seed, the agent's number and the step alone.
+
+    Args:
+        local: the numbers of this process's agents.
+        all_sizes: the number of rows at every agent that the run began with.
+        cyclic: take the rows in their order, rather than at random.
+    """
 
     def __init__(
         self, task: Task, local: range, all_sizes: list[int], seed: int, device: torch.device, cyclic: bool
     ) -> None:
-        self.task, self.seed, self.device, self.dtype, self._cyclic = task, seed, device, task.dtype, cyclic
-        self.local, self.sizes, self.all_sizes = local, task.train.sizes, all_sizes
-        for agent, size in [*enumerate(all_sizes), *zip(local, self.sizes, strict=True)]:
-            if not size:
-                raise InputError(f"agent {agent} has no training rows. Give it some, or use fewer agents")
-        by_size = self.sizes * len(self.all_sizes) / sum(self.all_sizes)
-        self.weights = by_size if task.weighting == "size" else np.ones(len(self.sizes))
+        self.task = task
+        self.local = local
+        self.all_sizes = all_sizes
+        self.sizes = task.train.sizes
+        self.seed = seed
+        self.device = device
+        self.dtype = task.dtype
+        self._cyclic = cyclic
+        self._require_rows()
+        self.weights = self._agent_weights()
+        """The factor on each local agent's mean loss. Over all agents their mean is 1."""
         self.replica = Replica(task.module, task.loss, task.dtype, device)
-        self.parameters, self.shapes = self.replica.parameters, self.replica.parameters.shapes
+        self.parameters = self.replica.parameters
+        self.shapes = self.parameters.shapes
         self._curvature: np.ndarray | None = None
-        self.rehearse()
+        self._set_up()
         self.buffers = self.replica.buffers
         self.restart("full")
 
-    def rehearse(self) -> None:
-        """Find out what must be known of the model before it has any state."""
+    @abstractmethod
+    def _set_up(self) -> None:
+        """Find out what must be known of the model before the agents have any state."""
+
+    def _require_rows(self) -> None:
+        for agent, size in [*enumerate(self.all_sizes), *zip(self.local, self.sizes, strict=True)]:
+            if not size:
+                raise InputError(f"agent {agent} has no training rows. Give it some, or use fewer agents")
+
+    def _agent_weights(self) -> np.ndarray:
+        if self.task.weighting == "size":
+            return self.sizes * len(self.all_sizes) / sum(self.all_sizes)
+        return np.ones(len(self.sizes))
+
+    # Before a run
+
+    def check_data(self) -> None:
+        """Run the starting model on every local row, and name the first that it cannot take."""
+        self._check_shards(self.task.train, test=False)
+        if self.task.test is not None:
+            self._check_shards(self.task.test, test=True)
+
+    def _check_shards(self, shards: Shards, test: bool) -> None:
+        replica = self.replica
+        with naming_bad_rows(replica, shards):
+            scores = self.scores(replica.start, replica.start_statistics, test=test, gradient=not test)
+        bad_shards = np.flatnonzero(~np.isfinite(scores.sums["loss"])).tolist()
+        if not bad_shards and (scores.gradient is None or scores.gradient.isfinite().all()):
+            return
+        if fault := describe_bad_row(replica, shards, bad_shards or None):
+            raise InputError(fault)
+        if bad_shards and not test:
+            agent = self.local[bad_shards[0]]
+            raise InputError(f"agent {agent}'s loss is not finite before any step. Are all its labels ignored?")
 
     def plan_batches(self, batch_size: BatchSize) -> None:
-        """Settle how such batches will run, off the first step's clock."""
+        """Decide now how such batches will run, so that the first step's time does not include it."""
+
+    @abstractmethod
+    def batch_bytes(self, batch_size: int) -> float:
+        """Estimate the memory that one gradient of the local agents needs, beyond their state."""
 
     def restart(self, batch_size: BatchSize) -> None:
-        """Get ready for a new run."""
-        self.batch_size, self.samples, self.edits = batch_size, 0, None
+        """Get ready for a new run, whose method has this batch size."""
+        self.batch_size = batch_size
+        self.samples = 0
+        """How many rows the local agents have computed gradients on."""
+        self.edits = None
         self.statistics = self.replica.start_statistics.repeat(len(self.local), 1)
-        """Each local agent's buffers."""
-        self.take_part(*np.ones((2, len(self.local)), bool))
+        """Each local agent's buffers, such as BatchNorm's running statistics, as one row."""
+        everyone = np.ones(len(self.local), bool)
+        self.take_part(everyone, everyone)
+
+    # During a run
 
     def take_part(self, present: np.ndarray, active: np.ndarray) -> None:
-        self.present, self._drawing, self._rows = present, int(active.sum()), int(self.sizes[active].sum())
+        self.present = present
+        self._active_agents = int(active.sum())
+        self._active_rows = int(self.sizes[active].sum())
 
     def state_dict(self) -> dict[str, Any]:
         return {"samples": self.samples, "buffers": self.statistics}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.samples = saved["samples"]
-        self.statistics[:, : saved["buffers"].shape[1]] = saved["buffers"]  # format 1 lacks those that are not saved
-
-    def check_data(self) -> None:
-        """Run the starting model on every local row, and name the first that it cannot take."""
-        replica = self.replica
-        for test, shards in ((False, self.task.train), (True, self.task.test)):
-            if shards is None:
-                continue
-            with naming_bad_rows(replica, shards):
-                scores = self.scores(replica.start, replica.start_statistics, test=test, gradient=not test)
-            spoilt = np.flatnonzero(~np.isfinite(scores.sums["loss"])).tolist()
-            if not spoilt and (scores.gradient is None or scores.gradient.isfinite().all()):
-                continue
-            if fault := bad_row(replica, shards, spoilt or None):
-                raise InputError(fault)
-            if spoilt and not test:
-                raise InputError(
-                    f"agent {self.local[spoilt[0]]}'s loss is not finite before any step. Are all its labels ignored?"
-                )
+        # Format 1 lacks the buffers with `persistent=False`, which come last.
+        self.statistics[:, : saved["buffers"].shape[1]] = saved["buffers"]
 
     def draw(self, t: int, batch_size: BatchSize | None) -> np.ndarray | None:
-        """Each agent's rows at step `t`, or None for all of them, counted as samples."""
+        """Return `rows_at` this step, and count them as samples. `batch_size` defaults to the method's."""
         size = batch_size or self.batch_size
-        self.samples += self._rows if size == "full" else size * self._drawing
+        self.samples += self._active_rows if size == "full" else size * self._active_agents
         return self.rows_at(t, size)
 
     def rows_at(self, t: int, size: BatchSize) -> np.ndarray | None:
+        """Return each agent's batch at step `t`, as `[agents, size]` places in its shard, or None for all rows."""
         if size == "full":
             return None
         if self._cyclic:
@@ -109,34 +150,41 @@ class SampledObjective(Objective):
         return random.integers(self.keys(t, random.BATCH), self.sizes, size)
 
     def keys(self, t: int, purpose: int) -> np.ndarray:
+        """Return each local agent's random key for this step and purpose."""
         return random.make_keys(self.seed, self.local.start, len(self.local), t, purpose)
 
     def penalty(self, x: Tensor) -> Tensor:
+        """Return the sum of the `l2` and `nonconvex` penalties at each point."""
         squares = x.square()
         return (self.task.l2 / 2 * squares + self.task.nonconvex * squares / (1 + squares)).sum(-1)
+
+    def _coordinates(self, only: np.ndarray | None) -> np.ndarray:
+        """Return the coordinates of each agent's fractional gradient: `only`, or else all."""
+        if only is not None:
+            return only
+        return np.tile(np.arange(self.size), (len(self.local), 1))
+
+    # Evaluation
 
     @abstractmethod
     def scores(self, x: Tensor, statistics: Tensor, *, test: bool = False, gradient: bool = False) -> Scores:
         """Evaluate one model on every local shard, or each agent's own model on its own shard."""
 
     def outcomes(self, x: Tensor, statistics: Tensor, shards: Shards) -> Iterator[tuple[int, Answers | Tensor]]:
-        """One model's answers, or a regression's errors, with their shard's place. A shard may come in parts."""
+        """Yield each shard's place, with one model's answers or a regression's errors. A shard may come in parts."""
         return iter(())
 
     def full_gradient(self, x: Tensor, statistics: Tensor) -> Tensor:
-        """The sum of the local agents' `∇f_i` at one point, on all their data. It counts no samples."""
+        """Return the sum of the local agents' `∇f_i` at one point, on all their data. This counts no samples."""
         gradient = self.scores(x, statistics, gradient=True).gradient
         assert gradient is not None
         return gradient
 
-    @abstractmethod
-    def batch_bytes(self, batch_size: int) -> float:
-        """The memory that one gradient of the local agents needs, beyond their state."""
-
     def smoothness(self, x: Tensor, layerwise: bool) -> Smoothness:
         if self._curvature is None:
             size: BatchSize = "full" if max(self.all_sizes) <= CURVATURE_ROWS else CURVATURE_ROWS
-            precision = torch.finfo(self.parameters.precision).eps
+            epsilon = torch.finfo(self.parameters.precision).eps
             points = x.expand(len(self.local), -1)
-            self._curvature = estimate_curvature(lambda p: self.gradient(p, 0, size), points, self.shapes, precision)
-        return GivenSmoothness(self._curvature, list(map(math.prod, self.shapes)) if layerwise else [self.size])
+            self._curvature = estimate_curvature(lambda at: self.gradient(at, 0, size), points, self.shapes, epsilon)
+        block_sizes = list(map(math.prod, self.shapes)) if layerwise else [self.size]
+        return GivenSmoothness(self._curvature, block_sizes)

@@ -1,0 +1,48 @@
+"""The probe of the linear models' closed form."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from support import make_instance
+
+import thinwire as tw
+from thinwire.kernels import linear
+from thinwire.testing.problem import shards
+
+KINDS_OF_ROWS = {
+    "plain": lambda inputs: inputs,
+    "huge": lambda inputs: 1e12 * inputs,
+    "zero": lambda inputs: 0 * inputs,
+    "missing": lambda inputs: np.where(inputs > 0, inputs, np.nan),
+    "wide and sparse": lambda inputs: scipy.sparse.hstack(
+        [inputs, scipy.sparse.csr_array((len(inputs), 10**5))], "csr"
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("rows", KINDS_OF_ROWS)
+@pytest.mark.parametrize("model", ["logistic", "two-layer-logistic", "sigmoid-linear", "softmax"])
+def test_the_closed_form_is_taken_whatever_the_rows(model, rows, dtype, caplog):
+    data = [(KINDS_OF_ROWS[rows](inputs), labels) for inputs, labels in shards(2)]
+    objective = make_instance(tw.Problem(model, None, data, l2=0.01, nonconvex=0.1), dtype=dtype).objective
+    assert [objective.backends.backend_for(size).name for size in (4, "full")] == ["closed form"] * 2
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_closed_form_is_taken_in_any_mode_of_the_callers(mode):
+    with mode():
+        objective = make_instance(tw.Problem("softmax", None, shards(2)), dtype=torch.float32).objective
+        assert objective.backends.backend_for(4).name == "closed form"
+
+
+def test_a_closed_form_that_is_wrong_is_found_out(monkeypatch, caplog):
+    problem = tw.Problem("logistic", None, shards(2))
+    x = torch.ones(2, 8, dtype=torch.float64)
+    expected = make_instance(problem).objective.gradient(x, 1, 4)
+    right = linear.gradients
+    monkeypatch.setattr(linear, "gradients", lambda *arguments: 1.01 * right(*arguments))
+    torch.testing.assert_close(make_instance(problem).objective.gradient(x, 1, 4), expected)
+    assert caplog.text.count("runs as a module rather than in closed form") == 1
