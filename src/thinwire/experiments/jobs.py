@@ -1,4 +1,4 @@
-"""From an experiment's settings to its data, model and graph, and to a job that runs it."""
+"""Makes the `Job` that runs an experiment. For each seed it loads the data, and builds the `Problem` and the graph."""
 
 import logging
 import math
@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinwire.data import RULES, Data, DisagreementError, Rows, Schema, load_data
+from thinwire.data import RULES, Data, DisagreementError, Schema, load_data
 from thinwire.errors import InputError
 from thinwire.experiments.experiment import Experiment
 from thinwire.graphs.graph import Graph
-from thinwire.objectives.building import build_model
-from thinwire.objectives.class_weights import class_place, weigh_classes
-from thinwire.objectives.models import Model
-from thinwire.objectives.problem import Task
-from thinwire.objectives.shards import Pool, Separate, Shards
+from thinwire.objectives.models import BuiltModel, build_model
+from thinwire.objectives.problem import Problem
+from thinwire.training.class_weights import class_place
+from thinwire.training.tasks import make_task
 from thinwire.parameters import trained_parameters
 from thinwire.plugins import is_plugin
 from thinwire.sites.site import PATIENCE, Site, conditions_at_site
@@ -31,7 +30,8 @@ from thinwire.transport.collectives import Collectives
 
 log = logging.getLogger("thinwire")
 
-MANY_SITES = 1000
+MANY_AGENTS = 1000
+"""Before a user's function is asked for the data of more than these, one agent's shows whether the job can fit."""
 
 
 def make_job(experiment: Experiment, ranks: Collectives, out: Path | None, **options: Any) -> Job:
@@ -93,7 +93,11 @@ def make_instance(experiment: Experiment, seed: int, team: Team | None = None, r
         # Ranks pass each error's text on to all, whereas sites do not.
         data = _load(experiment, seed, everyone, rules, shares_errors=team.reporters.size > 1)
         _warn_of_seen_test_rows(experiment, seed)
-        task = _task(experiment, data, seed, everyone)
+        dtype = getattr(torch, experiment.settings.dtype or "float32")
+        model = _build_model(experiment, data.schema, seed)
+        require_room(model.module, data.agents, experiment.methods, everyone)
+        _set_starting_weights(experiment, model.module, dtype)
+        task = make_task(_problem(experiment, model, data, seed), everyone, seed, dtype)
         graph = team.graph or _graph(experiment, data.agents, seed, data.schema.sites)
     conditions = experiment.network.conditions if experiment.network else None
     return Instance(task, graph, experiment.settings, seed, team, conditions)
@@ -103,89 +107,94 @@ def _load(experiment: Experiment, seed: int, everyone: Collectives, rules: int, 
     """Load the local agents' data."""
     settings = experiment.data
     folder = experiment.path.parent
-    if (settings.agents or 0) > MANY_SITES and is_plugin(settings.source):  # ask one before asking them all
-        one = load_data(settings, folder, seed, lambda agents: everyone.place(agents).local[:1])
-        module, _ = _model(experiment, one.schema, seed)
-        require_room(module, one.agents, experiment.methods, everyone)
+
+    def local_agents(agents: int) -> range:
+        return everyone.place(agents).local
+
+    if (settings.agents or 0) > MANY_AGENTS and is_plugin(settings.source):
+        one = load_data(settings, folder, seed, lambda agents: local_agents(agents)[:1])
+        require_room(_build_model(experiment, one.schema, seed).module, one.agents, experiment.methods, everyone)
     sites = experiment.roster.names if experiment.roster else ()
     saved = experiment.start.schema if experiment.start else None
     with _keeping_causes_here() if shares_errors and settings.has_own_files else nullcontext():
-        return load_data(
-            settings, folder, seed, lambda agents: everyone.place(agents).local, everyone.gather, sites, saved, rules
-        )
+        return load_data(settings, folder, seed, local_agents, everyone.gather, sites, saved, rules)
 
 
 def _warn_of_seen_test_rows(experiment: Experiment, seed: int) -> None:
-    recipe, ours = experiment.start.recipe if experiment.start else {}, experiment.data.model_dump(mode="json")
-    theirs = recipe.get("data") or {}
-
-    def split(data: dict[str, Any], seed: int | None) -> list[Any]:
-        keys = ("test_share", "agents", "partition", "site")
-        return [seed if data.get("seed") is None else data["seed"], *map(data.get, keys)]
-
+    """Warn if the starting model was trained on the same file, with other rows held out."""
+    if not experiment.start or not experiment.data.test_share:
+        return
+    ours = experiment.data.model_dump(mode="json")
+    theirs = experiment.start.recipe.get("data") or {}
     is_same_file = Path(theirs.get("source", "")).name == Path(ours["source"]).name
-    if ours["test_share"] and is_same_file and split(ours, seed) != split(theirs, recipe.get("seed")):
+    if is_same_file and _split_of(ours, seed) != _split_of(theirs, experiment.start.recipe.get("seed")):
         log.warning(
             "the model in model.init may have trained on rows that are now held out, which flatters the test results. "
             "Keep its test_share and partition, and give its seed as data.seed"
         )
 
 
-def _task(experiment: Experiment, data: Data, seed: int, everyone: Collectives) -> Task:
-    settings, dtype = experiment.model, getattr(torch, experiment.settings.dtype or "float32")
-    module, model = _model(experiment, data.schema, seed)
-    require_room(module, data.agents, experiment.methods, everyone)
-    if settings.init == "unit":
+def _split_of(data: dict[str, Any], run_seed: int | None) -> list[Any]:
+    """Return the settings that decide which rows are held out."""
+    seed = run_seed if data.get("seed") is None else data["seed"]
+    return [seed, *(data.get(key) for key in ("test_share", "agents", "partition", "site"))]
+
+
+def _build_model(experiment: Experiment, schema: Schema, seed: int) -> BuiltModel:
+    settings = experiment.model
+    source = experiment.data.source
+    labels = f"the column {schema.label!r} of {source}" if schema.label else source
+    return build_model(settings.name, schema, seed, settings.loss, experiment.path.parent, labels)
+
+
+def _set_starting_weights(experiment: Experiment, module: nn.Module, dtype: torch.dtype) -> None:
+    """Apply `model.init`. The module is cast first, so that no digit of the weights is lost."""
+    if experiment.model.init == "unit":
         parameters = trained_parameters(module.to(dtype))
-        parameters.load(torch.full((size := sum(parameters.sizes),), 1 / math.sqrt(size), dtype=dtype))
+        size = sum(parameters.sizes)
+        parameters.load(torch.full((size,), 1 / math.sqrt(size), dtype=dtype))
     elif experiment.start:
         experiment.start.load_into(module.double() if dtype == torch.float64 else module)
-    first = everyone.place(data.agents).local.start
-    train = _shards(data.train, data, dtype, first, "data")
-    test = data.test and _shards(data.test, data, dtype, None if data.shared_test else first, "test data")
-    task = Task(
-        *(module, model.loss, data.agents, train, test or None, data.shared_test, dtype),
+
+
+def _problem(experiment: Experiment, model: BuiltModel, data: Data, seed: int) -> Problem:
+    settings = experiment.model
+    return Problem(
+        model,
+        None,
+        data,
         l2=settings.l2,
         nonconvex=settings.nonconvex,
         weighting=settings.weighting,
-        named_metrics={name: name for name in settings.metrics},
+        metrics=settings.metrics,
         positive=_positive(settings.positive, data.schema),
+        class_weight=settings.class_weight,
         optimum=_optimum(experiment, data.schema, seed),
-        is_convex=model.is_convex,
-        link=model.link,
-        schema=data.schema,
     )
-    return weigh_classes(task, settings.class_weight, everyone.gather)
 
 
 def _positive(name: str | int | None, schema: Schema) -> int:
-    if name is not None and len(schema.classes or ()) != 2:
+    if name is None:
+        return 1
+    if not schema.classes or len(schema.classes) != 2:
         raise InputError("model.positive is for data with two classes. Remove it")
-    return 1 if name is None else class_place(str(name), schema.classes or (), "model.positive")
+    return class_place(str(name), schema.classes, "model.positive")
 
 
 def _optimum(experiment: Experiment, schema: Schema, seed: int) -> Any:
-    if saved := experiment.saved_optimum:
-        if saved.schema and not saved.schema.means_the_same(schema):
-            raise InputError(f"model.optimum: {saved.path} is for other columns, classes or scaling than this data has")
-        saved.load_into(module := _model(experiment, schema, seed)[0].double())
-        return trained_parameters(module).flatten(torch.float64)
-    given = experiment.model.optimum
-    return torch.tensor(given, dtype=torch.float64) if isinstance(given, tuple) else given
+    """Return `model.optimum` as a `Problem` takes it. A saved model becomes a module."""
+    saved = experiment.saved_optimum
+    if not saved:
+        return experiment.model.optimum
+    if saved.schema and not saved.schema.means_the_same(schema):
+        raise InputError(f"model.optimum: {saved.path} is for other columns, classes or scaling than this data has")
+    module = _build_model(experiment, schema, seed).module.double()
+    saved.load_into(module)
+    return module
 
 
-def _model(experiment: Experiment, schema: Schema, seed: int) -> tuple[nn.Module, Model]:
-    labels = f"the column {schema.label!r} of " * bool(schema.label) + experiment.data.source
-    return build_model(experiment.model.name, experiment.model.loss, experiment.path.parent, schema, seed, labels)
-
-
-def _shards(rows: Rows | list[Any], data: Data, dtype: torch.dtype, first_agent: int | None, kind: str) -> Shards:
-    if isinstance(rows, Rows):
-        return Pool(rows, dtype, data.schema.pixel_scale).of(first_agent, kind)
-    return Separate(rows, first_agent, kind)
-
-
-def _graph(experiment: Experiment, agents: int, seed: int, sites: tuple[str, ...] | None = None) -> Graph | None:
+def _graph(experiment: Experiment, agents: int, seed: int, owners: tuple[str, ...] | None = None) -> Graph | None:
+    """Build the graph. `owners` are the values of the agent column, by which a graph's file may name the agents."""
     if experiment.roster:
         experiment.roster.require_connected(experiment.roster.names)  # a simulation has no way to leave a site out
         return experiment.roster.graph
@@ -194,7 +203,12 @@ def _graph(experiment: Experiment, agents: int, seed: int, sites: tuple[str, ...
     topology: Any = experiment.network.topology
     if isinstance(topology, str):
         path = experiment.path.parent / topology
-        topology = path if path.is_file() or (path.suffix and ":" not in topology) else topology
-    # Where agents hold sites, sorting a file's names would give them the wrong data. Several sites share no one name.
-    names = sites if len(sites or ()) == agents else () if experiment.data.partition == "by-user" else None
+        looks_like_file = path.suffix and ":" not in topology
+        if path.is_file() or looks_like_file:
+            topology = path
+    names: tuple[str, ...] | None = None
+    if len(owners or ()) == agents:
+        names = owners  # sorting a file's names instead would give the agents the wrong data
+    elif experiment.data.partition == "by-user":
+        names = ()  # an agent holds the rows of several owners, and so has no one name
     return Graph(topology, agents, weights=experiment.network.weights, seed=seed, names=names)

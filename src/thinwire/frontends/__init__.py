@@ -9,7 +9,7 @@
 To add one, subclass `Part`, get a team from `meeting.meet`, and call a `Driver` around each step. `optimizer.py` is the
 shortest example. `predictor` is `thinwire.load`, which trains nothing.
 
-- `tasks` turns a `Problem` into this process's share of it, and `result` is what `run` returns.
+- `result` is what `run` returns.
 - `meeting` finds the team for a user's loop. `torch_hooks` has all hooks into PyTorch. `loop_faults` refuses what would
   spoil a method, such as DDP.
 - `parameter_groups` reads an `Optimizer`'s parameter groups.

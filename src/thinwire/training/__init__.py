@@ -12,6 +12,7 @@
 | `driver` | the life of a method on a team. **Start here** |
 | `stepper`, `state` | a running method, and its state as flat names |
 | `preparing` | a method's automatic settings, and whether it needs every link |
+| `tasks`, `local_data`, `class_weights` | this process's share of a `Problem` |
 | `instance`, `sampled_part`, `run` | one run on data that thinwire holds |
 | `loop`, `stopping`, `progress`, `stopwatch` | what happens while it goes |
 | `job`, `settings` | all runs, and the settings that they share |
