@@ -114,7 +114,6 @@ class Start:
     def run(self):
         global start_method
         start_method = "fork"
-        subprocess.Popen = Popen
         self._take_streams()
         if self.has_own_group:
             os.setpgid(0, 0)
