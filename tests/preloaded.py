@@ -2,9 +2,7 @@
 
 import gc
 import subprocess
-import tempfile
 from importlib import import_module
-from pathlib import Path
 
 import forking
 
@@ -12,7 +10,6 @@ subprocess.Popen = forking.Popen  # before torchrun imports that name
 for module in ("torch._dynamo", "sklearn.datasets", "thinwire.api", "thinwire.cli", "thinwire.report.page"):
     import_module(module)
 
-support = import_module("support")
-with tempfile.TemporaryDirectory() as folder:  # Numba sets itself up in a first run
-    support.train_file(support.write_experiment(Path(folder), steps=2), out=Path(folder, "out"))
+# Numba sets itself up at its first call. This loop is not a parallel one, as those cannot be used again after a fork.
+import_module("thinwire.kernels.random").make_keys(0, 0, 1, 0, 0)
 gc.freeze()  # so that the collector does not make each fork copy all these pages
