@@ -5,9 +5,9 @@ import pytest
 
 from thinwire.errors import InputError
 from thinwire.report import Panel, read_results, write_report
-from thinwire.report.drawing.canvas import paper_style
-from thinwire.report.drawing.curves import figure_of
-from thinwire.report.facts import setup_facts
+from thinwire.report.drawing.grid import grid_figure
+from thinwire.report.drawing.style import paper_style
+from thinwire.report.page import setup_facts
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -23,7 +23,7 @@ def falling(bytes_per_step=10_000, points=5):
 
 def draw(folders, against="step", **options):
     with paper_style():
-        figure = figure_of([Panel(list(map(read_results, folders)), "loss", against, **options)])
+        figure = grid_figure([Panel(list(map(read_results, folders)), "loss", against, **options)])
         figure.canvas.draw()
     return figure
 

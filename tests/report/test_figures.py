@@ -8,10 +8,10 @@ from matplotlib.colors import to_rgb
 from thinwire.errors import InputError
 from thinwire.report import Panel, draw_panels, read_results
 from thinwire.report.drawing.agents import classes_figure, graph_figure
-from thinwire.report.drawing.canvas import DPI, LETTER, paper_style
-from thinwire.report.drawing.curves import figure_of
-from thinwire.report.drawing.looks import COLOURS, assign_looks, look_of
-from thinwire.report.drawing.plots import MOST_POINTS
+from thinwire.report.drawing.curves import MAX_POINTS
+from thinwire.report.drawing.grid import grid_figure
+from thinwire.report.drawing.line_styles import COLOURS, assign_line_styles, line_style
+from thinwire.report.drawing.style import DPI, LETTER_WIDTH, paper_style
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -21,7 +21,7 @@ def draw(write_folder):
     def drawn(curves, against="step", **summary):
         methods = {label: [[{"loss": value} for value in values]] for label, values in curves.items()}
         with paper_style():
-            figure = figure_of([Panel(read_results(write_folder(methods, **summary)), "loss", against)])
+            figure = grid_figure([Panel(read_results(write_folder(methods, **summary)), "loss", against)])
             figure.canvas.draw()
         return figure
 
@@ -60,7 +60,7 @@ def test_labels_stay_text_and_the_legend_covers_no_axes(draw):
 def test_long_curves_are_thinned_and_axes_carry_units(draw):
     (axes,) = draw({"a": np.linspace(2, 1, 5001).tolist()}, "bytes_per_agent").axes
     x, y = axes.lines[0].get_data()
-    assert len(x) <= MOST_POINTS
+    assert len(x) <= MAX_POINTS
     assert (x[0], y[0], x[-1], y[-1]) == (0, 2, 5e9, 1)
     assert axes.get_xlabel() == "Sent per agent"
     assert {"0 B", "2 GB", "4 GB"} <= {text.get_text() for text in axes.get_xticklabels()}
@@ -81,32 +81,32 @@ def test_the_labels_of_a_log_axis_of_bytes_stand_apart(write_folder, first, deca
     rows = [{"loss": loss, "bytes_per_agent": first * 10 ** (decades * (1 - loss))} for loss in (1, 1e-3)]
     panel = Panel(read_results(write_folder({"a": [rows]})), "loss", "bytes_per_agent", x_scale="log")
     with paper_style():
-        axes = figure_of([panel, panel]).axes[0]
+        axes = grid_figure([panel, panel]).axes[0]
         low, high = axes.get_xlim()
         boxes = [text.get_window_extent() for text in axes.get_xticklabels() if low <= text.get_position()[0] <= high]
     assert len(boxes) >= 2
-    assert min(right.x0 - left.x1 for left, right in pairwise(boxes)) > LETTER * DPI
+    assert min(right.x0 - left.x1 for left, right in pairwise(boxes)) > LETTER_WIDTH * DPI
 
 
-def test_looks_follow_the_name():
-    looks = assign_looks([("other", "beer"), *((f"lr={lr}", "docom") for lr in range(10))])
-    assert looks["other", "beer"] == look_of("beer")
-    assert look_of("docom").colour == "#d55e00"
-    assert len({look.marker for (_, name), look in looks.items() if name == "docom"}) == 10
-    assert len({look_of(name).colour for name in COLOURS}) == len(COLOURS)
+def test_line_styles_follow_the_name():
+    styles = assign_line_styles([("other", "beer"), *((f"lr={lr}", "docom") for lr in range(10))])
+    assert styles["other", "beer"] == line_style("beer")
+    assert line_style("docom").colour == "#d55e00"
+    assert len({style.marker for (_, name), style in styles.items() if name == "docom"}) == 10
+    assert len({line_style(name).colour for name in COLOURS}) == len(COLOURS)
 
 
 def test_many_settings_of_one_method_differ_in_colour_from_each_other_and_the_rest():
-    looks = assign_looks([("other", "beer"), *((shape, "cfgd-1") for shape in "abcdef")])
-    assert looks["a", "cfgd-1"] == look_of("cfgd-1")
-    assert len({look.colour for look in looks.values()}) == 7
-    assert looks["b", "cfgd-1"].colour != look_of("cfgd-1", 1).colour
+    styles = assign_line_styles([("other", "beer"), *((shape, "cfgd-1") for shape in "abcdef")])
+    assert styles["a", "cfgd-1"] == line_style("cfgd-1")
+    assert len({style.colour for style in styles.values()}) == 7
+    assert styles["b", "cfgd-1"].colour != line_style("cfgd-1", 1).colour
 
 
-def test_panels_share_a_legend_and_keep_looks_when_filtered(write_folder, tmp_path):
+def test_panels_share_a_legend_and_keep_line_styles_when_filtered(write_folder, tmp_path):
     results = read_results(write_folder({label: [[{"loss": 2}, {"loss": 1}]] for label in "ab"}))
     panels = [Panel(results, "loss", "step", "both"), Panel(results, "loss", "seconds", "one", labels=["b"])]
-    figure = figure_of(panels)
+    figure = grid_figure(panels)
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["a", "b"]
     assert [line.get_color() for line in figure.axes[1].lines] == [figure.axes[0].lines[1].get_color()]
     draw_panels(panels, tmp_path / "new" / "figure.pdf")
@@ -148,9 +148,9 @@ def sweep(write_folder):
 
 
 def test_a_sweep_goes_from_light_to_dark_and_a_second_takes_another_colour():
-    looks = assign_looks((f"{method} lr={lr}", "docom") for method in "ab" for lr in range(7))
+    styles = assign_line_styles((f"{method} lr={lr}", "docom") for method in "ab" for lr in range(7))
     first, second = (
-        np.array([to_rgb(looks[f"{method} lr={lr}", "docom"].colour) for lr in range(7)]) for method in "ab"
+        np.array([to_rgb(styles[f"{method} lr={lr}", "docom"].colour) for lr in range(7)]) for method in "ab"
     )
     assert (np.diff([first.sum(1), second.sum(1)]) < 0).all()
     assert (set(first.argmax(1)), set(second.argmax(1))) == ({0}, {2})  # reds, and blues

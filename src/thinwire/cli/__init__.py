@@ -1,30 +1,47 @@
-"""The command line. Each command imports what it needs when it runs, so that `--help` answers at once."""
+"""The command line, `thinwire`. It reads options and prints, and leaves the work to `experiments` and `report`.
+
+`main` runs the command, and turns an error into one line and an exit status: 2 for bad input, and 1 for a run that
+failed. Each command imports what it needs only when it runs, so that `--help` answers without loading PyTorch.
+
+| File | Job |
+|---|---|
+| `commands` | every command, with its options and its help. **Start here** |
+| `training` | trains an experiment file's cases for `demo`, `run` and `reproduce`, and clears out earlier ones |
+| `place` | the options that make this process a site, and what `inspect` shows of a site |
+| `predicting` | writes a model's answers, for `predict` |
+| `printing` | prints tables and reports in the terminal |
+"""
 
 import logging
 import os
 import sys
 
 from thinwire.cli.commands import app
+from thinwire.cli.printing import print_error, print_note
 from thinwire.errors import InputError, RunError
 from thinwire.transport.launch import end_with_launcher, is_launched
 
 
-class _Notes(logging.Handler):
+class _NoteHandler(logging.Handler):
+    """Prints the library's log as notes. A `StreamHandler` would miss that a progress bar redirects `sys.stderr`."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"note: {record.getMessage()}", file=sys.stderr)  # looked up now, as a progress bar redirects it
+        print_note(record.getMessage())
 
 
 def main() -> None:
-    logging.getLogger("thinwire").handlers = [_Notes()]
+    """Run the command in `sys.argv`, and exit."""
+    logging.getLogger("thinwire").handlers = [_NoteHandler()]
     if is_launched():
         end_with_launcher()
     try:
         app(prog_name="thinwire")
-    except (InputError, RunError) as error:
+    except InputError as error:
         # Ranks on one machine share a terminal, and one of them is enough to say what all know.
-        if not (is_launched() and isinstance(error, InputError) and error.known_to_all and os.environ["RANK"] != "0"):
-            print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
+        rank_zero_says_it = error.known_to_all and is_launched() and os.environ["RANK"] != "0"
+        if not rank_zero_says_it:
+            print_error(error)
+        sys.exit(2)
+    except (RunError, OSError) as error:
+        print_error(error)
         sys.exit(1)

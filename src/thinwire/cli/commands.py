@@ -1,17 +1,25 @@
-"""The commands and their options."""
+"""The commands and their options. A command's docstring is its text in `--help`.
 
+Imports that take long stand inside the commands, so that `--help` answers at once.
+"""
+
+import os
 import re
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from thinwire.cli import printing
 from thinwire.cli.place import Place
-from thinwire.cli.training import spread, train
+from thinwire.cli.printing import print_facts, print_table, write_and_print_each_report, write_and_print_report
 from thinwire.errors import InputError
+from thinwire.transport.launch import is_launched, launch
+
+DEMO_FILE = Path(__file__).parents[1] / "experiments" / "demo.toml"
+SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+TUNING_START_LR = 0.03
+"""The step size that `tune` gives a built-in method if the file has none for it."""
 
 app = typer.Typer(
     help="Train one model across many agents whose data stays put and whose links are slow.",
@@ -21,6 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+# The options that several commands share.
 File = Annotated[Path, typer.Argument(help="An experiment file.", show_default=False)]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key.")]
@@ -47,7 +56,7 @@ def _print_version(wanted: bool) -> None:
 def options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    pass
+    pass  # Typer takes the options that stand before any command from this signature
 
 
 @app.command()
@@ -56,9 +65,17 @@ def demo(
     overwrite: Overwrite = False,
 ) -> None:
     """Compare DoCoM with three other methods, on digits that need no download."""
-    folders = (Path("runs", f"demo-{number}".removesuffix("-1")) for number in range(1, sys.maxsize))
-    file = Path(__file__).parents[1] / "experiments" / "demo.toml"
-    run(file, out or next(folder for folder in folders if overwrite or not folder.exists()), overwrite=overwrite)
+    run(DEMO_FILE, out or _demo_folder(overwrite), overwrite=overwrite)
+
+
+def _demo_folder(overwrite: bool) -> Path:
+    """Return the first of `runs/demo`, `runs/demo-2` and so on that may be written."""
+    folder = Path("runs", "demo")
+    number = 1
+    while folder.exists() and not overwrite:
+        number += 1
+        folder = Path("runs", f"demo-{number}")
+    return folder
 
 
 @app.command()
@@ -76,20 +93,39 @@ def run(
     listen: Listen = None,
 ) -> None:
     """Run an experiment file. Under torchrun, join the job. With --site, be one site of a run."""
-    from thinwire.cli.other_runs import make_room
     from thinwire.experiments.experiment import load_experiments
 
     place = Place(sites, site, key, listen)
-    # First, so that a bad file is refused once.
-    experiments = load_experiments(file, assignments or (), case or (), roster=place.roster())
+    # The file is read before any process starts, so that a bad one is refused once.
+    experiments = load_experiments(file, assignments or (), case or (), roster=place.read_roster())
     if site and processes > 1:
         raise InputError("a site is one process. Remove --processes")
-    spread(processes)
-    folders, is_sweep = [out / name for name in experiments], any(each.sweep for each in experiments.values())
-    finish = partial(printing.report, folders, out) if is_sweep else partial(printing.report_each, folders)
-    room = partial(make_room, out, experiments, resume, overwrite, is_whole=not case)
-    finished = train(experiments, out, resume, overwrite, finish, place, room)
+    if processes > 1 and not is_launched():
+        raise typer.Exit(_run_again_in_processes(processes))
+
+    from thinwire.cli.training import clear_other_results, is_sweep, train_cases
+
+    def make_room() -> None:
+        clear_other_results(experiments, out, resume=resume, overwrite=overwrite, all_cases=not case)
+
+    def finish() -> None:
+        folders = [out / name for name in experiments]
+        if is_sweep(experiments):
+            write_and_print_report(folders, out)
+        else:
+            write_and_print_each_report(folders)
+
+    finished = train_cases(
+        experiments, out, place, resume=resume, overwrite=overwrite, finish=finish, make_room=make_room
+    )
     raise typer.Exit(0 if finished else 1)
+
+
+def _run_again_in_processes(processes: int) -> int:
+    """Run this very command in several processes, and return their exit status."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("--processes starts its own processes. Under torchrun use --nproc-per-node instead")
+    return launch([sys.executable, "-m", "thinwire", *sys.argv[1:]], processes)
 
 
 @app.command()
@@ -128,11 +164,12 @@ def inspect(
     from thinwire.experiments.inspection import inspect_experiment, inspect_roster
 
     place = Place(sites, site, key, listen)
-    experiments = load_experiments(file, assignments or (), case or (), roster=(roster := place.roster()))
+    roster = place.read_roster()
+    experiments = load_experiments(file, assignments or (), case or (), roster=roster)
     if roster:
-        printing.print_table("Sites", ["", ""], inspect_roster(roster).items())
+        print_facts("Sites", inspect_roster(roster))
     if site:
-        is_readable = place.show_facts(experiments)
+        is_readable = place.show_disclosure(experiments)
         are_linked = place.try_links(experiments)
         raise typer.Exit(0 if is_readable and are_linked else 1)
     if roster:
@@ -142,7 +179,7 @@ def inspect(
             print(f"Case {experiment.sweep['name']}")
         with naming(file):
             for title, facts in inspect_experiment(experiment):
-                printing.print_table(title, ["", ""], facts.items())
+                print_facts(title, facts)
 
 
 @app.command()
@@ -155,7 +192,9 @@ def keygen(
     from thinwire.sites.keys import Certificate, make_keys
 
     key, certificate = make_keys(name, out, days)
-    print(f"Keep here: {key}\nHand round: {certificate}\nSHA-256: {Certificate.read(certificate).fingerprint}")
+    print(f"Keep here: {key}")
+    print(f"Hand round: {certificate}")
+    print(f"SHA-256: {Certificate.read(certificate).fingerprint}")
 
 
 @app.command()
@@ -178,18 +217,25 @@ def tune(
     from thinwire.experiments.experiment import load_experiments
     from thinwire.experiments.tuning import tune_experiment
 
-    time = re.fullmatch(r"(\d+\.?\d*)\s*(s|m|min|h|)", budget.strip())
-    if not time or not float(time[1]):
-        raise InputError(f"--budget takes a time such as 90s, 10m or 1h, not {budget!r}")
-    seconds = float(time[1]) * {"m": 60, "min": 60, "h": 3600}.get(time[2], 1)
-    assignments = [*(assignments or ()), *([f"report.target={target}"] if target else ())]
-    experiment, *others = load_experiments(file, assignments, case or (), lr=0.03).values()
+    seconds = _parse_budget(budget)
+    assignments = list(assignments or ())
+    if target:
+        assignments.append(f"report.target={target}")
+    experiment, *others = load_experiments(file, assignments, case or (), lr=TUNING_START_LR).values()
     if others:
         raise InputError(f"{file} has several cases. Choose one with --case, or fix what is swept with --set")
     with naming(file):
         table = tune_experiment(experiment, out, seconds, trials, goal, compression, overwrite)
-    printing.print_table(table.title, table.header, table.rows)
+    print_table(table.title, table.header, table.rows)
     print(f"Next: thinwire run {out / 'tuned.toml'} --out {out / 'run'}")
+
+
+def _parse_budget(text: str) -> float:
+    """Return the seconds in a time such as "90s" or "1.5h"."""
+    match = re.fullmatch(r"(?P<number>\d+\.?\d*)\s*(?P<unit>s|m|min|h|)", text.strip())
+    if not match or float(match["number"]) == 0:
+        raise InputError(f"--budget takes a time such as 90s, 10m or 1h, not {text!r}")
+    return float(match["number"]) * SECONDS_PER_UNIT[match["unit"]]
 
 
 @app.command()
@@ -207,7 +253,7 @@ def reproduce(
     from thinwire.experiments.papers import PAPERS, find_paper
 
     if name is None:
-        printing.print_table("Experiments", ["Name", "Shows"], [(key, paper.shows) for key, paper in PAPERS.items()])
+        print_table("Experiments", ["Name", "Shows"], [(key, paper.shows) for key, paper in PAPERS.items()])
         return
     paper = find_paper(name)
     if show:
@@ -215,6 +261,8 @@ def reproduce(
         return
     if out is None:
         raise InputError("say where the results go, with --out DIR")
+
+    from thinwire.cli.training import train_cases
     from thinwire.experiments.papers.reproduction import conclude, estimate_time, load_paper, require_room_for_figure
 
     experiments = load_paper(paper, quick, assignments or (), case or ())
@@ -224,10 +272,11 @@ def reproduce(
 
     def finish() -> None:
         figure = conclude(paper, experiments, out)
-        printing.report_each([out / name for name in experiments])
+        write_and_print_each_report([out / name for name in experiments])
         print(f"Figure: {figure}")
 
-    train(experiments, out, resume, overwrite, finish)  # here a divergence is a finding, and no failure
+    # Here a run that diverges is a finding, so it does not change the exit status.
+    train_cases(experiments, out, Place(), resume=resume, overwrite=overwrite, finish=finish)
 
 
 @app.command()
@@ -243,17 +292,14 @@ def report(
 ) -> None:
     """Draw one report from one or more runs."""
     from thinwire.report import Link, Target
+    from thinwire.report.reading import results_folders
 
     if latency and not bandwidth:
         raise InputError("--latency needs --bandwidth too")
-    cases = {folder: sorted(path.parent for path in folder.glob("*/metrics.csv")) for folder in folders}
-    runs = [
-        run
-        for folder in folders
-        for run in ([folder] if (folder / "metrics.csv").exists() else cases[folder] or [folder])
-    ]
+    runs = [run_folder for folder in folders for run_folder in results_folders(folder)]
     link = Link.parse(bandwidth, latency) if bandwidth else None
-    printing.report(runs, out or folders[0], Target.parse(target) if target else None, link, best)
+    parsed_target = Target.parse(target) if target else None
+    write_and_print_report(runs, out or folders[0], parsed_target, link, best)
 
 
 @app.command("list")
@@ -262,4 +308,4 @@ def list_names() -> None:
     from thinwire.experiments.catalogue import catalogue
 
     for title, entries in catalogue().items():
-        printing.print_table(title, ["", ""], entries.items())
+        print_facts(title, entries)

@@ -1,12 +1,11 @@
-"""The options that say which site this is."""
+"""The options that make this process a site, and what `thinwire inspect` shows of a site."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from thinwire.cli import printing
+from thinwire.cli.printing import print_error, print_facts
 from thinwire.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,60 +16,65 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Place:
-    sites: Path | None
-    site: str | None
-    key: Path | None
-    listen: str | None
+    """The options `--sites`, `--site`, `--key` and `--listen`, checked against each other.
+
+    With a sites file alone, all its sites are simulated here. With a site's name too, this process is that site.
+    """
+
+    sites_file: Path | None = None
+    site: str | None = None
+    key: Path | None = None
+    listen: str | None = None
 
     def __post_init__(self) -> None:
         if self.site == "":  # as from a shell variable that is not set, which must not start a simulation
             raise InputError("--site is empty. Give this site's name")
-        if self.site and not self.sites:
+        if self.site and not self.sites_file:
             raise InputError("--site needs the sites file too, as in --sites sites.toml")
         if (self.key or self.listen) and not self.site:
             raise InputError("--key and --listen are for one site. Say which, with --site")
 
-    def roster(self) -> "Roster | None":
+    def read_roster(self) -> "Roster | None":
+        """Read the sites file, if there is one."""
         from thinwire.sites.roster import Roster
 
-        return Roster(self.sites) if self.sites else None
+        return Roster(self.sites_file) if self.sites_file else None
 
-    def job(self, experiments: Mapping[str, "Experiment"], **options: Any) -> "Job":
+    def make_job(self, experiments: Mapping[str, "Experiment"], **options: Any) -> "Job":
+        """Return the job that trains as this site. `options` are those of `Job`."""
         from thinwire.experiments.jobs import make_site_job
 
         assert self.site
-        return make_site_job(self._only(experiments), self.site, self.key, self.listen, **options)
+        return make_site_job(_only_case(experiments), self.site, self.key, self.listen, **options)
 
-    @staticmethod
-    def _only(experiments: Mapping[str, "Experiment"]) -> "Experiment":
-        experiment, *others = experiments.values()
-        if others:
-            raise InputError(f"a site runs one case, and {experiment.path} has several. Choose it with --case")
-        return experiment
-
-    def show_facts(self, experiments: Mapping[str, "Experiment"]) -> bool:
-        """Print what this site would send about its data. Returns whether its files could be read."""
+    def show_disclosure(self, experiments: Mapping[str, "Experiment"]) -> bool:
+        """Print what this site would send about its data, and return whether its files could be read."""
         from thinwire.experiments.inspection import inspect_disclosure
 
         assert self.site
-        experiment = self._only(experiments)
-        self.job(experiments)  # refuses a site that the sites file lacks
+        self.make_job(experiments)  # refuses a site that the sites file lacks
+        experiment = _only_case(experiments)
         try:
             for title, facts in inspect_disclosure(experiment, self.site):
-                printing.print_table(title, ["", ""], facts.items())
-        except InputError as error:  # the links are worth trying before the table is ready
-            print(f"error: {error}", file=sys.stderr)
+                print_facts(title, facts)
+        except InputError as error:  # the links are worth trying before the site's table is ready
+            print_error(error)
             return False
         return True
 
     def try_links(self, experiments: Mapping[str, "Experiment"]) -> bool:
-        """Print what each link does. Returns whether all work."""
+        """Try the link to each neighbour, print how it went, and return whether all work."""
         from thinwire.sites.probe import try_links
 
-        job = self.job(experiments)
+        job = self.make_job(experiments)
         assert job.site
         faults = try_links(job.site, job.shared_settings)
-        printing.print_table(
-            f"Links of {self.site}", ["", ""], [(name, why or "works") for name, why in faults.items()]
-        )
+        print_facts(f"Links of {self.site}", {neighbour: fault or "works" for neighbour, fault in faults.items()})
         return not any(faults.values())
+
+
+def _only_case(experiments: Mapping[str, "Experiment"]) -> "Experiment":
+    experiment, *others = experiments.values()
+    if others:
+        raise InputError(f"a site runs one case, and {experiment.path} has several. Choose it with --case")
+    return experiment

@@ -1,8 +1,9 @@
-"""What `predict` does."""
+"""Writes a trained model's answers for the rows of a file, for `thinwire predict`."""
 
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from thinwire.errors import InputError
 from thinwire.experiments.document import overridden
@@ -12,22 +13,38 @@ from thinwire.writing import replacing
 
 
 def write_answers(model: Path, file: Path, out: Path | None, assignments: Sequence[str], overwrite: bool) -> None:
-    given = overridden({"data": {}}, assignments)
-    if given.keys() != {"data"} or not isinstance(given["data"], dict):
-        raise InputError(f"here --set takes only {', '.join(f'data.{key}' for key in READING_KEYS)}")
-    if out and out.suffix.lower() not in (".csv", ".txt", ""):
-        raise InputError(f"the answers are written as CSV, so {out} would mislead. Name a .csv file")
-    if out and out.exists():
-        if not out.is_file() or any(other.exists() and out.samefile(other) for other in (file, model)):
-            raise InputError(f"the answers cannot take the place of {out}. Name a new file")
-        if not overwrite:
-            raise InputError(f"{out} exists. Name a new file, or add --overwrite")
-    answers = load(model).predict(file, **given["data"])
-    if answers["prediction"].dtype.kind not in "if":
+    """Predict for each row of `file`, and write the answers as CSV to `out`, or else to the standard output."""
+    reading_options = _reading_options(assignments)
+    if out:
+        _check_output(out, inputs=(file, model), overwrite=overwrite)
+    answers = load(model).predict(file, **reading_options)
+    are_numbers = answers["prediction"].dtype.kind in "if"
+    if not are_numbers:  # a spreadsheet must not take a class's name for a formula
         answers["prediction"] = answers["prediction"].map(as_cell)
+
     if out is None:
         answers.to_csv(sys.stdout, index=False)
         return
     with replacing(out) as partial:
         answers.to_csv(partial, index=False)
     print(f"Answers for {len(answers):,} rows: {out}")
+
+
+def _reading_options(assignments: Sequence[str]) -> dict[str, Any]:
+    """Return what `--set data.KEY=VALUE` says about how to read the file."""
+    settings = overridden({"data": {}}, assignments)
+    if settings.keys() != {"data"} or not isinstance(settings["data"], dict):
+        allowed = ", ".join(f"data.{key}" for key in READING_KEYS)
+        raise InputError(f"here --set takes only {allowed}")
+    return settings["data"]
+
+
+def _check_output(out: Path, inputs: Sequence[Path], overwrite: bool) -> None:
+    if out.suffix.lower() not in (".csv", ".txt", ""):
+        raise InputError(f"the answers are written as CSV, so {out} would mislead. Name a .csv file")
+    if not out.exists():
+        return
+    if not out.is_file() or any(path.exists() and out.samefile(path) for path in inputs):
+        raise InputError(f"the answers cannot take the place of {out}. Name a new file")
+    if not overwrite:
+        raise InputError(f"{out} exists. Name a new file, or add --overwrite")

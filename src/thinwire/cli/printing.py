@@ -1,65 +1,91 @@
-"""Tables in the terminal. Users' text is never read as markup."""
+"""Prints tables, reports, notes and errors in the terminal. Users' text is never read as markup."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich import box
+import rich.box
+import rich.table
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from thinwire.report import Link, Target
-    from thinwire.report import Table as ReportTable
+    from thinwire.report import Link, Table, Target
+
+PIPED_WIDTH = 140
+"""The width of tables that go to a file or a pipe."""
+MAX_COLUMNS_OF_NARROW_TABLE = 6
+
+
+def print_note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)
+
+
+def print_error(error: Exception) -> None:
+    print(f"error: {error}", file=sys.stderr)
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, show_header=any(header))
-    for name in header:
-        table.add_column(Text(name), overflow="fold")
+    table = rich.table.Table(
+        title=Text(title, "bold"), title_justify="left", box=rich.box.SIMPLE_HEAD, show_header=any(header)
+    )
+    for heading in header:
+        table.add_column(Text(heading), overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
     console = Console()
-    (console if console.is_terminal else Console(width=140)).print(table)
+    if not console.is_terminal:
+        console = Console(width=PIPED_WIDTH)
+    console.print(table)
 
 
-def report_each(folders: Sequence[Path]) -> None:
-    """A report for each case. The findings, which they share, are printed once."""
-    for folder in folders:
-        report([folder], folder, findings=folder == folders[-1])
+def print_facts(title: str, facts: Mapping[str, str]) -> None:
+    """Print names and their values, as a table with no header."""
+    print_table(title, ["", ""], facts.items())
 
 
-def report(
+def write_and_print_report(
     folders: Sequence[Path],
     out: Path,
     target: "Target | None" = None,
     link: "Link | None" = None,
     best: str | None = None,
-    findings: bool = True,
+    with_findings: bool = True,
 ) -> None:
-    """Write the report, then print its tables and its path."""
+    """Write one report of these folders into `out`, and then print its tables, its notes and its path."""
     from thinwire.report import tables, write_report
-    from thinwire.report.cautions import cautions
-    from thinwire.report.facts import notices
+    from thinwire.report.notes import cautions, run_messages
     from thinwire.report.reading import read_for_report
-    from thinwire.report.tabulate import findings_tables
+    from thinwire.report.result_tables import findings_tables
 
     page = write_report(folders, out, target, link, best)
     results = read_for_report(folders, best)
+    left_out = [] if with_findings else findings_tables(results)
     for table in tables(results, target, link):
-        if findings or table not in findings_tables(results):
-            print_table(table.title, table.header, _with_spreads(table))
-    ended_early = [f"{each.label}: {each.text}" for each in notices(results) if each.status == "finished"]
-    for caution in (*ended_early, *cautions(results)):
-        print(f"note: {caution}", file=sys.stderr)
+        if table not in left_out:
+            print_table(table.title, table.header, _rows_with_spreads(table))
+    for message in run_messages(results):
+        if message.status == "finished":  # the run ended early, which the tables do not show
+            print_note(f"{message.label}: {message.text}")
+    for caution in cautions(results):
+        print_note(caution)
     print(f"Report: {page}")
 
 
-def _with_spreads(table: "ReportTable") -> Iterable[list[str]]:
-    """Under each median. A wide table has room for only one number on a line."""
-    comma = ",\n " if len(table.header) > 6 else ", "
-    for place, row in enumerate(table.rows):
-        spreads = (spread.replace(", ", comma) for spread in table.spreads_of(place))
-        yield [f"{cell}\n{spread}".strip() for cell, spread in zip(row, spreads, strict=True)]
+def write_and_print_each_report(folders: Sequence[Path]) -> None:
+    """Give each case a report in its own folder. A paper's findings, which the cases share, are printed once."""
+    for folder in folders:
+        write_and_print_report([folder], folder, with_findings=folder == folders[-1])
+
+
+def _rows_with_spreads(table: "Table") -> list[list[str]]:
+    """Put each cell's spread over the seeds under its median."""
+    is_wide = len(table.header) > MAX_COLUMNS_OF_NARROW_TABLE
+    rows = []
+    for index, row in enumerate(table.rows):
+        spreads = table.spreads_of(index)
+        if is_wide:  # there is room for only one number on a line
+            spreads = [spread.replace(", ", ",\n ") for spread in spreads]
+        rows.append([f"{cell}\n{spread}".strip() for cell, spread in zip(row, spreads, strict=True)])
+    return rows

@@ -1,80 +1,136 @@
-"""What `demo`, `run` and `reproduce` share."""
+"""Trains the cases of an experiment file, for `demo`, `run` and `reproduce`.
 
-import os
+`experiments` always maps the name of each case's folder to its experiment. A file with no cases has one, named "",
+whose folder is `out` itself. Importing this file loads PyTorch.
+"""
+
+import logging
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import typer
 
 from thinwire.cli.place import Place
+from thinwire.documents import naming
 from thinwire.errors import InputError
-from thinwire.transport.launch import is_launched, launch
+from thinwire.experiments.experiment import Experiment
+from thinwire.experiments.jobs import make_job
+from thinwire.report.files import report_files
+from thinwire.report.reading import list_cases, subfolders_with
+from thinwire.store.folder import Folder
+from thinwire.store.layout import METRICS, RESULTS, SUMMARY
+from thinwire.store.summary import find_summary
+from thinwire.training.job import Job
+from thinwire.training.locks import locked
+from thinwire.training.progress import make_display
+from thinwire.transport.collectives import Collectives
+from thinwire.transport.gloo import connect
+from thinwire.transport.remote import wait_for_lead
 
-if TYPE_CHECKING:
-    from thinwire.experiments.experiment import Experiment
+log = logging.getLogger("thinwire")
+
+Experiments = Mapping[str, Experiment]
 
 
-def spread(processes: int) -> None:
-    """Run this very command in several processes and exit, unless we are one of them."""
-    if processes > 1 and not is_launched():
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise InputError("--processes starts its own processes. Under torchrun use --nproc-per-node instead")
-        raise typer.Exit(launch([sys.executable, "-m", "thinwire", *sys.argv[1:]], processes))
-
-
-def train(
-    experiments: Mapping[str, "Experiment"],
+def train_cases(
+    experiments: Experiments,
     out: Path,
+    place: Place,
+    *,
     resume: bool,
     overwrite: bool,
     finish: Callable[[], None],
-    place: Place | None = None,
     make_room: Callable[[], None] | None = None,
 ) -> bool:
-    """Run each case in its own folder, then `finish` at rank 0. Tells every rank whether all runs finished.
+    """Train each case in its own folder, and return at every rank whether all the runs finished.
 
-    `make_room` is called at rank 0 once every case has proved sound, and before any is trained.
+    Rank 0 calls `make_room` once every case has proved sound and before any is trained. It calls `finish` at the end.
     """
-    from thinwire.documents import naming
-    from thinwire.experiments.jobs import make_job
-    from thinwire.training.job import Job
-    from thinwire.training.progress import make_display
-    from thinwire.transport.collectives import Collectives
-    from thinwire.transport.gloo import connect
-    from thinwire.transport.remote import wait_for_lead
-
     if resume and overwrite:
         raise InputError("--resume continues the results and --overwrite replaces them. Choose one")
-    timeout, finished = next(iter(experiments.values())).settings.timeout, True
-    team = Collectives(None if place and place.site else connect(timeout))
-    options = {"resume": resume, "overwrite": overwrite, "display": make_display(team.leads)}
-    jobs: Mapping[str, Job]
-    if place and place.site:
-        jobs = {name: place.job(experiments, out=out / name, **options) for name in experiments}
-    else:
-        jobs = {name: make_job(experiment, team, out / name, **options) for name, experiment in experiments.items()}
+    first_experiment = next(iter(experiments.values()))
+    ranks = Collectives() if place.site else Collectives(connect(first_experiment.settings.timeout))
+
+    options = {"resume": resume, "overwrite": overwrite, "display": make_display(ranks.leads)}
+    jobs: dict[str, Job] = {}
+    for name, experiment in experiments.items():
+        if place.site:
+            jobs[name] = place.make_job(experiments, out=out / name, **options)
+        else:
+            jobs[name] = make_job(experiment, ranks, out / name, **options)
     for job in jobs.values():
         job.check_start()
+
     if make_room:
-        # With one job and nothing else to remove, that job's own checks come in time.
-        is_plain = "" in jobs and not any(team.gather(any(out.glob("*/summary.json"))))
-        for name in () if is_plain or (place and place.site) else jobs:
-            with naming(experiments[name].path):
-                jobs[name].rehearse()
-        with team.barrier():
-            if team.leads:
+        if not place.site:
+            _rehearse(jobs, experiments, out, ranks)
+        with ranks.barrier():
+            if ranks.leads:
                 make_room()
-    with ExitStack() as running:
+
+    all_finished = True
+    with ExitStack() as open_jobs:
         for name, job in jobs.items():
-            running.callback(job.close)
-            if name and team.leads:
+            open_jobs.callback(job.close)
+            if name and ranks.leads:
                 print(f"Case {name}", file=sys.stderr)
             with naming(experiments[name].path):
-                for _, _, model in job.train():
-                    finished &= model is not None
+                for _label, _seed, model in job.train():
+                    if model is None:  # the run diverged
+                        all_finished = False
         # A launcher ends every rank once one has failed, so none may leave before the report is written.
-        wait_for_lead(team, finish)
-    return finished
+        wait_for_lead(ranks, finish)
+    return all_finished
+
+
+def _rehearse(jobs: Mapping[str, Job], experiments: Experiments, out: Path, ranks: Collectives) -> None:
+    """Refuse a case that could not start, while the earlier results in the folder are still there."""
+    if "" in jobs:
+        holds_cases = any(ranks.gather(bool(subfolders_with(out, SUMMARY))))
+        if not holds_cases:  # with one job and nothing else to remove, that job's own checks come in time
+            return
+    for name, job in jobs.items():
+        with naming(experiments[name].path):
+            job.rehearse()
+
+
+def is_sweep(experiments: Experiments) -> bool:
+    return any(experiment.sweep for experiment in experiments.values())
+
+
+def clear_other_results(experiments: Experiments, out: Path, *, resume: bool, overwrite: bool, all_cases: bool) -> None:
+    """Deal with results in `out` that this run would not replace, as a report would take them for a part of it.
+
+    `overwrite` removes them. Otherwise they are refused, though with `resume` another sweep's cases only get a note.
+    `all_cases` is false if only some of the file's cases are run, and then other cases are left alone.
+    """
+    other_results = _other_sweeps_cases(experiments, out) if all_cases else []
+    if is_sweep(experiments):
+        # A sweep's report goes into `out` itself, which may hold a run with no cases.
+        Folder(out).require_free(report_files(out))
+        if overwrite:
+            other_results.append(out)
+        elif (out / METRICS).exists():
+            raise InputError(f"{out} holds a run without these sweeps. Name another folder, or use --overwrite")
+
+    if overwrite:
+        for folder in filter(Path.exists, other_results):
+            with locked(folder, Collectives()):
+                Folder(folder).clear(RESULTS)
+    elif other_results:
+        names = list_cases(other_results)
+        if not resume:
+            raise InputError(f"{out} holds another sweep's cases: {names}. Name another folder, or use --overwrite")
+        log.warning("%s also holds the cases %s, which `thinwire report` would include", out, names)
+
+
+def _other_sweeps_cases(experiments: Experiments, out: Path) -> list[Path]:
+    cases = filter(_is_written_by_sweep, subfolders_with(out, SUMMARY))
+    return [folder for folder in cases if folder.name not in experiments]
+
+
+def _is_written_by_sweep(folder: Path) -> bool:
+    """Return whether a sweep wrote this folder under this name. A case that was copied or renamed is the user's."""
+    settings = find_summary(folder).get("settings") or {}
+    sweep = settings.get("sweep") or {}
+    return sweep.get("folder") == folder.name

@@ -1,46 +1,74 @@
-"""Keeping only each method's best setting in a sweep."""
+"""Keeps only each method's best setting in a sweep."""
 
 import math
 from dataclasses import replace
 
 from thinwire.errors import InputError, unknown
 from thinwire.report.columns import COSTS, KNOWN, describe, filled_metrics
-from thinwire.report.results import Choice, Results, Series, median, split_label
+from thinwire.report.results import BestChoice, Results, Series, median, split_label
 
 ALL = "all"
+"""The value of the option `best` that keeps every setting."""
 
 
 def parse_best(text: str) -> tuple[str, bool]:
-    """The column, and whether more of it is better."""
-    direction, _, rest = text.partition(":")
-    if direction.strip().lower() in ("max", "min"):
-        return rest.strip(), direction.strip().lower() == "max"
-    return text.strip(), describe(text.strip()).more_is_better
+    """Return the column that "loss" or "max:my_score" names, and whether more of it is better."""
+    prefix, _, rest = text.partition(":")
+    direction = prefix.strip().lower()
+    if direction in ("max", "min"):
+        return rest.strip(), direction == "max"
+    column = text.strip()
+    return column, describe(column).more_is_better
 
 
 def keep_best(results: Results, by: str) -> Results:
-    """Methods are compared by the median of their seeds' last rows. A diverged seed ranks last."""
+    """Return the results with one setting of each method: the one with the best median over its seeds' last rows."""
     column, more_is_better = parse_best(by)
-    if results.columns and column not in results.columns[2:]:
+    if results.columns:
+        _check_column(results, column, has_direction=column != by.strip())
+
+    candidates: dict[str, list[str]] = {}
+    for sweep in _sweeps(results):
+        if any(series.has(column) for series in sweep):
+            winner = min(sweep, key=lambda series: _median_cost(series, column, more_is_better))
+            candidates[winner.label] = [series.label for series in sweep]
+        else:  # nothing tells the settings apart, so all are kept
+            candidates |= {series.label: [series.label] for series in sweep}
+
+    methods = {label: method for label, method in results.methods.items() if label in candidates}
+    return replace(
+        results,
+        summary=results.summary | {"methods": methods},
+        rows=[row for row in results.rows if row["method"] in candidates],
+        choice=BestChoice(column, candidates),
+    )
+
+
+def _check_column(results: Results, column: str, has_direction: bool) -> None:
+    if column not in results.columns[2:]:  # the first two are the method and the seed
         raise unknown("column to choose the best by", column, [*filled_metrics([results]), *COSTS])
-    if results.columns and column == by.strip() and column not in KNOWN:
+    if not has_direction and column not in KNOWN:
         raise InputError(f"is more of {column} better, or less? Write max:{column} or min:{column}")
 
-    def cost(series: Series) -> float:
-        diverged = {run.get("seed") for run in series.runs if run.get("status") == "diverged"}
-        lasts = [None if rows[-1]["seed"] in diverged else rows[-1].get(column) for rows in series.seeds]
-        costs = [math.inf if last is None or math.isnan(last) else -last if more_is_better else last for last in lasts]
-        return float(median(costs or [math.inf]))
 
+def _sweeps(results: Results) -> list[list[Series]]:
+    """Group the series of one method whose labels differ only in their swept settings."""
     sweeps: dict[tuple[str, str], list[Series]] = {}
     for label, series in results.series.items():
-        sweeps.setdefault((split_label(label)[0], series.name), []).append(series)
-    among: dict[str, list[str]] = {}
-    for sweep in sweeps.values():
-        if any(series.has(column) for series in sweep):
-            among[min(sweep, key=cost).label] = [series.label for series in sweep]
-        else:  # nothing tells them apart
-            among |= {series.label: [series.label] for series in sweep}
-    methods = {label: about for label, about in results.summary["methods"].items() if label in among}
-    rows = [row for row in results.rows if row["method"] in among]
-    return replace(results, summary=results.summary | {"methods": methods}, rows=rows, choice=Choice(column, among))
+        method, _ = split_label(label)
+        sweeps.setdefault((method, series.name), []).append(series)
+    return list(sweeps.values())
+
+
+def _median_cost(series: Series, column: str, more_is_better: bool) -> float:
+    """Return a number that is lower for a better setting. A seed that diverged or has no value ranks last."""
+    diverged_seeds = {run.get("seed") for run in series.diverged_runs}
+    costs = []
+    for rows in series.seeds:
+        last_row = rows[-1]
+        value = last_row.get(column)
+        if last_row["seed"] in diverged_seeds or value is None or math.isnan(value):
+            costs.append(math.inf)
+        else:
+            costs.append(-value if more_is_better else value)
+    return float(median(costs)) if costs else math.inf

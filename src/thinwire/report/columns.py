@@ -1,4 +1,4 @@
-"""What the columns of `metrics.csv` are called, and how their values read."""
+"""The title, unit and meaning of each column of `metrics.csv`, as a report shows them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +9,17 @@ from thinwire.report.results import Results
 
 @dataclass(frozen=True)
 class Column:
+    """How a report presents one column."""
+
     title: str
+    """The full name, for a figure's axis."""
     heading: str
+    """A short name, for a table."""
     unit: Unit = "number"
     meaning: str = ""
+    """Where and on what the metric is measured, for a figure's caption."""
     is_score: bool = False
+    """Whether more is better, although it is not shown as a percentage."""
 
     @property
     def more_is_better(self) -> bool:
@@ -31,6 +37,7 @@ COSTS = {
     "bytes_down_per_agent": Column("Received per agent", "Received", "bytes"),
     "rounds": Column("Rounds of messages", "Rounds", "count"),
 }
+"""What a run has spent so far. Metrics are drawn against these."""
 
 _MEAN = "At the agents' mean point, on all training data."
 _WORST = "The worst over the agents' own points."
@@ -56,9 +63,10 @@ METRICS = {
     "local_loss": Column("Local loss", "Local loss", meaning=_LOCAL),
     "local_test_accuracy": Column("Local test accuracy", "Local test", "fraction", _LOCAL),
 }
+"""The standard metrics, in the order in which a report shows them."""
 
 _POOLED = "At the agents' mean point, over all sites' rows."
-_NAMED = {
+_PREDICTION_METRICS = {
     "auc": Column("AUC", "AUC", meaning=_POOLED, is_score=True),
     "balanced_accuracy": Column("balanced accuracy", "bal. acc.", meaning=_POOLED, is_score=True),
     "f1": Column("F1", "F1", meaning=_POOLED, is_score=True),
@@ -67,34 +75,54 @@ _NAMED = {
     "rmse": Column("RMSE", "RMSE", meaning=_POOLED),
     "mae": Column("MAE", "MAE", meaning=_POOLED),
 }
+
+
+def _prediction_metrics(key_prefix: str, title_prefix: str, heading_prefix: str) -> dict[str, Column]:
+    """Return the columns of the prediction metrics on one kind of rows, test or training."""
+    columns = {}
+    for key, column in _PREDICTION_METRICS.items():
+        title = f"{title_prefix} {column.title}"
+        heading = f"{heading_prefix} {column.heading}"
+        columns[key_prefix + key] = replace(column, title=title, heading=heading)
+    return columns
+
+
 ON_REQUEST = {
     "optimality_gap": Column("Optimality gap", "Opt. gap", meaning="f − min f, at the agents' mean point."),
     "distance": Column("Distance from the optimum", "Distance", meaning="|x − x*|, at the agents' mean point."),
-    **{f"test_{key}": replace(c, title=f"Test {c.title}", heading=f"Test {c.heading}") for key, c in _NAMED.items()},
-    **{key: replace(c, title=f"Training {c.title}", heading=f"Train {c.heading}") for key, c in _NAMED.items()},
+    **_prediction_metrics("test_", "Test", "Test"),
+    **_prediction_metrics("", "Training", "Train"),
 }
-"""A user's own column may have one of these names too. `Results.built_in` tells."""
+"""The metrics that a user asks for by name. A user's own column may have the same name: see `built_in_columns`."""
+
 KNOWN = COSTS | METRICS | ON_REQUEST
 
 
 def describe(column: str) -> Column:
-    """A user's own column goes by its own name."""
+    """Return how to present a column. A user's own column goes by its own name."""
     return KNOWN.get(column) or Column(column, column)
 
 
 def meaning(column: str, results: Sequence[Results]) -> str:
-    if column in ON_REQUEST and not all(column in result.built_in for result in results):
+    """Say where a metric was measured in these results. Of a user's own column nothing is known."""
+    is_built_in = all(column in result.built_in_columns for result in results)
+    if column in ON_REQUEST and not is_built_in:
         return ""
-    at_sites = [bool(result.site) for result in results]
-    return _SITE if all(at_sites) else describe(column).meaning + f" {_SITE}" * any(at_sites)
+    if all(result.site for result in results):
+        return _SITE
+    if any(result.site for result in results):
+        return f"{describe(column).meaning} {_SITE}"
+    return describe(column).meaning
+
+
+def all_columns(results: Sequence[Results]) -> list[str]:
+    """List the columns that any of the results has, each once."""
+    return list(dict.fromkeys(column for result in results for column in result.columns))
 
 
 def filled_metrics(results: Sequence[Results]) -> list[str]:
-    """The metrics that have a value somewhere: the built-in ones, then the user's."""
-    names = dict.fromkeys([*METRICS, *(column for result in results for column in result.columns)])
-    return [
-        column
-        for column in names
-        if column not in {"method", "seed", *COSTS}
-        and any(series.has(column) for result in results for series in result.series.values())
-    ]
+    """List the metrics that have a value somewhere: first the standard ones, then the others."""
+    columns = dict.fromkeys([*METRICS, *all_columns(results)])
+    metrics = [column for column in columns if column not in ("method", "seed", *COSTS)]
+    every_series = [series for result in results for series in result.series.values()]
+    return [metric for metric in metrics if any(series.has(metric) for series in every_series)]

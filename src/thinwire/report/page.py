@@ -1,52 +1,65 @@
-"""The report as one HTML file that works offline."""
+"""`write_report`, which writes the report as one HTML file that works offline, with its figures and tables beside it.
+
+The page's layout is `templates/report.html`. This file gathers what goes into it, and words the set-up and settings.
+"""
 
 import base64
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from thinwire.errors import InputError
-from thinwire.report.assessments import assessment_tables
-from thinwire.report.cautions import cautions
-from thinwire.report.export import to_csv, to_latex
-from thinwire.report.facts import network_remark, notices, settings_groups, setup_facts
-from thinwire.report.link import Link
+from thinwire.report.files import PAGE
+from thinwire.report.notes import cautions, run_messages
+from thinwire.report.options import Link, Target
 from thinwire.report.reading import read_for_report
-from thinwire.report.results import Results, folder_names
-from thinwire.report.table import Table
-from thinwire.report.tabulate import link_events_table, other_final_values, tables
-from thinwire.report.target import Target
+from thinwire.report.result_tables import assessment_tables, link_events_table, other_final_values, tables
+from thinwire.report.results import Event, Results, folder_names, series_by_label
+from thinwire.report.table import Table, to_csv, to_latex
 from thinwire.store.folder import Folder, make_lock, require_folder
 from thinwire.writing import writing
 
-MOST_PICTURED = 12
+if TYPE_CHECKING:
+    from thinwire.report.drawing.pictures import Picture
+
+MAX_FOLDERS_PICTURED = 12
+"""Only so many folders get pictures of their graph and classes."""
+MAX_EXCEPTIONS_NAMED = 3
+
+
+@dataclass(frozen=True)
+class _Experiment:
+    """What the page shows of one results folder on its own."""
+
+    folder: str
+    facts: dict[str, str]
+    events: list[Event]
+    links: Table | None
+    remark: str
+    pictures: list["Picture"]
+    settings: list[tuple[str, dict[str, str]]]
 
 
 def write_report(
     folders: Sequence[Path], out: Path, target: Target | None = None, link: Link | None = None, best: str | None = None
 ) -> Path:
-    """Write `out/report.html`, with its `figures/` and `tables/`. Returns the page's path.
+    """Write `out/report.html`, with its `figures/` and `tables/`, and return the page's path.
 
     `best` is as for `read_results`, or "all". Like `target` and `link`, it defaults to the first folder's `[report]`.
     """
-    results = read_for_report(folders, best)
-    content, out = _content(results, tables(results, target, link)), Path(out)
-    pictures = [*content["curves"], *(picture for each in content["experiments"] for picture in each["pictures"])]
-    files: dict[str, bytes] = {}
-    for table in (table for table in (*content["tables"], content["other_values"]) if table.name):
-        files |= {f"tables/{table.name}.csv": to_csv(table), f"tables/{table.name}.tex": to_latex(table)}
-    content["checksums"] = {name: sha256(data).hexdigest() for name, data in files.items()}
-    files |= {f"figures/{each.stem}.{kind}": data for each in pictures for kind, data in each.contents.items()}
-    files["report.html"] = _render(content).encode("utf-8", "replace")
+    out = Path(out)
+    files = _make_files(read_for_report(folders, best), target, link)
     try:
-        _write(files, out)
+        _write_files(files, out)
     except InputError as error:
         raise InputError(f"cannot write the report: {error}") from None
-    return out / "report.html"
+    return out / PAGE
 
 
-def _write(files: dict[str, bytes], out: Path) -> None:
+def _write_files(files: dict[str, bytes], out: Path) -> None:
     require_folder(out)
     with writing(out), make_lock(out, "report"):  # not the run's lock, as a report may be drawn while that goes on
         folder = Folder(out)
@@ -55,36 +68,52 @@ def _write(files: dict[str, bytes], out: Path) -> None:
             folder.write(name, content)
 
 
-def _content(results: Sequence[Results], shown: list[Table]) -> dict[str, Any]:
-    from thinwire.report.drawing.gallery import agent_pictures, metric_pictures
+def _make_files(results: Sequence[Results], target: Target | None, link: Link | None) -> dict[str, bytes]:
+    """Return the content of each of the report's files, by its name."""
+    main_tables = tables(results, target, link)  # first, so that a bad target is refused before Matplotlib loads
+    other_values = other_final_values(results)
+    table_files = _table_files([*main_tables, other_values])
 
-    experiments = [
-        {
-            "folder": name,
-            "facts": setup_facts(result),
-            "events": result.events,
-            "links": link_events_table(result),
-            "remark": network_remark(result),
-            "pictures": agent_pictures(result, f"-{number}" * (len(results) > 1)) if number <= MOST_PICTURED else [],
-            "settings": settings_groups(result),
-        }
-        for number, (result, name) in enumerate(zip(results, folder_names(results), strict=True), start=1)
-    ]
-    titles = dict.fromkeys(str(result.summary.get("title") or result.folder.resolve().name) for result in results)
-    return {
-        "title": " · ".join(titles),
-        "tables": shown,
-        "other_values": other_final_values(results),
-        "notices": notices(results),
-        "cautions": cautions(results),
-        "assessments": assessment_tables(results),
-        "curves": metric_pictures(results),
-        "several_seeds": any(len(series.seeds) > 1 for result in results for series in result.series.values()),
-        "experiments": experiments,
-    }
+    from thinwire.report.drawing.pictures import metric_pictures
+
+    experiments = _describe_experiments(results)
+    curves = metric_pictures(results)
+    agent_pictures = [picture for experiment in experiments for picture in experiment.pictures]
+    figure_files = _figure_files(curves + agent_pictures)
+
+    page = _fill_template(
+        title=_title(results),
+        tables=main_tables,
+        other_values=other_values,
+        checksums={name: sha256(content).hexdigest() for name, content in table_files.items()},
+        run_messages=run_messages(results),
+        cautions=cautions(results),
+        assessments=assessment_tables(results),
+        curves=curves,
+        several_seeds=any(len(series.seeds) > 1 for series in series_by_label(results).values()),
+        experiments=experiments,
+    )
+    return table_files | figure_files | {PAGE: page.encode("utf-8", "replace")}
 
 
-def _render(content: dict[str, Any]) -> str:
+def _table_files(shown: Sequence[Table]) -> dict[str, bytes]:
+    files = {}
+    for table in shown:
+        if table.name:
+            files[f"tables/{table.name}.csv"] = to_csv(table)
+            files[f"tables/{table.name}.tex"] = to_latex(table)
+    return files
+
+
+def _figure_files(pictures: Sequence["Picture"]) -> dict[str, bytes]:
+    files = {}
+    for picture in pictures:
+        for kind, content in picture.contents.items():
+            files[f"figures/{picture.stem}.{kind}"] = content
+    return files
+
+
+def _fill_template(**values: Any) -> str:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     environment = Environment(
@@ -94,5 +123,150 @@ def _render(content: dict[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    return environment.get_template("report.html").render(content)
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    return environment.get_template("report.html").render(values)
+
+
+def _title(results: Sequence[Results]) -> str:
+    titles = [str(result.summary.get("title") or result.folder.resolve().name) for result in results]
+    return " · ".join(dict.fromkeys(titles))
+
+
+def _describe_experiments(results: Sequence[Results]) -> list[_Experiment]:
+    from thinwire.report.drawing.pictures import agent_pictures
+
+    experiments = []
+    for number, (result, folder) in enumerate(zip(results, folder_names(results), strict=True), start=1):
+        stem_suffix = f"-{number}" if len(results) > 1 else ""
+        experiment = _Experiment(
+            folder=folder,
+            facts=setup_facts(result),
+            events=result.events,
+            links=link_events_table(result),
+            remark=_why_no_graph(result),
+            pictures=agent_pictures(result, stem_suffix) if number <= MAX_FOLDERS_PICTURED else [],
+            settings=_settings_groups(result),
+        )
+        experiments.append(experiment)
+    return experiments
+
+
+# The set-up in words.
+
+
+def setup_facts(results: Results) -> dict[str, str]:
+    """Return the facts at the head of the page, by their names: the agents, their data, the graph and the network."""
+    facts = {}
+    if results.site:
+        facts["Site"] = results.site
+    if agents := results.data.get("agents"):
+        facts["Agents"] = f"{agents:,}"
+    if parameters := results.data.get("parameters"):
+        facts["Parameters"] = f"{parameters:,}"
+    if sizes := results.data.get("sizes"):
+        facts["Rows per agent"] = _span(f"{min(sizes):,}", f"{max(sizes):,}")
+    if topology := results.network.get("topology"):
+        facts["Graph"] = str(topology)
+    if (spectral_gap := results.network.get("spectral_gap")) is not None:
+        facts["Spectral gap"] = f"{spectral_gap:.3g}"
+    # `run` stores the conditions under the first key, and an experiment file under the second.
+    conditions = results.settings.get("conditions") or results.settings.get("network") or {}
+    return facts | _condition_facts(conditions)
+
+
+def _condition_facts(conditions: Mapping[str, Any]) -> dict[str, str]:
+    """Word only the conditions that differ from a fixed, reliable network."""
+    link_up = conditions.get("link_up", 1)
+    facts = {
+        "Turns": _word_turns(conditions.get("turns")),
+        "Links up": _percent(link_up) if link_up < 1 else "",
+        "Awake": _word_awake(conditions.get("awake", 1)),
+        "Delay": _word_delay(conditions.get("lag") or conditions.get("delay", 0)),
+    }
+    return {name: text for name, text in facts.items() if text}
+
+
+def _word_turns(turns: str | list[Any] | None) -> str:
+    """`turns` is the name of a schedule, or the sets of links that take turns."""
+    if not turns:
+        return ""
+    if isinstance(turns, str):
+        return turns
+    return f"{_count(len(turns), 'set')} of links"
+
+
+def _word_awake(awake: float | list[float]) -> str:
+    """`awake` is the chance that an agent takes part in a step, for all agents or for each."""
+    if isinstance(awake, list):
+        sleepers = {f"agent {agent}": chance for agent, chance in enumerate(awake) if chance < 1}
+        return _word_exceptions(sleepers, _percent, "agents")
+    return _percent(awake) if awake < 1 else ""
+
+
+def _word_delay(delay: int | list[list[int]]) -> str:
+    """`delay` is in steps, for all links or as a list of `[agent, neighbour, steps]`."""
+    if isinstance(delay, list):
+        slow_links = {f"link {agent}-{neighbour}": steps for agent, neighbour, steps in delay if steps}
+        return _word_exceptions(slow_links, _steps, "links")
+    return _steps(delay) if delay else ""
+
+
+def _word_exceptions(values: Mapping[str, float], write: Callable[[float], str], plural: str) -> str:
+    """Name a few agents or links, each with its value. Of many, give the range of the values and their number."""
+    if len(values) <= MAX_EXCEPTIONS_NAMED:
+        return ", ".join(f"{write(value)} for {name}" for name, value in values.items())
+    span = _span(write(min(values.values())), write(max(values.values())))
+    return f"{span} for {len(values):,} {plural}"
+
+
+def _span(low: str, high: str) -> str:
+    return low if low == high else f"{low} to {high}"
+
+
+def _percent(chance: float) -> str:
+    return f"{100 * chance:g}%"
+
+
+def _steps(count: float) -> str:
+    return _count(count, "step")
+
+
+def _count(count: float, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _why_no_graph(results: Results) -> str:
+    """Say why the page has no drawing of the graph, if there is a reason to give."""
+    if results.network:
+        return "The graph has too many links to draw." if results.network.get("links") is None else ""
+    if any(method.get("family") == "server" for method in results.methods.values()):
+        return "Every agent talks to one server, and to no other agent."
+    return ""
+
+
+# The settings.
+
+
+def _settings_groups(results: Results) -> list[tuple[str, dict[str, str]]]:
+    """Return the experiment's settings, each method's, and the versions. Each group has a title and dotted keys."""
+    shared = {key: value for key, value in results.settings.items() if key not in ("method", "methods")}
+    versions = results.summary.get("versions") or {}
+    groups = [("Experiment", _flatten(shared))]
+    for label, series in results.series.items():
+        groups.append((label, _flatten({"name": series.name, **series.settings})))
+    groups.append(("Versions and hardware", _flatten({**versions, "hardware": results.summary.get("hardware")})))
+    return [(title, settings) for title, settings in groups if settings]
+
+
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Turn nested settings into texts under dotted keys. Those that are None are left out."""
+    flat = {}
+    for key, value in settings.items():
+        dotted_key = f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            flat.update(_flatten(value, f"{dotted_key}."))
+        elif isinstance(value, str):
+            flat[dotted_key] = value
+        elif value is not None:
+            flat[dotted_key] = json.dumps(value, ensure_ascii=False)
+    return flat

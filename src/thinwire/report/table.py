@@ -1,5 +1,8 @@
-"""A table of text, and building one from each seed's numbers."""
+"""`Table`, a table of text: how one is built from each seed's numbers, and how it is written as CSV and as LaTeX."""
 
+import math
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,54 +12,178 @@ import numpy as np
 from thinwire.report.columns import Column
 from thinwire.report.formats import format_for
 from thinwire.report.results import median
+from thinwire.spreadsheets import as_cell, csv_lines
 
 
 @dataclass
 class Table:
+    """One of a report's tables. Its cells are text, so the terminal, the page and LaTeX all show the same.
+
+    `header` has a heading for each column, and `rows` a list of cells for each row. `tables` returns these:
+
+    >>> from pathlib import Path
+    >>> from thinwire.report import Results, tables
+    >>> row = {"method": "DoCoM", "seed": 0, "step": 1000, "bytes_per_agent": 2e6, "seconds": 3.0, "loss": 0.25}
+    >>> table = tables([Results(Path("runs/example"), summary={}, rows=[row])])[0]
+    >>> table.header
+    ['Method', 'Steps', 'Sent', 'Time', 'Loss']
+    >>> table.rows
+    [['DoCoM', '1,000', '2 MB', '3 s', '0.2500']]
+    """
+
     title: str
     header: list[str]
     rows: list[list[str]]
     name: str = ""
-    """That of its files, if a report writes any."""
+    """The name of its CSV and LaTeX files. A table with no name gets none."""
     spreads: list[list[str]] = field(default_factory=list)
-    """For each cell, the lowest and highest seed's value, or nothing where they agree."""
+    """For each cell, the lowest and the highest seed's value, or an empty text where they agree."""
     records: list[dict[str, Any]] = field(default_factory=list)
-    """The rows with their numbers unrounded."""
+    """The rows with their numbers unrounded, for the CSV file."""
     text_columns: int = 1
+    """How many columns, from the left, hold words and not numbers."""
 
     def spreads_of(self, row: int) -> list[str]:
+        """Return a spread for each cell of this row, even if the table has no spreads."""
         return self.spreads[row] if self.spreads else [""] * len(self.header)
 
 
-class Entry(NamedTuple):
-    """What one row is made from."""
+class RowValues(NamedTuple):
+    """What one row of a numeric table is made from."""
 
     texts: Mapping[str, str]
-    """By heading."""
+    """The cells that hold words, by heading."""
     numbers: Mapping[str, Sequence[float]]
-    """Each seed's, by column."""
-    is_sound: bool = True
+    """Each seed's value, by column."""
+    diverged: bool = False
 
 
-def numeric_table(name: str, title: str, columns: Mapping[str, Column], entries: Sequence[Entry]) -> Table:
-    texts = list(entries[0].texts) if entries else ["Method"]
-    table = Table(title, [*texts, *(column.heading for column in columns.values())], [], name, text_columns=len(texts))
-    table.rows = [list(entry.texts.values()) for entry in entries]
-    table.spreads = [[""] * len(texts) for _ in entries]
-    table.records = [{heading.lower(): text for heading, text in entry.texts.items()} for entry in entries]
+class _OverSeeds(NamedTuple):
+    """One cell's numbers. All are None if no seed has a value."""
+
+    median: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+def numeric_table(name: str, title: str, columns: Mapping[str, Column], rows: Sequence[RowValues]) -> Table:
+    """Build a table whose rows have their words first, and then the median over the seeds for each column."""
+    text_headings = list(rows[0].texts) if rows else ["Method"]
+    table = Table(title, list(text_headings), rows=[], name=name, text_columns=len(text_headings))
+    for row in rows:
+        table.rows.append(list(row.texts.values()))
+        table.spreads.append([""] * len(text_headings))
+        table.records.append({heading.lower(): text for heading, text in row.texts.items()})
     for key, column in columns.items():
-        ranges = [_range(entry.numbers.get(key, ())) for entry in entries]
-        sound = [abs(v) for each, entry in zip(ranges, entries, strict=True) for v in each if v and entry.is_sound]
-        largest = max(filter(np.isfinite, sound), default=np.inf)  # what has blown up has no say in the format
-        write = format_for(column.unit, (v for each in ranges for v in each if v and abs(v) <= largest))
-        for row, spreads, record, values in zip(table.rows, table.spreads, table.records, ranges, strict=True):
-            middle, low, high = map(write, values)
-            row.append(middle)
-            spreads.append(f"[{low}, {high}]" * (low != high))
-            record |= zip((key, f"{key}_min", f"{key}_max"), values, strict=True)
+        _append_column(table, key, column, rows)
     return table
 
 
-def _range(values: Sequence[float]) -> tuple[float | None, ...]:
-    """The median, the lowest and the highest. NaN ranks highest."""
-    return tuple(map(float, (median(values), *np.sort(values)[[0, -1]]))) if len(values) else (None,) * 3
+def _append_column(table: Table, key: str, column: Column, rows: Sequence[RowValues]) -> None:
+    cells = [_over_seeds(row.numbers.get(key, ())) for row in rows]
+    # What has blown up has no say in the format.
+    sound_cells = [cell for cell, row in zip(cells, rows, strict=True) if not row.diverged]
+    largest = max(_magnitudes(sound_cells), default=math.inf)
+    write = format_for(column.unit, [magnitude for magnitude in _magnitudes(cells) if magnitude <= largest])
+
+    table.header.append(column.heading)
+    for index, cell in enumerate(cells):
+        low = write(cell.low)
+        high = write(cell.high)
+        table.rows[index].append(write(cell.median))
+        table.spreads[index].append(f"[{low}, {high}]" if low != high else "")
+        table.records[index] |= {key: cell.median, f"{key}_min": cell.low, f"{key}_max": cell.high}
+
+
+def _over_seeds(values: Sequence[float]) -> _OverSeeds:
+    if len(values) == 0:
+        return _OverSeeds()
+    ranked = np.sort(values)  # NaN ranks highest
+    return _OverSeeds(float(median(values)), float(ranked[0]), float(ranked[-1]))
+
+
+def _magnitudes(cells: Sequence[_OverSeeds]) -> list[float]:
+    """Return the absolute values of the cells' numbers that are finite and not zero."""
+    numbers = [number for cell in cells for number in cell]
+    return [abs(number) for number in numbers if number and math.isfinite(number)]
+
+
+def to_csv(table: Table) -> bytes:
+    """Write the unrounded numbers as CSV."""
+    if not table.records:
+        return b""
+    header = list(table.records[0])
+    rows = [list(record.values()) for record in table.records]
+    return csv_lines(map(as_cell, row) for row in [header, *rows])
+
+
+_LATEX_ESCAPES = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+}
+_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
+"""The Greek letters that LaTeX has commands for."""
+_BARE_NUMBER = re.compile(r"(?P<mantissa>-?\d+\.\d+)(?:e(?P<exponent>[-+]\d+))?(?=[],]|$)")
+"""A decimal number with no unit after it, alone in its cell or inside a spread's brackets."""
+
+
+def to_latex(table: Table) -> bytes:
+    """Write a `tabular` in the style of booktabs, with the spread over seeds in small type under each median."""
+    number_columns = len(table.header) - table.text_columns
+    alignment = "l" * table.text_columns + "r" * number_columns
+    lines = [
+        f"% {printable(table.title)}. Needs \\usepackage{{booktabs}}.",
+        r"{\setlength{\tabcolsep}{4pt}%",
+        r"\begin{tabular}{@{}" + alignment + "@{}}",
+        r"\toprule",
+        _latex_row([_latex_text(heading) for heading in table.header]),
+        r"\midrule",
+    ]
+    for index, row in enumerate(table.rows):
+        texts = [_latex_text(cell) for cell in row[: table.text_columns]]
+        numbers = [_latex_numbers(cell) for cell in row[table.text_columns :]]
+        lines.append(_latex_row(texts + numbers))
+        spreads = table.spreads_of(index)
+        if any(spreads):
+            lines[-1] += "[-0.4ex]"  # draws the spreads up to their medians
+            lines.append(_latex_row([rf"\scriptsize {_latex_numbers(spread)}" if spread else "" for spread in spreads]))
+    lines += [r"\bottomrule", r"\end{tabular}}", ""]
+    return "\n".join(lines).encode("utf-8", "replace")
+
+
+def printable(text: str) -> str:
+    """Replace line breaks and other control characters with spaces."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def _latex_row(cells: list[str]) -> str:
+    first = "{" + cells[0] + "}"  # keeps a leading [ or * from being read as part of the line break before it
+    return " & ".join([first, *cells[1:]]) + r" \\"
+
+
+def _latex_text(text: str) -> str:
+    return "".join(map(_latex_letter, printable(text)))
+
+
+def _latex_letter(letter: str) -> str:
+    if letter not in _GREEK:
+        return _LATEX_ESCAPES.get(letter, letter)
+    name = unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")  # Unicode spells it without the B
+    command = name.title() if letter.isupper() else name.lower()
+    return f"$\\{command}$"
+
+
+def _latex_numbers(text: str) -> str:
+    """Escape a cell, and set its numbers as formulas, with powers of ten for exponents."""
+
+    def as_formula(number: re.Match[str]) -> str:
+        formula = number["mantissa"]
+        if number["exponent"]:
+            formula += r"{\times}10^{" + str(int(number["exponent"])) + "}"
+        return f"${formula}$"
+
+    return _BARE_NUMBER.sub(as_formula, _latex_text(text)).replace("inf", r"$\infty$")

@@ -1,4 +1,4 @@
-"""The look that all figures share, and rendering them."""
+"""What all figures share: Matplotlib's settings, placing axes by the inch, setting users' text, and saving."""
 
 import io
 import logging
@@ -15,11 +15,14 @@ from matplotlib.mathtext import MathTextParser
 from matplotlib.text import Text
 
 from thinwire.errors import InputError, unknown
+from thinwire.report.table import printable
 
 DPI = 200
 FONT_SIZE = 9
-LETTER = 0.62 * FONT_SIZE / 72  # a letter's width, in inches
+LETTER_WIDTH = 0.62 * FONT_SIZE / 72
+"""The width of an average letter, in inches."""
 FALLBACK_FONTS = ("Noto Sans CJK JP", "WenQuanYi Zen Hei", "Microsoft YaHei", "Arial Unicode MS")
+"""Fonts for the scripts that DejaVu Sans lacks, used if they are installed."""
 
 STYLE = {
     "axes.formatter.useoffset": False,
@@ -49,56 +52,65 @@ STYLE = {
 
 @contextmanager
 def paper_style() -> Iterator[None]:
-    """Figures are built and saved inside this, so they look the same whatever the user's `matplotlibrc` says."""
+    """Apply the style, and silence warnings about fonts.
+
+    Figures are built and saved inside this, so they look the same whatever the user's `matplotlibrc` says.
+    """
     installed = {font.name for font in fontManager.ttflist}
     fonts = ["DejaVu Sans", *(name for name in FALLBACK_FONTS if name in installed)]
     font_log = logging.getLogger("fontTools")
-    level = font_log.level
+    earlier_level = font_log.level
     font_log.setLevel(logging.ERROR)
     try:
         with matplotlib.style.context(["default", {**STYLE, "font.family": fonts}]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=r"Glyph \d+|Matplotlib currently does not support")
             yield
     finally:
-        font_log.setLevel(level)
+        font_log.setLevel(earlier_level)
 
 
 def add_axes(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
+    """Add axes at a position that is given in inches."""
     axes = figure.add_axes((0, 0, 1, 1))
-    place(axes, left, bottom, width, height)
+    move_axes(axes, left, bottom, width, height)
     return axes
 
 
-def place(axes: Axes, left: float, bottom: float, width: float, height: float) -> None:
-    """In inches. Matplotlib's layout engines would draw every figure several times over."""
-    across, up = (pixels / axes.figure.dpi for pixels in axes.figure.bbox.size)
-    axes.set_position((left / across, bottom / up, width / across, height / up))
+def move_axes(axes: Axes, left: float, bottom: float, width: float, height: float) -> None:
+    """Set the position of axes in inches. Matplotlib's layout engines would draw every figure several times over."""
+    figure_width = axes.figure.bbox.width / axes.figure.dpi
+    figure_height = axes.figure.bbox.height / axes.figure.dpi
+    axes.set_position((left / figure_width, bottom / figure_height, width / figure_width, height / figure_height))
 
 
-def fit_text(text: str, width: int, lines: int = 1) -> str:
-    """A user's text, wrapped. What does not fit is cut from the middle, as sweeps differ at the end."""
-    text = "".join(letter if letter.isprintable() else " " for letter in text)
-    room = width * lines
+def fit_text(text: str, letters: int, lines: int = 1) -> str:
+    """Wrap a user's text at so many letters. What does not fit is cut from the middle, as sweeps differ at the end."""
+    text = printable(text)
+    room = letters * lines
     if len(text) > room:
-        text = f"{text[: room // 2 - 1]}…{text[-(room // 2) :]}"
-    return textwrap.fill(text, width)
+        half = room // 2
+        text = f"{text[: half - 1]}…{text[-half:]}"
+    return textwrap.fill(text, letters)
 
 
-def write(artist: Text, text: str, math: bool) -> None:
-    """Dollar signs in a user's text stay text, unless they asked for formulas."""
+def set_text(artist: Text, text: str, math: bool) -> None:
+    """Show a user's text. Dollar signs stay text, unless `math` asks for formulas."""
     if math and "$" in text:
         try:
             MathTextParser("path").parse(text)
         except ValueError as error:
-            raise InputError(f"cannot set the formula in {text!r}: {str(error).strip().splitlines()[-1]}") from None
+            cause = str(error).strip().splitlines()[-1]
+            raise InputError(f"cannot set the formula in {text!r}: {cause}") from None
     artist.set(text=text, parse_math=math)
 
 
 def render(figure: Figure, kind: str) -> bytes:
-    """In memory, as Matplotlib's writers do not survive a full disk."""
-    if kind not in (kinds := figure.canvas.get_supported_filetypes()):
-        raise unknown("kind of figure file", kind, kinds)
-    file = io.BytesIO()
+    """Return the figure as the content of a file. It is made in memory, as Matplotlib does not survive a full disk."""
+    supported = figure.canvas.get_supported_filetypes()
+    if kind not in supported:
+        raise unknown("kind of figure file", kind, supported)
     # Without a date, the same results give the same file.
-    figure.savefig(file, format=kind, dpi=DPI, metadata={"CreationDate": None} if kind == "pdf" else None)
+    metadata = {"CreationDate": None} if kind == "pdf" else None
+    file = io.BytesIO()
+    figure.savefig(file, format=kind, dpi=DPI, metadata=metadata)
     return file.getvalue()
