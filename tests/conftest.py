@@ -64,4 +64,5 @@ def cli(capsys, monkeypatch):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing takes seconds, and has its own tests."""
-    monkeypatch.setattr("thinwire.report.write_report", lambda folders, out, *_: out / "report.html")
+    monkeypatch.setattr("thinwire.report.write_report", forking.skip_report)
+    monkeypatch.setattr(forking, "draws_reports", False)

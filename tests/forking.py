@@ -28,6 +28,12 @@ NEW_USER_AND_NETWORK = 0x10000000 | 0x40000000
 
 RealPopen = subprocess.Popen
 start_method = "forkserver"
+draws_reports = True
+"""The fixture `no_report` turns this off."""
+
+
+def skip_report(folders, out, *_):
+    return out / "report.html"
 
 
 @cache
@@ -101,6 +107,7 @@ class Start:
         self.folder = options.get("cwd") or os.getcwd()
         self.has_own_group = options.get("process_group") == 0 or options.get("start_new_session")
         self.is_isolated = is_isolated
+        self.draws_reports = draws_reports
         self.streams = streams
         self.others = others
         """The parent's ends of the pipes, which a direct fork has inherited."""
@@ -124,6 +131,8 @@ class Start:
         os.chdir(self.folder)
         if self.is_isolated:
             _isolate()
+        if not self.draws_reports:
+            patch("thinwire.report.write_report", skip_report).start()
         atexit._clear()
         try:
             self._run_program()

@@ -33,7 +33,7 @@ FAULTY = {"name": f"{Path(__file__).with_name('faults.py')}:Faulty", "lr": 0.05,
 
 
 @pytest.fixture
-def experiment(tmp_path):
+def experiment(tmp_path, no_report):
     methods = [{"name": "beer", "lr": 0.05}, FAULTY]
     return write_experiment(tmp_path, steps=60, checkpoint_every=20, dtype="float64", method=methods)
 
@@ -166,7 +166,7 @@ def test_torchrun_restarts_from_the_checkpoint(experiment, tmp_path):
     assert_like_the_simulator(experiment, tmp_path / "out")
 
 
-def test_sites_read_their_own_files_and_listen_on_loopback(tmp_path):
+def test_sites_read_their_own_files_and_listen_on_loopback(tmp_path, no_report):
     generator = np.random.default_rng(0)
     for site, labels in enumerate(["ab", "abc", "bc"]):
         rows = [f"{generator.normal(site)},{generator.choice(['red', 'blue'][site % 2 :])},{y}" for y in labels * 9]

@@ -147,7 +147,7 @@ def test_the_cause_of_a_refusal_is_not_sent_to_other_processes(tmp_path, caplog)
     ("row", "status", "words"),
     [("35,1,west,no,ill", 0, "3 of 11 rows have a value that no site named"), ("old,1,west,no,ill", 2, "'old' is not")],
 )
-def test_another_process_than_the_first_shows_its_own_notes_and_faults(tmp_path, row, status, words):
+def test_another_process_than_the_first_shows_its_own_notes_and_faults(tmp_path, no_report, row, status, words):
     command = [*THINWIRE, "run", experiment_in(tmp_path, f"{RARE}\n{row}"), "--out", tmp_path / "run", "--processes", 2]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr.count(words)) == (status, 1), done.stderr

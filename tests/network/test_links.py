@@ -140,7 +140,7 @@ def test_the_plain_path_gives_the_same_storm(monkeypatch):
 
 
 @pytest.mark.slow
-def test_processes_give_the_simulators_storm_and_resume_in_other_numbers(tmp_path):
+def test_processes_give_the_simulators_storm_and_resume_in_other_numbers(tmp_path, no_report):
     ragged = f"{inspect.getfile(Ragged)}:Ragged"
     methods = [
         {"name": "gt-hsgd", "lr": 0.05},

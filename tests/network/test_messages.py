@@ -119,7 +119,7 @@ def test_asking_for_positions_changes_no_draw():
 
 
 @pytest.mark.slow
-def test_processes_agree_on_all_of_these():
+def test_processes_agree_on_all_of_these(no_report):
     check_processes(
         Assorted(width=1),
         Assorted(width=20),

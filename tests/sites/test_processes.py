@@ -60,7 +60,7 @@ class Processes:
 
 
 @pytest.fixture
-def processes(tmp_path):
+def processes(tmp_path, no_report):
     with ExitStack() as stack:
         yield Processes(tmp_path, stack)
 

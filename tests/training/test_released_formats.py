@@ -37,7 +37,7 @@ def test_links_with_rounds_under_way_resume_to_the_released_numbers(tmp_path):
     require_same_metrics(released_rows, read_results(tmp_path / "out").rows, "after resuming")
 
 
-def test_two_processes_resume_to_the_released_numbers(tmp_path):
+def test_two_processes_resume_to_the_released_numbers(no_report, tmp_path):
     released_rows = unpack(SPREAD, tmp_path)
     options = ["--out", tmp_path / "out", "--resume", "--set", "steps=20", "--processes", 2]
     finish([*THINWIRE, "run", SPREAD / "experiment.toml", *options])
