@@ -1,4 +1,23 @@
-"""The methods, by the names that experiment files give them."""
+"""The optimisation methods. Each is a class of frozen settings with two functions, `init` and `step`.
+
+A method is written once, for a block of agents with one row each. It gets gradients from an `Objective` and reaches
+other agents through a `Network`, so the same lines run in the simulator, across processes and at sites. A run calls
+`prepare` to fill in automatic settings, `init` for the first state, and then `step` again and again.
+
+To add a method, subclass `Method` in a file of its own. To make it a built-in one, add it to `METHODS` below, to
+`thinwire.api` and `thinwire.__all__`, and to `tests/methods/cases.py`.
+
+| File | Job |
+|---|---|
+| `base` | `Method` and `State`. **Start here** |
+| `gossip/` | the methods without a server |
+| `server/` | the methods with one |
+| `local` | the SGD, momentum or AdamW update that some methods take between exchanges |
+| `schedule` | settings that change over a run, such as a decaying step size |
+| `roles` | how other code finds, say, the step size of a method that calls it `eta` |
+| `automatic` | recording the settings that `prepare` works out, and reusing them |
+| `theory` | what the papers' theorems say of a method on a problem, for `thinwire inspect` |
+"""
 
 from thinwire.methods.base import Method
 from thinwire.methods.gossip.beer import BEER
@@ -18,10 +37,8 @@ from thinwire.methods.server.det_marina import DetMARINA
 from thinwire.methods.server.ef21 import EF21
 from thinwire.methods.server.fedavg import FedAvg
 
-METHODS: dict[str, type[Method]] = {
-    method.name: method
-    for method in (
-        *(DoCoM, LocalGossip, ChocoSGD, BEER, MoTEF, CEDAS, DSGD, GNSD, GTHSGD, DeTAG, DAGGT, DMFW),
-        *(CFGD1, CFGD2, DetCGD1, DetCGD2, DetMARINA, EF21, FedAvg),
-    )
-}
+_GOSSIP: list[type[Method]] = [DoCoM, LocalGossip, ChocoSGD, BEER, MoTEF, CEDAS, DSGD, GNSD, GTHSGD, DeTAG, DAGGT, DMFW]
+_SERVER: list[type[Method]] = [CFGD1, CFGD2, DetCGD1, DetCGD2, DetMARINA, EF21, FedAvg]
+
+METHODS: dict[str, type[Method]] = {method.name: method for method in _GOSSIP + _SERVER}
+"""The built-in methods, by the names that experiment files give them."""

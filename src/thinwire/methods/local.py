@@ -1,4 +1,4 @@
-"""The update that an agent makes by itself."""
+"""The base class of the methods in which each agent runs SGD, momentum or AdamW by itself."""
 
 from typing import Literal
 
@@ -11,8 +11,16 @@ from thinwire.methods.schedule import Schedule
 
 
 class LocalMethod(Method):
-    """`local` picks the update `u`: plain `"sgd"`, `"momentum"` (with `momentum`) or `"adamw"` (with `decays` and
-    `eps`), each as PyTorch has it, `weight_decay` included. Moments stay with their agent.
+    """A method in which each agent turns its gradient into an update `u`, as one of PyTorch's optimizers would.
+
+    The optimizer's moments stay with their agent, and are never sent.
+
+    Args:
+        local: the optimizer, which is `"sgd"`, `"momentum"` or `"adamw"`.
+        momentum: PyTorch's `momentum`, for `"momentum"`.
+        decays: PyTorch's `betas`, for `"adamw"`.
+        eps: PyTorch's `eps`, for `"adamw"`.
+        weight_decay: as in PyTorch, so it is added to the gradient, except that AdamW adds it to the update.
     """
 
     lr: Schedule
@@ -23,14 +31,23 @@ class LocalMethod(Method):
     weight_decay: float = Field(default=0.0, ge=0)
 
     def moments(self, x: Tensor) -> dict[str, Tensor]:
+        """Return the optimizer's moments at the start, for `init` to put into the state."""
         names = {"sgd": [], "momentum": ["first"], "adamw": ["first", "second"]}[self.local]
         return {name: torch.zeros_like(x) for name in names}
 
     def local_update(self, s: State, g: Tensor, t: int) -> Tensor:
-        """`u(g)`. It moves the moments in `s`, and overwrites `g`."""
-        if self.local != "adamw":
-            g += self.weight_decay * s.x
-            return g if self.local == "sgd" else s.first.mul_(self.momentum).add_(g)
-        first = s.first.lerp_(g, 1 - self.decays[0]) / (1 - self.decays[0] ** t)
-        second = s.second.lerp_(g.square_(), 1 - self.decays[1]) / (1 - self.decays[1] ** t)
-        return first / (second.sqrt_() + self.eps) + self.weight_decay * s.x
+        """Return `u(g)`, which the method subtracts `lr` times. This updates the moments in `s`, and overwrites `g`."""
+        if self.local == "adamw":
+            return self._adamw_update(s, g, t)
+        g += self.weight_decay * s.x
+        if self.local == "momentum":
+            return s.first.mul_(self.momentum).add_(g)
+        return g
+
+    def _adamw_update(self, s: State, g: Tensor, t: int) -> Tensor:
+        beta1, beta2 = self.decays
+        s.first.lerp_(g, 1 - beta1)
+        s.second.lerp_(g.square_(), 1 - beta2)
+        unbiased_first = s.first / (1 - beta1**t)
+        unbiased_second = s.second / (1 - beta2**t)
+        return unbiased_first / (unbiased_second.sqrt_() + self.eps) + self.weight_decay * s.x

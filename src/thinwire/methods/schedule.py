@@ -1,4 +1,4 @@
-"""Step sizes that may change over a run."""
+"""`Schedule`: a step size, or another positive setting, that may change over a run."""
 
 import math
 import re
@@ -13,17 +13,29 @@ from thinwire.errors import InputError
 from thinwire.settings import Settings
 
 FIRST_KEYS = ("value", "warmup", "decay_at", "decay")
-"""Always saved. The others are left out at their defaults, so that format 1's runs still compare equal."""
+"""The keys that stored format 1 had, which are always saved.
+
+The others are left out at their defaults, so that the settings of a run in that format still compare equal.
+"""
 
 
 class Schedule(Settings):
-    """`value`, reached linearly over `warmup` steps, and then multiplied by each of these that is given:
+    """A setting that changes over a run, such as a step size that warms up and then decays.
 
-    - `decay` at each step in `decay_at`;
-    - `(warmup / t) ** decay_power`, or `t ** -decay_power` without a warm-up;
-    - half a cosine, which falls from 1 to `cosine_to` at the step `cosine_until`, and stays there.
+    Wherever a schedule is wanted, a number or a dict of its keys will do. Call it with the step for its value, which is
+    `value` times each of these factors whose keys are given:
 
-    Wherever a schedule is wanted, a number or a dict of these keys will do. Call it with the step for its value.
+        min(1, t / warmup)                      a linear warm-up
+        (warmup / t) ** decay_power             after the warm-up; t ** -decay_power if there is none
+        half a cosine from 1 to cosine_to       from the end of the warm-up to the step cosine_until, and flat after it
+        decay ** n                              once n of the steps in decay_at have been reached
+
+    Example:
+        >>> schedule = Schedule(value=2.0, warmup=4, decay_at=[10], decay=0.25)
+        >>> [schedule(t) for t in (1, 2, 4, 9, 10)]
+        [0.5, 1.0, 2.0, 2.0, 0.5]
+        >>> DSGD(lr={"value": 0.1, "cosine_until": 100}).lr(50)
+        0.05
     """
 
     value: float = Field(gt=0, strict=True)
@@ -38,13 +50,18 @@ class Schedule(Settings):
         return self.value * self.factor(t)
 
     def factor(self, t: int) -> float:
-        factor = min(1.0, max(t, 1) / self.warmup) if self.warmup else 1.0
+        """Return what `value` is multiplied by at step `t`. Step 0, which `init` may ask for, warms up as step 1."""
+        factor = 1.0
+        if self.warmup:
+            factor = min(1.0, max(t, 1) / self.warmup)
         if self.decay_power:
-            factor *= (max(self.warmup, 1) / max(t, self.warmup, 1)) ** self.decay_power
+            start = max(self.warmup, 1)
+            factor *= (start / max(t, start)) ** self.decay_power
         if self.cosine_until and t > self.warmup:
             progress = min(1.0, (t - self.warmup) / (self.cosine_until - self.warmup))
             factor *= self.cosine_to + (1 - self.cosine_to) * (1 + math.cos(math.pi * progress)) / 2
-        return factor * self.decay ** bisect_right(self.decay_at, t)
+        decays_reached = bisect_right(self.decay_at, t)
+        return factor * self.decay**decays_reached
 
     @model_validator(mode="after")
     def _cosine_follows_warmup(self) -> Self:
@@ -59,31 +76,37 @@ class Schedule(Settings):
     def _from_number(cls, given: Any) -> Any:
         if isinstance(given, dict | Schedule):
             return given
-        if not isinstance(given, Real) or isinstance(given, bool) or not 0 < float(given) < float("inf"):
+        is_number = isinstance(given, Real) and not isinstance(given, bool)
+        if not is_number or not 0 < float(given) < math.inf:
             raise InputError(
                 f"must be a number above 0, or a schedule such as {{ value = 0.1, warmup = 50 }}, not {given!r}"
             )
         return {"value": float(given)}
 
     @model_serializer
-    def _as_number(self) -> Any:
+    def _to_json(self) -> Any:
+        """Return the shortest form that says it all: "auto", a number for a constant, or else a dict."""
         if isinstance(self, Auto):
             return "auto"
         unused = [key for key in Schedule.model_fields if key not in FIRST_KEYS and not getattr(self, key)]
-        keys = to_jsonable_python({key: value for key, value in self if key not in unused}, fallback=_in_words)
+        used = {key: value for key, value in self if key not in unused}
+        keys = to_jsonable_python(used, fallback=_describe)
         if type(self) is not Schedule:
             return {"class": type(self).__name__, **keys}
-        return keys if self.warmup or self.decay_at or self.decay_power or self.cosine_until else self.value
+        changes = self.warmup or self.decay_at or self.decay_power or self.cosine_until
+        return keys if changes else self.value
 
 
 def base_value(setting: Any) -> Any:
-    """A schedule's `value`. Any other setting is its own."""
+    """Return a schedule's `value`, and any other setting as it is."""
     return setting.value if isinstance(setting, Schedule) else setting
 
 
-def _in_words(value: Any) -> Any:
-    """A subclass's setting that JSON lacks. Addresses are left out, as they differ between processes."""
-    return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x\w+", "", repr(value))
+def _describe(value: Any) -> Any:
+    """Return a stand-in for a subclass's setting that JSON cannot hold, such as an array or a function."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return re.sub(r" at 0x\w+", "", repr(value))  # memory addresses differ between processes
 
 
 def _at_most_one(schedule: Schedule) -> Schedule:
@@ -97,6 +120,6 @@ Share = Annotated[Schedule, AfterValidator(_at_most_one)]
 
 
 class Auto(Schedule):
-    """Stands for a value that `Method.prepare` works out."""
+    """The default of a schedule that the user has left out. `Method.prepare` replaces it with a real one."""
 
     value: float = 1.0

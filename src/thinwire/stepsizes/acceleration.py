@@ -1,6 +1,7 @@
-"""The momentum κ and the rounds of accelerated gossip, `Z_next = (1 + κ) W Z - κ Z_previous`.
+"""Chooses the momentum κ and the number of rounds of accelerated gossip, `Z_next = (1 + κ) W Z - κ Z_previous`.
 
-The best κ for many rounds overshoots in the first few, and gossip that stops there widens the disagreement.
+The κ that is best over many rounds overshoots in the first few. Gossip that stops there leaves the agents further apart
+than they were, so κ and the number of rounds must be chosen together.
 """
 
 import math
@@ -11,30 +12,46 @@ import numpy as np
 
 from thinwire.graphs.graph import Graph
 
-MOST_OVERSHOOT = 0.8  # gradient tracking allows an lr in proportion to (1 - overshoot)²
+MAX_OVERSHOOT = 0.8
+"""The share of a disagreement that may be left with its sign reversed.
+
+It is well below 1, as the lr that gradient tracking allows is in proportion to (1 - overshoot)².
+"""
 
 
 def best_momentum(graph: Graph) -> float:
+    """Return the κ that brings the agents together fastest over many rounds."""
     s = math.sqrt(1 - (1 - graph.spectral_gap) ** 2)
     return (1 - s) / (1 + s)
 
 
 def safe_momentum(graph: Graph, rounds: int) -> float:
-    """The best κ if it has settled after `rounds`, and else plain gossip."""
-    return best_momentum(graph) if next(islice(_settled(graph), rounds - 1, None)) else 0.0
+    """Return the best κ if it has stopped overshooting after `rounds` rounds, and else 0, which is plain gossip."""
+    has_settled = next(islice(_settled_after_each_round(graph), rounds - 1, None))
+    return best_momentum(graph) if has_settled else 0.0
 
 
 def enough_rounds(graph: Graph) -> int:
-    """The DoCoM authors' `ln(n) / (2 sqrt(ρ))`, or as many more as the best κ needs to settle."""
-    least = math.log(graph.agents) / (2 * math.sqrt(graph.spectral_gap))
-    return next(rounds for rounds, settled in enumerate(_settled(graph), 1) if settled and rounds >= least)
+    """Return the DoCoM authors' `ln(n) / (2 sqrt(ρ))` rounds, or more if the best κ still overshoots then."""
+    at_least = math.log(graph.agents) / (2 * math.sqrt(graph.spectral_gap))
+    history = enumerate(_settled_after_each_round(graph), start=1)
+    return next(rounds for rounds, has_settled in history if has_settled and rounds >= at_least)
 
 
-def _settled(graph: Graph) -> Iterator[bool]:
-    """After each round, whether every disagreement has shrunk. `z` is what is left, by eigenvalue of `W`."""
-    kappa, highest = best_momentum(graph), 1 - graph.spectral_gap
-    eigenvalues = np.linspace(min(1 - graph.spread, highest), highest, 1000)
-    previous = z = np.ones_like(eigenvalues)
+def _settled_after_each_round(graph: Graph) -> Iterator[bool]:
+    """Yield, for round 1, 2 and so on without end, whether the best κ has shrunk every kind of disagreement.
+
+    Gossip acts on each eigenvector of `W` by itself, so this follows one number `z` for each possible eigenvalue: the
+    share of the disagreement along that eigenvector that is left.
+    """
+    kappa = best_momentum(graph)
+    highest = 1 - graph.spectral_gap
+    lowest = min(1 - graph.spread, highest)
+    eigenvalues = np.linspace(lowest, highest, 1000)
+    z = np.ones_like(eigenvalues)
+    z_previous = z
     while True:
-        previous, z = z, (1 + kappa) * eigenvalues * z - kappa * previous
-        yield bool(z.min() > -MOST_OVERSHOOT and z.max() < 1)
+        z_next = (1 + kappa) * eigenvalues * z - kappa * z_previous
+        z_previous = z
+        z = z_next
+        yield bool(z.min() > -MAX_OVERSHOOT and z.max() < 1)

@@ -1,8 +1,10 @@
-"""The automatic consensus step γ of compressed gossip.
+"""Chooses the consensus step γ of compressed gossip, if the user gives none.
 
-Between two messages about an entry, an agent keeps pulling on the same stale public copy. With `w` the weight that it
-gives its neighbours, it overshoots by `γ w` for each step that the entry waits. So the limit on γ is set by the agent
-with the largest `w`, and by how seldom an entry is sent.
+γ starts in proportion to the share of a vector that the compressor passes on. It is then lowered if it would overshoot.
+
+Gossip overshoots because public copies are stale. Between two messages about an entry, an agent keeps pulling on the
+same old value. With `w` the total weight that it gives its neighbours, it moves by `γ w` of the difference in each step
+that the entry waits. So the limit on γ is set by the agent with the largest `w`, and by how seldom an entry is sent.
 """
 
 import math
@@ -24,67 +26,91 @@ MARGIN = 0.6
 
 
 class Probe(NamedTuple):
-    """What a compressor's contraction form does to a Gaussian vector. Neither share is below the worst case, δ."""
+    """What a compressor, as a contraction, does to a Gaussian vector. Neither share is below the worst case, δ."""
 
     energy: float
-    """The share of the energy that it passes on."""
+    """The share of the vector's energy, or squared norm, that it passes on."""
     entries: float
     """The share of the entries that it sends."""
     delta: float
+    """The share of the energy that it promises to pass on, for any vector."""
     omega: float | None
+    """The variance constant of its unbiased form, or None if it has no such form."""
     is_blind: bool
-    """Whether it picks entries without regard to their size."""
+    """Whether it picks entries without regard to their size, as rand-k does."""
 
 
 def consensus_step(compressor: Compressor, context: Context, graph: Graph, timetable: Timetable | None = None) -> float:
-    """In proportion to the energy that is passed on, unless that is above the limit of a part compressed by itself.
+    """Return γ in proportion to the energy that the compressor passes on, or a lower one if that would overshoot.
 
-    The worst-case δ is far too cautious. This gives the DoCoM paper's tuned steps for top-5% and top-10% on a ring.
+    It goes by the measured energy, as the worst case δ is far too cautious. That gives the DoCoM paper's tuned steps
+    for top-5% and top-10% on a ring.
     """
     if graph.agents == 1:
         return 1.0
     parts = probe_parts(compressor, context)
     whole = probe(compressor, context) if isinstance(compressor, Cosine | PerTensor) else parts[0]
     step = _rounded(0.9 * whole.energy / max(graph.spread, 0.9))
-    limit = _rounded(min(_limit(part, graph) for part in set(parts)))
-    is_sparse = any(part.omega is None and part.entries < 1 for part in parts)
-    step = step if step <= (_headroom(graph) if is_sparse else 1) * limit else MARGIN * limit
+
+    # Each part that is compressed by itself can overshoot by itself, so the lowest limit holds.
+    limit = _rounded(min(_stability_limit(part, graph) for part in set(parts)))
+    is_sparse_and_biased = any(part.omega is None and part.entries < 1 for part in parts)
+    usable_share = _usable_share_of_limit(graph) if is_sparse_and_biased else 1
+    if step > usable_share * limit:
+        step = MARGIN * limit
+
     if timetable and whole.delta < 1:  # links that take turns weigh more, so a stale copy pulls harder
         step *= min(1.0, _largest_weight(graph) / timetable.largest_weight)
     return _rounded(step)
 
 
 def diffusion_step(compressor: Compressor, context: Context, graph: Graph, alpha: float) -> float:
-    """γ for CEDAS, where gossip drives the velocity of `X`, so that the error of each message is summed twice.
+    """Return γ for CEDAS: the usual one, or a lower one if the compressor's error would feed itself.
 
-    With an unbiased compressor that error feeds itself from about `γ w = 2 α² / ω` on. A biased one has `1 - δ` for ω.
+    In CEDAS, gossip changes a correction that moves the point at every step, so each message's error is summed twice.
+    With an unbiased compressor that error grows from about `γ w = 2 α² / ω` on. For a biased one, `1 - δ` replaces ω.
     """
     error = max(1 - part.delta if part.omega is None else part.omega for part in probe_parts(compressor, context))
-    limit = 0.5 * alpha**2 / (error * _largest_weight(graph)) if error and graph.agents > 1 else math.inf
+    limit = math.inf
+    if error and graph.agents > 1:
+        limit = 0.5 * alpha**2 / (error * _largest_weight(graph))
     return _rounded(min(limit, consensus_step(compressor, context, graph)))
 
 
 def probe(compressor: Compressor, context: Context) -> Probe:
-    """The draws are fixed, so that every process and every seed finds the same."""
-    contraction, errors, entries = compressor.as_contraction(context), [], []
-    for key in random.make_keys(0, 0, max(1, min(16, 10_000 // context.size)), 0, random.PROBE):
-        message = _message(contraction, context, key)
+    """Measure a compressor on a few Gaussian vectors. They are fixed, so that every process and seed finds the same."""
+    contraction = compressor.as_contraction(context)
+    draws = max(1, min(16, 10_000 // context.size))  # one long vector averages as well as many short ones
+    lost_shares = []
+    sent_shares = []
+    for key in random.make_keys(0, 0, draws, 0, random.PROBE):
+        message = _first_message(contraction, context, key)
         x = torch.randn(context.size, generator=message.generator(), dtype=context.dtype)
         received = contraction.decode(contraction.encode(x, message), message)
-        errors.append(float((x - received).norm() / x.norm()) ** 2)
-        entries.append(int(received.count_nonzero()) / context.size)
-    again = _message(contraction, context, key)
-    is_blind = torch.equal(received != 0, contraction.decode(contraction.encode(x.flip(0), again), again) != 0)
+        lost_shares.append(float((x - received).norm() / x.norm()) ** 2)
+        sent_shares.append(int(received.count_nonzero()) / context.size)
+
+    # With the same key, a blind compressor picks the same places of the last vector when that is reversed.
+    message = _first_message(contraction, context, key)
+    received_reversed = contraction.decode(contraction.encode(x.flip(0), message), message)
+
     delta = contraction.delta(context) or 0.0
-    energy, sent = 1 - sum(errors) / len(errors), sum(entries) / len(entries)
-    return Probe(max(energy, delta), max(sent, delta), delta, compressor.omega(context), is_blind)
+    return Probe(
+        energy=max(1 - sum(lost_shares) / draws, delta),
+        entries=max(sum(sent_shares) / draws, delta),
+        delta=delta,
+        omega=compressor.omega(context),
+        is_blind=torch.equal(received != 0, received_reversed != 0),
+    )
 
 
 def probe_parts(compressor: Compressor, context: Context) -> list[Probe]:
-    return [probe(*part) for part in _parts(compressor, context)]
+    """Measure each part of a row that is compressed by itself: each shape of tensor, or else the whole row."""
+    return [probe(inner, part) for inner, part in _parts(compressor, context)]
 
 
-def _message(compressor: Compressor, context: Context, key: np.ndarray) -> Context:
+def _first_message(compressor: Compressor, context: Context, key: np.ndarray) -> Context:
+    """Return the context of a sender's first message, with its random draws set by `key`."""
     message = Context(context.shapes, context.dtype, keys=key[None])
     message.state = compressor.initial_state(message)
     return message
@@ -94,39 +120,58 @@ def _parts(compressor: Compressor, context: Context) -> Iterator[tuple[Compresso
     if isinstance(compressor, Cosine):  # an orthogonal change of basis, which gossip does not notice
         yield from _parts(compressor.inner, context)
     elif isinstance(compressor, PerTensor):
-        for inner, part in {part.shapes: (inner, part) for _, inner, part in compressor.parts(context)}.values():
+        one_of_each_shape = {part.shapes: (inner, part) for _, inner, part in compressor.parts(context)}
+        for inner, part in one_of_each_shape.values():
             yield from _parts(inner, part)
     else:
         yield compressor, context
 
 
-def _limit(part: Probe, graph: Graph) -> float:
+def _stability_limit(part: Probe, graph: Graph) -> float:
+    """Return the γ above which gossip with this compressor diverges, even with no gradients."""
     if part.omega is not None:
         # Entries wait a random number of steps T, with mean 1 / p, and E (1 - γ w T)² < 1 up to γ w = 2 p / (2 - p).
         p = min(part.energy, part.entries) if part.is_blind else part.energy
         return 0.9 * 2 * p / (2 - p) / _largest_weight(graph)
     # The largest entries are sent in turn, so each waits about 1 / p steps, and the overshoot must stay below 2.
     # Rare messages bear a little more. The exponent is fitted to where pure gossip starts to diverge.
-    return 2 * part.entries**0.94 / _stiffness(graph)
+    return 2 * part.entries**0.94 / _largest_effective_weight(graph)
 
 
 def _largest_weight(graph: Graph) -> float:
+    """Return the largest `w`: the total weight that any one agent gives its neighbours."""
     return float(1 - graph.matrix.diagonal().min())
 
 
-def _headroom(graph: Graph) -> float:
-    """The share of the limit up to which γ is kept. Top-k diverged at 0.94 of it on a torus, and at 0.87 on a tree."""
+def _largest_effective_weight(graph: Graph) -> float:
+    """Return the largest `w (1 - 1 / m²)`, where an agent has `m` neighbours, counted as at least 2.
+
+    Neighbours that are few also move towards the agent, which softens its overshoot. The factor is a measured one.
+    """
+    own_weight = graph.matrix.diagonal()
+    w = 1 - own_weight
+    sum_of_squares = graph.matrix.power(2).sum(1) - own_weight**2
+    neighbours = w**2 / sum_of_squares  # their number if the links weigh the same; a weak link counts for less
+    return float((w * (1 - 1 / neighbours.clip(min=2) ** 2)).max())
+
+
+def _usable_share_of_limit(graph: Graph) -> float:
+    """Return the share of the limit up to which a sparse, biased compressor keeps its γ.
+
+    The fitted limit is too high on some graphs: top-k diverges at 0.94 of it on a torus, and at 0.87 on a tree.
+    """
     degrees = np.bincount(graph.links.ravel())
-    return 1.0 if degrees.max() <= 2 else 0.85 if degrees.min() == degrees.max() else 0.75
-
-
-def _stiffness(graph: Graph) -> float:
-    """The largest `w (1 - 1 / m²)`, for an agent with `m` neighbours, at least 2. A few give way to it, as measured."""
-    own = graph.matrix.diagonal()
-    neighbours = (1 - own) ** 2 / (graph.matrix.power(2).sum(1) - own**2)  # a weak link counts for less than one
-    return float(((1 - own) * (1 - 1 / neighbours.clip(min=2) ** 2)).max())
+    if degrees.max() <= 2:  # a ring or a path
+        return 1.0
+    if degrees.min() == degrees.max():
+        return 0.85
+    return 0.75
 
 
 def _rounded(step: float) -> float:
-    """To two digits, by way of nine, so that hosts whose eigenvalues differ by round-off agree on a tie."""
-    return float(f"{float(f'{min(step, 1.0):.9g}'):.2g}")
+    """Return a step of at most 1, with two significant digits.
+
+    It rounds to nine digits first, so that hosts whose eigenvalues differ by round-off break a tie in the same way.
+    """
+    nine_digits = float(f"{min(step, 1.0):.9g}")
+    return float(f"{nine_digits:.2g}")

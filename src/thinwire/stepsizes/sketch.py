@@ -1,4 +1,7 @@
-"""What a step-size rule needs to know of an unbiased compressor."""
+"""The noise of an unbiased compressor, as the step-size rules need it.
+
+The CFGD paper calls such a compressor a *sketch*: a random matrix `S` with `E[S] = I`, so that `S g` is what is sent.
+"""
 
 from dataclasses import dataclass
 
@@ -12,25 +15,29 @@ from thinwire.stepsizes.matrix import Matrix
 
 @dataclass(frozen=True)
 class Sketch:
-    """A compressor on one block of `d` values, with the variance constant `omega`. `k` is set for rand-k."""
+    """An unbiased compressor on one block of the parameters."""
 
     d: int
+    """The number of values in the block."""
     omega: float
+    """The variance constant, for which `E |S g - g|² <= omega |g|²`. It is 0 without compression."""
     k: int | None = None
+    """The number of values that rand-k keeps, or None for any other compressor."""
 
     def second_moment(self, matrix: Matrix) -> Matrix:
-        """`E(M) = E[S M S]` for rand-k, and a bound on it for any other compressor."""
-        d, k = self.d, self.k
+        """Return `E(M) = E[S M S]`. It is exact for rand-k, and an upper bound for any other compressor."""
         if not self.omega:
             return matrix
+        d = self.d
+        k = self.k
         if k is None:
             return matrix + Matrix(np.full(d, self.omega * matrix.diagonal.max()))
         return (Matrix(matrix.diagonal) * (d - k) + matrix * (k - 1)) * (d / k / (d - 1))
 
 
 def sketches(compressor: Compressor, context: Context) -> list[Sketch]:
-    """One for each parameter tensor if the compressor works per tensor, or else one in all."""
-    compressor.as_unbiased(context)
+    """Return a sketch for each parameter tensor if the compressor works per tensor, or else one for the whole row."""
+    compressor.as_unbiased(context)  # raises if the compressor is biased
     if isinstance(compressor, PerTensor):
         return [sketches(inner, part)[0] for _, inner, part in compressor.parts(context)]
     k = compressor.k.of(context.size) if isinstance(compressor, RandK) else None

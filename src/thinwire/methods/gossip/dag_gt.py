@@ -1,4 +1,4 @@
-"""DAG-GT."""
+"""DAG-GT: gradient tracking with Adam-like steps."""
 
 from typing import Self
 
@@ -14,11 +14,31 @@ from thinwire.objectives.objective import Objective
 
 
 class DAGGT(GNSD):
-    """GNSD along an Adam-like direction, with the rates a, b = `decays`.
+    """Gradient tracking along an Adam-like direction, without compression.
 
-        Z = a Z + (1 - a) Y;   S = clip(b S + (1 - b) Y², v_min, v_max);   X = W X - η Z / sqrt(S)
+    It is `GNSD`, except that each agent keeps running means of its tracker `Y` and of its square, and steps along their
+    ratio. The square is clipped, which bounds each coordinate's step size from both sides.
 
-    Han et al., 2024.
+    η is `lr`, and a and b are `decays`. The rows of `X` are the agents' points, `g` gives their gradients, and `W` is
+    the mixing matrix. It starts from `V = Y = g(X)`, `Z = 0` and `S = Y²`.
+
+        Z  = a Z + (1 - a) Y
+        S  = clip(b S + (1 - b) Y², v_min, v_max)
+        X  = W X - η Z / sqrt(S)
+        V' = g(X)
+        Y  = W Y + V' - V
+        V  = V'
+
+    Example:
+        >>> losses = [lambda x: (x - 1).square().sum(), lambda x: (x - 5).square().sum()]
+        >>> problem = thinwire.Problem.from_functions(losses, start=[0.0, 0.0])
+        >>> method = DAGGT(lr=0.3, decays=(0.5, 0.999))
+        >>> thinwire.run(problem, method, "ring", steps=100).points.round(decimals=2).tolist()
+        [[3.0, 3.0], [3.0, 3.0]]
+
+    Reference:
+        Han, Liu, Lin and Xia, "Distributed Adaptive Gradient Algorithm With Gradient Tracking for Stochastic Nonconvex
+        Optimization", 2024.
     """
 
     name = "dag-gt"
@@ -35,10 +55,14 @@ class DAGGT(GNSD):
 
     def init(self, x: Tensor, objective: Objective, network: Network) -> State:
         s = super().init(x, objective, network)
-        s.first, s.second = torch.zeros_like(x), s.y.square()
+        s.first = torch.zeros_like(x)  # Z, the first moment
+        s.second = s.y.square()  # S, the second moment
         return s
 
     def direction(self, s: State) -> Tensor:
-        s.first.lerp_(s.y, 1 - self.decays[0])
-        s.second.lerp_(s.y.square(), 1 - self.decays[1]).clamp_(self.v_min, self.v_max)
+        """Update the two moments, and return `Z / sqrt(S)`."""
+        a, b = self.decays
+        s.first.lerp_(s.y, 1 - a)
+        s.second.lerp_(s.y.square(), 1 - b)
+        s.second.clamp_(self.v_min, self.v_max)
         return s.first / s.second.sqrt()

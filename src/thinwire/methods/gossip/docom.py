@@ -1,4 +1,4 @@
-"""DoCoM."""
+"""DoCoM: compressed gossip with gradient tracking and variance reduction."""
 
 from typing import ClassVar
 
@@ -16,18 +16,35 @@ from thinwire.objectives.objective import Objective
 class DoCoM(TrackingMethod):
     """Compressed gossip with gradient tracking and momentum-based variance reduction.
 
-    β is `beta`, and weighs the *new* gradient: a small value means long memory, the reverse of Adam's. The first
-    gradient is taken on `initial_batch_size` rows. Both gradients of a step use the same batch.
+    Each agent keeps a running estimate `V` of its own gradient, and a tracker `Y` of the agents' mean of `V`. It steps
+    along the tracker, so all reach the common optimum even if their data differs. It gossips its point `X` and its
+    tracker, as compressed corrections to the public copies `Xh` and `Yh` that its neighbours hold.
+
+    η is `lr`, γ is `consensus_step` and Q is `compressor`. β is `beta`, and weighs the *new* gradient: a small value
+    means long memory, the reverse of Adam's. `g` gives the agents' gradients, and both calls of a step use the same
+    batch. `M = W - I` for the mixing matrix `W`. It starts from `V = Y = g(X)` on `initial_batch_size` rows, `Xh = X`
+    and `Yh = 0`.
 
         X  = X - η Y
-        Xh = Xh + Q(X - Xh);   X = X + γ M Xh
+        Xh = Xh + Q(X - Xh)
+        X  = X + γ M Xh
         V' = g(X) + (1 - β) (V - g(X_old))
         Y  = Y + V' - V
-        Yh = Yh + Q(Y - Yh);   Y = Y + γ M Yh
+        V  = V'
+        Yh = Yh + Q(Y - Yh)
+        Y  = Y + γ M Yh
 
-    >>> method = DoCoM(lr=0.01, consensus_step=0.2, beta=0.01, batch_size=16, compressor="top-k:5%")
+    Example:
+        Two agents would each prefer 1 and 5. They agree on 3, though each message holds one of their two values.
 
-    Yau and Wai, "DoCoM: Compressed Decentralized Optimization with Near-Optimal Sample Complexity", equation 9.
+        >>> losses = [lambda x: (x - 1).square().sum(), lambda x: (x - 5).square().sum()]
+        >>> problem = thinwire.Problem.from_functions(losses, start=[0.0, 0.0])
+        >>> method = DoCoM(lr=0.1, beta=0.1, compressor="top-k:1")
+        >>> thinwire.run(problem, method, "ring", steps=100).points.round(decimals=2).tolist()
+        [[3.0, 3.0], [3.0, 3.0]]
+
+    Reference:
+        Yau and Wai, "DoCoM: Compressed Decentralized Optimization with Near-Optimal Sample Complexity", equation 9.
     """
 
     name = "docom"
@@ -40,13 +57,17 @@ class DoCoM(TrackingMethod):
         return self.start(x, objective.gradient(x, 0, self.initial_batch_size), network)
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        old, s.x = s.x, combine(s.x, -self.lr(t), s.y)
+        x_old = s.x
+        s.x = combine(x_old, -self.lr(t), s.y)
         s.x_hat.send(s.x)
-        g_old = objective.gradient(old, t)  # while the message travels
+        g_old = objective.gradient(x_old, t)  # while the message travels
         s.x_hat.pull(s.x, self.consensus_step(t))
+
         g = objective.gradient(s.x, t)
         v = combine(g, 1 - self.beta(t), s.v, minus=g_old, out=g)
-        s.y, s.v = combine(s.y, 1, v, minus=s.v, out=s.y), v
+
+        combine(s.y, 1, v, minus=s.v, out=s.y)
+        s.v = v
         s.y_hat.send(s.y)
         s.y_hat.pull(s.y, self.tracker_consensus_step(t))
 

@@ -1,4 +1,4 @@
-"""GT-HSGD."""
+"""GT-HSGD: gradient tracking with variance reduction."""
 
 from typing import ClassVar
 
@@ -14,11 +14,27 @@ from thinwire.objectives.objective import Objective
 class GTHSGD(Method):
     """Gradient tracking with DoCoM's variance reduction, without compression.
 
-    β is `beta`, and weighs the *new* gradient: a small value means long memory.
+    Each agent keeps a running estimate `V` of its gradient, and carries it to the new point by the difference of two
+    gradients on the same batch. The tracker `Y` follows the agents' mean of `V`.
 
-        X = W (X - η Y);   V' = g(X) + (1 - β) (V - g(X_old));   Y = W (Y + V' - V)
+    η is `lr`. β is `beta`, and weighs the *new* gradient: a small value means long memory, the reverse of Adam's. The
+    rows of `X` are the agents' points, `g` gives their gradients, and `W` is the mixing matrix. It starts from
+    `V = g(X)` on `initial_batch_size` rows, and `Y = W V`.
 
-    Xin, Khan and Kar, 2021.
+        X  = W (X - η Y)
+        V' = g(X) + (1 - β) (V - g(X_old))
+        Y  = W (Y + V' - V)
+        V  = V'
+
+    Example:
+        >>> losses = [lambda x: (x - 1).square().sum(), lambda x: (x - 5).square().sum()]
+        >>> problem = thinwire.Problem.from_functions(losses, start=[0.0, 0.0])
+        >>> thinwire.run(problem, GTHSGD(lr=0.1, beta=0.1), "ring", steps=50).points.round(decimals=2).tolist()
+        [[3.0, 3.0], [3.0, 3.0]]
+
+    Reference:
+        Xin, Khan and Kar, "A Hybrid Variance-Reduced Method for Decentralized Stochastic Non-Convex Optimization",
+        2021.
     """
 
     name = "gt-hsgd"
@@ -33,8 +49,9 @@ class GTHSGD(Method):
         return State(x=x, v=g, y=network.mix(g, tracker=True))
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        mixed = network.mix_later(combine(s.x, -self.lr(t), s.y), tracker=False)
-        g_old = objective.gradient(s.x, t)
-        s.x = mixed()
+        wait_for_new_x = network.mix_later(combine(s.x, -self.lr(t), s.y), tracker=False)
+        g_old = objective.gradient(s.x, t)  # while the message travels
+        s.x = wait_for_new_x()
         v = combine(objective.gradient(s.x, t), 1 - self.beta(t), s.v, minus=g_old)
-        s.y, s.v = network.mix(combine(s.y, 1, v, minus=s.v), tracker=True), v
+        s.y = network.mix(combine(s.y, 1, v, minus=s.v), tracker=True)
+        s.v = v

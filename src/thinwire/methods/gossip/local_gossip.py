@@ -13,28 +13,41 @@ from thinwire.methods.local import LocalMethod
 from thinwire.objectives.objective import Objective
 from thinwire.stepsizes.consensus import probe
 
-FINE = 0.8
-"""Compressors that pass on this share of the energy, as `bits:2` does, bear γ = 1."""
+ENERGY_FOR_FULL_STEP = 0.8
+"""Gossip is stable at γ = 1 with a compressor that passes on this share of a vector's energy, as `bits:2` does."""
 
 
 class LocalGossip(LocalMethod, CompressedMethod):
-    """Steps of a local optimiser, with DoCoM's two compressed streams once every few.
+    """Steps of a local optimiser, with a round of compressed gossip once every few.
 
-    H is `local_steps` and μ is `outer_momentum`. With `tracking`, C corrects an agent's gradient towards the mean of
-    all agents'. `C`, `A` and `U` start at zero, and `S` at `X`.
+    A round sends two streams, as a step of `DoCoM` does. One holds the points `X`. The other holds each agent's mean
+    gradient `A` since the last round, and builds up a correction `C` that turns the agent's gradient towards the mean
+    of all agents'. Without `tracking` there is no `A` or `C`, which halves the bytes.
 
-        G = g(X) + C;   A = A + G / H
+    H is `local_steps`, η is `lr`, γ is `consensus_step`, Q is `compressor`, and `local` picks the update `u`. μ is
+    `outer_momentum`, which repeats a share of `U`: the whole move since `S`, the point at the last round. `Xh` and `Ah`
+    are the public copies that neighbours hold, and `M = W - I` for the mixing matrix `W`. `S` and `Xh` start at `X`,
+    and the rest at zero.
+
+        G = g(X) + C
+        A = A + G / H
         X = X - η u(G)
         every H steps:
             X  = X + μ U;   U = X - S;   S = X
-            Xh = Xh + Q(X - Xh);   Ah = Ah + Q(A - Ah);   A = 0
-        when that round is due:
+            Xh = Xh + Q(X - Xh)
+            Ah = Ah + Q(A - Ah);   A = 0
+        when that round is due, which is later if the links are slow:
             F = γ M Xh;   X = X + F;   U = U + F;   S = S + F
             C = C + γ M Ah
 
-    >>> method = LocalGossip(lr=1e-3, local="adamw", local_steps=10)
-
     `thinwire.Gossip` puts `correct`, `send` and `pull` around an optimizer of your own.
+
+    Example:
+        >>> losses = [lambda x: (x - 1).square().sum(), lambda x: (x - 5).square().sum()]
+        >>> problem = thinwire.Problem.from_functions(losses, start=[0.0, 0.0])
+        >>> method = LocalGossip(lr=0.05, local_steps=5, compressor="bits:2")
+        >>> thinwire.run(problem, method, "ring", steps=100).points.round(decimals=2).tolist()
+        [[3.0, 3.0], [3.0, 3.0]]
     """
 
     name = "local-gossip"
@@ -46,7 +59,8 @@ class LocalGossip(LocalMethod, CompressedMethod):
     outer_momentum: Decay = 0.0
 
     def init(self, x: Tensor, objective: Objective, network: Network) -> State:
-        return State(**vars(self.start(x, network)), **self.moments(x))
+        gossip_state = self.start(x, network)
+        return State(**vars(gossip_state), **self.moments(x))
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
         g = objective.gradient(s.x, t)
@@ -58,19 +72,24 @@ class LocalGossip(LocalMethod, CompressedMethod):
         self.pull(s, t)
 
     def start(self, x: Tensor, network: Network) -> State:
+        """Return the first state of the rounds, which is all but the local optimiser's moments."""
         s = State(x=x, x_hat=CompressedGossip(network, self.compressor, x, tracker=False))
         if self.outer_momentum:
-            s.u, s.s = torch.zeros_like(x), x.clone()
+            s.u = torch.zeros_like(x)
+            s.s = x.clone()
         if self.tracking:
-            s.c, s.a = torch.zeros_like(x), torch.zeros_like(x)
+            s.c = torch.zeros_like(x)
+            s.a = torch.zeros_like(x)
             s.a_hat = CompressedGossip(network, self.compressor, s.a, tracker=True)
         return s
 
     def correct(self, g: Tensor, c: Tensor, a: Tensor) -> None:
+        """Add the correction `c` to the gradient `g`, and count the result into the mean `a`, both in place."""
         g += c
         a.add_(g, alpha=1 / self.local_steps)
 
     def send(self, s: State) -> None:
+        """Start a round: apply the outer momentum, and send the point and the mean gradient."""
         if self.outer_momentum:
             s.x.add_(s.u, alpha=self.outer_momentum)
             torch.sub(s.x, s.s, out=s.u)
@@ -81,13 +100,20 @@ class LocalGossip(LocalMethod, CompressedMethod):
             s.a.zero_()
 
     def pull(self, s: State, t: int) -> None:
-        if (flow := s.x_hat.due_flow(self.consensus_step(t))) is not None:
-            for rows in (s.x, s.u, s.s) if self.outer_momentum else (s.x,):
-                rows += flow
-        if self.tracking and (flow := s.a_hat.due_flow(self.consensus_step(t))) is not None:
-            s.c += flow
+        """Apply the neighbours' messages, if a round is due at this step."""
+        flow = s.x_hat.due_flow(self.consensus_step(t))
+        if flow is not None:
+            s.x += flow
+            if self.outer_momentum:
+                s.u += flow
+                s.s += flow
+        if self.tracking:
+            flow = s.a_hat.due_flow(self.consensus_step(t))
+            if flow is not None:
+                s.c += flow
 
     def automatic_step(self, compressor: Compressor, network: Network) -> float:
-        """Rounds are few, so each does all that it can."""
-        is_fine = probe(compressor, network.context).energy >= FINE
-        return 1.0 if is_fine else super().automatic_step(compressor, network)
+        """Return γ = 1 if the compressor allows it. Rounds are few, so each should do all that it can."""
+        if probe(compressor, network.context).energy >= ENERGY_FOR_FULL_STEP:
+            return 1.0
+        return super().automatic_step(compressor, network)

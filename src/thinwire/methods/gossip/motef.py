@@ -1,4 +1,4 @@
-"""MoTEF."""
+"""MoTEF: BEER with momentum."""
 
 from typing import ClassVar
 
@@ -9,11 +9,24 @@ from thinwire.methods.schedule import Schedule, Share
 
 
 class MoTEF(BEER):
-    """BEER with momentum. β is `beta`, and weighs the *new* gradient: a small value means long memory.
+    """BEER with momentum.
+
+    The tracker follows a running mean of each agent's gradients, which damps the noise of small batches.
+
+    β is `beta`, and weighs the *new* gradient: a small value means long memory, the reverse of Adam's. The other
+    settings and lines are those of `BEER`, with this in place of `V' = g(X)`:
 
         V' = (1 - β) V + β g(X)
 
-    Islamov, Gao and Stich, 2024.
+    Example:
+        >>> losses = [lambda x: (x - 1).square().sum(), lambda x: (x - 5).square().sum()]
+        >>> problem = thinwire.Problem.from_functions(losses, start=[0.0, 0.0])
+        >>> method = MoTEF(lr=0.1, beta=0.5, compressor="top-k:1")
+        >>> thinwire.run(problem, method, "ring", steps=100).points.round(decimals=2).tolist()
+        [[3.0, 3.0], [3.0, 3.0]]
+
+    Reference:
+        Islamov, Gao and Stich, 2024.
     """
 
     name = "motef"

@@ -1,4 +1,4 @@
-"""FedAvg, and DiLoCo."""
+"""FedAvg, and DiLoCo, which is FedAvg with local AdamW and momentum at the server."""
 
 import torch
 from pydantic import Field
@@ -15,16 +15,30 @@ from thinwire.objectives.objective import Objective
 class FedAvg(LocalMethod):
     """Steps of a local optimiser, which a server averages once every few.
 
-    H is `local_steps`, μ is `outer_momentum` and ν is `outer_lr`. `S` starts at `X`, and `U` at zero.
+    The agents set out from the server's point `S`. The server treats their mean move as a gradient, and takes one step
+    of Nesterov momentum with it. The defaults give FedAvg, in which `S` simply becomes the mean of the agents' points.
+    With `local="adamw"` and μ > 0 it is DiLoCo, whose authors use `outer_momentum=0.9` and `outer_lr=0.7`.
+
+    H is `local_steps`, η is `lr`, μ is `outer_momentum`, ν is `outer_lr` and Q is `compressor`. `local` picks the
+    update `u`. The rows of `X` are the agents' points, and `g` gives their gradients. `S` starts at `X`, and `U` at
+    zero.
 
         X = X - η u(g(X))
         every H steps:
-            D = mean_i Q(S - X_i);   U = μ U + D
-            X = S = S - ν (D + μ U)
+            D = mean_i Q(S - X_i)
+            U = μ U + D
+            S = S - ν (D + μ U)
+            X = S
 
-    The defaults give FedAvg (McMahan et al., 2017). With local AdamW and μ > 0 it is DiLoCo (Douillard et al., 2023):
+    Example:
+        >>> losses = [lambda x: (x - 1).square().sum(), lambda x: (x - 5).square().sum()]
+        >>> problem = thinwire.Problem.from_functions(losses, start=[0.0, 0.0])
+        >>> thinwire.run(problem, FedAvg(lr=0.1, local_steps=5), steps=50).points.round(decimals=2).tolist()
+        [[3.0, 3.0], [3.0, 3.0]]
 
-    >>> method = FedAvg(lr=1e-3, local="adamw", local_steps=25, outer_momentum=0.9, outer_lr=0.7)
+    References:
+        McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data", 2017.
+        For DiLoCo, Douillard et al., 2023.
     """
 
     name = "fedavg"
