@@ -36,7 +36,7 @@ class LocalMethod(Method):
         return {name: torch.zeros_like(x) for name in names}
 
     def local_update(self, s: State, g: Tensor, t: int) -> Tensor:
-        """Return `u(g)`, which the method subtracts `lr` times. This updates the moments in `s`, and overwrites `g`."""
+        """Return `u(g)`, for the step `x -= lr * u(g)`. This updates the moments in `s`, and overwrites `g`."""
         if self.local == "adamw":
             return self._adamw_update(s, g, t)
         g += self.weight_decay * s.x
