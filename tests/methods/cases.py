@@ -5,6 +5,7 @@ from thinwire.testing.methods import UNRELIABLE
 
 
 def tracks(state):
+    """A tracker's mean equals that of the gradient estimates, so this has a mean of zero."""
     return state.y - state.v
 
 

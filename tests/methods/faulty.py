@@ -1,24 +1,46 @@
 """Parts with one fault each, for the contract to find. Other processes import this file too."""
 
+import itertools
+
 import torch
 
 import thinwire as tw
 
+_counter = itertools.count()
+
+
+class Unrepeatable(tw.DSGD):
+    """Depends on how many steps this process has taken in all runs together."""
+
+    def step(self, s, t, objective, network):
+        super().step(s, t, objective, network)
+        s.x += 1e-9 * (next(_counter) % 7)
+
+
+class Shrinking(tw.DSGD):
+    """Moves the agents' mean point, even where their gradients cancel."""
+
+    def step(self, s, t, objective, network):
+        super().step(s, t, objective, network)
+        s.x *= 1 - 1e-6
+
 
 class Untracked(tw.GNSD):
-    """Says that its tracker is none."""
+    """Mixes its tracker with `tracker=False`, so the tracker's sum is lost when a link closes."""
 
     def step(self, s, t, objective, network):
         s.x = network.mix(s.x, tracker=False) - self.lr(t) * s.y
         v = objective.gradient(s.x, t)
-        s.y, s.v = network.mix(s.y, tracker=False) + (v - s.v), v
+        s.y = network.mix(s.y, tracker=False) + (v - s.v)
+        s.v = v
 
 
 class Forgetful(tw.DSGD):
     """Keeps its last point where no checkpoint looks."""
 
     def step(self, s, t, objective, network):
-        before, network.last_point = getattr(network, "last_point", s.x), s.x.clone()
+        before = getattr(network, "last_point", s.x)
+        network.last_point = s.x.clone()
         super().step(s, t, objective, network)
         s.x += 0.1 * (network.last_point - before)
 
@@ -46,7 +68,9 @@ class WarmScale(tw.Compressor):
         return {"scale": torch.zeros((), dtype=context.dtype)}
 
     def encode(self, x, context):
-        scale = context.state["scale"] = context.state["scale"] if context.state["scale"] else x.abs().max()
+        if not context.state["scale"]:
+            context.state["scale"] = x.abs().max()
+        scale = context.state["scale"]
         return x.clamp(-scale, scale).numpy().tobytes()
 
     def decode(self, data, context):

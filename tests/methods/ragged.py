@@ -1,3 +1,5 @@
+"""A user's compressor that is as awkward as the contract allows. Other processes import this file too."""
+
 import torch
 
 import thinwire as tw
@@ -13,8 +15,10 @@ class Ragged(tw.Compressor):
 
     def encode(self, x, context):
         context.state["sent"] += 1
+        if context.state["sent"] % 3 == 0:
+            return b""
         kept = (x.abs() >= x.abs().mean()).nonzero()[:, 0]
-        return torch.cat([kept.double(), x[kept].double()]).numpy().tobytes() if context.state["sent"] % 3 else b""
+        return torch.cat([kept.double(), x[kept].double()]).numpy().tobytes()
 
     def decode(self, data, context):
         x = torch.zeros(context.size, dtype=context.dtype)

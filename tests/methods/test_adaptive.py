@@ -1,3 +1,5 @@
+"""CFGD's adaptive step size, and the losses that the agents send for it."""
+
 import copy
 import math
 
@@ -25,13 +27,20 @@ def network():
 @pytest.mark.parametrize("batch_size", [4, "full"])
 @pytest.mark.parametrize("model", ["logistic", "softmax", "network"])
 def test_the_loss_is_the_function_whose_gradient_is_taken(model, batch_size):
-    problem = tw.Problem(*((network(), F.cross_entropy) if model == "network" else (model, None)), SHARDS, **PENALTIES)
-    objective = (instance := make_instance(problem)).objective
+    if model == "network":
+        problem = tw.Problem(network(), F.cross_entropy, SHARDS, **PENALTIES)
+    else:
+        problem = tw.Problem(model, None, SHARDS, **PENALTIES)
+    instance = make_instance(problem)
+    objective = instance.objective
     objective.restart(batch_size)
-    x, direction = instance.start() + 0.3, torch.randn(3, objective.size, dtype=torch.float64)
-    slopes, samples = (objective.gradient(x, 3) * direction).sum(1), objective.samples
+    x = instance.start() + 0.3
+    direction = torch.randn(3, objective.size, dtype=torch.float64)
+    slopes = (objective.gradient(x, 3) * direction).sum(1)
+    samples = objective.samples
     statistics = objective.statistics.clone()
-    above, below = (objective.loss(x + h * direction, 3) for h in (1e-6, -1e-6))
+    above = objective.loss(x + 1e-6 * direction, 3)
+    below = objective.loss(x - 1e-6 * direction, 3)
     torch.testing.assert_close((above - below) / 2e-6, slopes, rtol=1e-6, atol=1e-8)
     assert objective.samples == samples
     assert torch.equal(objective.statistics, statistics)
@@ -48,13 +57,18 @@ def test_the_agents_mean_loss_is_the_one_that_is_reported():
 @pytest.mark.parametrize("kind", [tw.CFGD1, tw.CFGD2, tw.DetCGD1, tw.DetCGD2])
 def test_steps_follow_the_formula(kind, D, every):
     method = kind(D=D, compressor="rand-k:2", adaptive=True, loss_every=every, step_scale=0.5)
-    run, P, w, factors = start_run(method, make_instance(LOGISTIC)), D if D.ndim == 2 else np.diag(D), math.inf, []
+    run = start_run(method, make_instance(LOGISTIC))
+    P = D if D.ndim == 2 else np.diag(D)
+    w = math.inf
+    factors = []
     for t in range(1, 12):
-        x, f = run.x.numpy().copy(), run.objective.loss(run.x, t).mean().item()
+        x = run.x.numpy().copy()
+        f = run.objective.loss(run.x, t).mean().item()
         run.advance(pause_every=1)
         mean = run.state.uplink.sent.mean(0).numpy()
         g = mean if kind.variant == 1 else np.linalg.solve(0.5 * P, mean)
-        w = min(w, f / (g @ P @ g)) if t % every == 1 % every else w
+        if t % every == 1 % every:
+            w = min(w, f / (g @ P @ g))
         factors.append(max(1, w / math.sqrt(t)))
         assert run.x.numpy() == pytest.approx(x - 0.5 * factors[-1] * P @ g)
     assert (factors[-1] == 1) == (D.max() > 1)
@@ -71,9 +85,11 @@ def test_a_sketch_of_zeros_leaves_the_step_size_unknown():
 
 
 def test_it_gains_on_theory_with_many_agents_and_resumes_exactly(tmp_path, no_report):
-    problem, settings = tw.Problem("logistic", None, shards(6), nonconvex=0.1), {"eval_every": 100, "dtype": "float64"}
+    problem = tw.Problem("logistic", None, shards(6), nonconvex=0.1)
+    settings = {"eval_every": 100, "dtype": "float64"}
     method = tw.CFGD1(adaptive=True, loss_every=7)
-    adaptive, theory = (tw.run(problem, each, steps=200, **settings).metrics for each in (method, tw.CFGD1()))
+    adaptive = tw.run(problem, method, steps=200, **settings).metrics
+    theory = tw.run(problem, tw.CFGD1(), steps=200, **settings).metrics
     assert adaptive[-1]["grad_norm"] < theory[-1]["grad_norm"] / 2
     method = method.model_copy(update={"D": 1e-3})  # theory's depends on the length of the run
     tw.run(problem, method, steps=100, out=tmp_path, **settings)
@@ -82,13 +98,16 @@ def test_it_gains_on_theory_with_many_agents_and_resumes_exactly(tmp_path, no_re
 
 
 def own_loop(model, method, change=lambda loss: loss, **group):
-    optimizer, calls = tw.Optimizer(model, method, tw.Graph("ring", 1)), []
+    """Take ten steps with `tw.Optimizer`, and return how often it called the closure, which returns `change(loss)`."""
+    optimizer = tw.Optimizer(model, method, tw.Graph("ring", 1))
+    calls = []
     inputs, labels = map(torch.as_tensor, SHARDS[0])
     optimizer.param_groups[0].update(group)
 
     def closure():
         optimizer.zero_grad()
-        calls.append(loss := F.cross_entropy(model(inputs), labels))
+        loss = F.cross_entropy(model(inputs), labels)
+        calls.append(loss)
         loss.backward()
         return change(loss)
 

@@ -1,10 +1,11 @@
-import itertools
+"""Every built-in method passes the checks of `thinwire.testing`, and those checks catch faulty methods."""
+
 import re
 import runpy
 
 import pytest
 from methods.cases import CONTRACT, ON_CHANGING_LINKS
-from methods.faulty import Coarse, Forgetful, Untracked, WarmScale, Wary
+from methods.faulty import Coarse, Forgetful, Shrinking, Unrepeatable, Untracked, WarmScale, Wary
 from methods.ragged import Ragged
 from support import ROOT
 
@@ -63,8 +64,11 @@ def test_the_others_are_refused_by_name(method):
 
 
 def test_users_methods_keep_the_contract_on_changing_links():
-    example, manual = runpy.run_path(ROOT / "examples" / "own_parts.py"), {"tw": tw}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)[1], manual)
+    example = runpy.run_path(ROOT / "examples" / "own_parts.py")
+    page = (ROOT / "docs" / "extending.md").read_text()
+    first_listing = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    manual = {"tw": tw}
+    exec(first_listing, manual)
     for kind in (example["QuasiGlobalMomentum"], manual["Choco"]):
         check_conditions(kind(lr=0.02, consensus_step=0.8, compressor="top-k:6"), steps=1000, tolerance=0.1)
 
@@ -78,21 +82,6 @@ def test_processes_agree_on_changing_links():
 def test_the_conditions_reach_the_processes():
     with pytest.raises(AssertionError, match="cannot run with link_up"):
         check_processes(CONTRACT["cedas"][0], conditions=tw.Conditions(link_up=0.5))
-
-
-counter = itertools.count()
-
-
-class Unrepeatable(tw.DSGD):
-    def step(self, s, t, objective, network):
-        super().step(s, t, objective, network)
-        s.x += 1e-9 * (next(counter) % 7)
-
-
-class Shrinking(tw.DSGD):
-    def step(self, s, t, objective, network):
-        super().step(s, t, objective, network)
-        s.x *= 1 - 1e-6
 
 
 @pytest.mark.parametrize(

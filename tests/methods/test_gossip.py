@@ -1,9 +1,11 @@
+"""The gossip methods: what a step costs, what they keep in memory, and how they compare with PyTorch's optimizers."""
+
 import copy
 
 import numpy as np
 import pytest
 import torch
-from support import make_instance, start_run
+from support import make_instance, start_run, train_file, write_experiment
 
 import thinwire as tw
 from thinwire.testing.problem import shards
@@ -52,10 +54,12 @@ def test_the_running_sum_equals_the_mixed_public_copies(graph, dtype, error):
     instance = make_instance(tw.Problem("logistic", None, shards(6)), graph, dtype)
     run = start_run(tw.DoCoM(lr=0.1, compressor="sign-top-k:3"), instance)
     run.advance()
-    gossip, mixing = run.state.x_hat, torch.tensor(instance.graph.matrix.toarray() - np.eye(6))
+    gossip = run.state.x_hat
+    mixing = torch.tensor(instance.graph.matrix.toarray() - np.eye(6))
     assert torch.allclose(gossip.mixed, mixing @ gossip.public.double(), atol=error)
     assert torch.allclose(gossip.mixed_increment, mixing @ gossip.increment.double(), atol=error)
-    gossip.pull(pulled := torch.zeros_like(run.x), 0.5)
+    pulled = torch.zeros_like(run.x)
+    gossip.pull(pulled, 0.5)
     assert torch.allclose(pulled.double(), 0.5 * gossip.mixed, atol=error)
     assert (gossip.increment != 0).sum(1).tolist() == [3] * 6
 
@@ -93,7 +97,8 @@ def test_a_value_that_is_not_finite_stays_with_its_agent(compressor):
 )
 def test_with_one_agent_choco_is_pytorchs_optimizer(local, reference):
     ((inputs, labels),) = shards(1)
-    model, loss = torch.nn.Linear(8, 2).double(), torch.nn.functional.cross_entropy
+    model = torch.nn.Linear(8, 2).double()
+    loss = torch.nn.functional.cross_entropy
     method = tw.ChocoSGD(lr=0.05, local=local, weight_decay=0.1, batch_size="full")
     trained = tw.run(tw.Problem(model, loss, [(inputs, labels)]), method, tw.ring(1), steps=30).model
     optimizer = reference(model.parameters())
@@ -112,8 +117,6 @@ def test_dmfw_stays_in_the_l1_ball():
 @pytest.mark.parametrize("running_sum", [False, True])
 @pytest.mark.slow
 def test_float32_does_not_drift(real_data, running_sum, tmp_path, monkeypatch):
-    from support import train_file, write_experiment
-
     monkeypatch.setattr("thinwire.exchange.fixed.FEW_NEIGHBOURS", 0 if running_sum else 4)
     method = {"name": "docom", "lr": 0.05, "consensus_step": 0.2, "batch_size": "full", "compressor": "top-k:3"}
     data = {"source": "heart_scale", "agents": 10, "partition": "by-class"}

@@ -17,17 +17,18 @@ def test_diloco_is_adamw_inside_and_pytorchs_nesterov_momentum_outside():
         torch.manual_seed(0)
         return torch.nn.Linear(8, 2).double()
 
-    server, sites = make(), [make() for _ in range(3)]
+    server = make()
+    agents = [make() for _ in range(3)]
     outer = torch.optim.SGD(server.parameters(), 0.7, 0.9, nesterov=True)
-    inner = [torch.optim.AdamW(site.parameters(), 0.05, weight_decay=0.1) for site in sites]
+    inner = [torch.optim.AdamW(agent.parameters(), 0.05, weight_decay=0.1) for agent in agents]
     for _ in range(4):
-        for site, optimizer, shard in zip(sites, inner, shards(3), strict=True):
-            vector_to_parameters(parameters_to_vector(server.parameters()).detach(), site.parameters())
+        for agent, optimizer, shard in zip(agents, inner, shards(3), strict=True):
+            vector_to_parameters(parameters_to_vector(server.parameters()).detach(), agent.parameters())
             for _ in range(5):
                 optimizer.zero_grad()
-                cross_entropy(site(torch.tensor(shard[0])), torch.tensor(shard[1])).backward()
+                cross_entropy(agent(torch.tensor(shard[0])), torch.tensor(shard[1])).backward()
                 optimizer.step()
-        for ours, *theirs in zip(server.parameters(), *(site.parameters() for site in sites), strict=True):
+        for ours, *theirs in zip(server.parameters(), *(agent.parameters() for agent in agents), strict=True):
             ours.grad = (ours - torch.stack(theirs).mean(0)).detach()
         outer.step()
     keys = {"local_steps": 5, "outer_lr": 0.7, "outer_momentum": 0.9, "weight_decay": 0.1, "batch_size": "full"}
@@ -47,7 +48,8 @@ def test_a_step_with_nothing_due_leaves_the_streams_alone(delay, monkeypatch):
     run = start_run(
         tw.LocalGossip(lr=0.1, local_steps=5), make_instance(PROBLEM, conditions=tw.Conditions(delay=delay))
     )
-    stream, pulled = run.state.x_hat._stream, []
+    stream = run.state.x_hat._stream
+    pulled = []
     monkeypatch.setattr(stream, "pull", lambda *_: pulled.append(run.network.traffic.step))
     for _ in range(5 + delay):
         run.driver.take_step()

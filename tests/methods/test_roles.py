@@ -40,13 +40,15 @@ BOTH = pytest.mark.parametrize(
 
 
 def own_class(source):
-    exec(source, names := {})
+    names = {}
+    exec(source, names)
     return names["Own"]
 
 
 @BOTH
 def test_a_scheduler_and_a_remedy_find_the_step_size(source, names):
-    method, model = own_class(source)(**{names[0]: 0.5}), torch.nn.Linear(1, 1, bias=False)
+    method = own_class(source)(**{names[0]: 0.5})
+    model = torch.nn.Linear(1, 1, bias=False)
     assert remedy(method).startswith(f"Lower {names[0]} or {names[1]},")
     torch.nn.init.zeros_(model.weight)
     optimizer = tw.Optimizer(model, method, tw.ring(1))
@@ -55,7 +57,8 @@ def test_a_scheduler_and_a_remedy_find_the_step_size(source, names):
 
     def closure():
         optimizer.zero_grad()
-        (loss := model.weight.sum()).backward()
+        loss = model.weight.sum()
+        loss.backward()
         return loss
 
     optimizer.step(closure)
@@ -69,7 +72,8 @@ def test_tuning_and_inspection_find_the_settings(cli, tmp_path, source, names):
     assert f"{names[1]} 0.3" in " ".join(cli("inspect", path)[1].split())
     assert cli("tune", path, "--out", tmp_path / "out", "--trials", 3, "--compression")[0] == 0
     (tuned,) = tomllib.loads((tmp_path / "out" / "tuned.toml").read_text())["method"]
-    assert (tuned.keys(), tuned[names[0]] > 0.01) == ({"name", *names}, True)
+    assert tuned.keys() == {"name", *names}
+    assert tuned[names[0]] > 0.01
 
 
 def test_roles_add_to_those_of_the_parents():

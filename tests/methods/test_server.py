@@ -1,3 +1,5 @@
+"""The methods with a server. A step's mean and variance are checked exactly, by trying every sketch."""
+
 import itertools
 
 import numpy as np
@@ -17,12 +19,14 @@ START = torch.tensor([0.3, -0.2, 0.5, 1.0], dtype=torch.float64)
 
 
 def expected_square(matrix, d=4, k=2):
+    """Return `E[S M S]` for rand-k."""
     return d / k * ((d - k) * np.diag(matrix.diagonal()) + (k - 1) * matrix) / (d - 1)
 
 
 def over_all_sketches(method, monkeypatch, change):
     """`change(state)` after one real step from START, for each of the two agents' 36 pairs of sketches."""
-    instance, results = make_instance(PROBLEM), []
+    instance = make_instance(PROBLEM)
+    results = []
     monkeypatch.setattr(instance, "start", lambda: START.repeat(2, 1))
     for pair in itertools.product(itertools.combinations(range(4), 2), repeat=2):
         monkeypatch.setattr("thinwire.compressors.rand_k.subsets", lambda *_, pair=pair: np.array(pair))
@@ -46,12 +50,16 @@ def test_one_steps_mean_and_second_moment(kind, monkeypatch):
     method = kind(D=D, compressor="rand-k:2", mu=-0.5)
     moves, objective = over_all_sketches(method, monkeypatch, lambda state: START - state.x)
     gradients = objective.fractional_gradient(START, 1, Caputo(method.order, -0.5)).numpy()
-    assert_moments(moves, *((gradients, WEIGHT, D) if kind.variant == 1 else (gradients @ D, WEIGHT, np.eye(4))))
+    if kind.variant == 1:
+        assert_moments(moves, gradients, WEIGHT, D)
+    else:
+        assert_moments(moves, gradients @ D, WEIGHT, np.eye(4))
 
 
 @pytest.mark.parametrize("order", [1.0, 0.2])
 def test_marinas_mean_and_second_moment(order, monkeypatch):
-    method, rule = tw.DetMARINA(D=D, compressor="rand-k:2", p=0.3, order=order), Caputo(order)
+    method = tw.DetMARINA(D=D, compressor="rand-k:2", p=0.3, order=order)
+    rule = Caputo(order)
     monkeypatch.setattr(tw.Network, "coin", lambda *_: False)
     sketched, objective = over_all_sketches(method, monkeypatch, lambda state: state.g)
     before = objective.fractional_gradient(START, 1, rule).numpy()
@@ -70,7 +78,8 @@ def test_marinas_coin_has_the_chance_k_over_d():
 
 def test_the_average_gradient_is_measured_in_the_normalised_step_size():
     instance = make_instance(PROBLEM, average_gradient=True, eval_every=1)
-    run, terms = start_run(tw.CFGD1(D=0.1 * D, compressor="rand-k:2"), instance), []
+    run = start_run(tw.CFGD1(D=0.1 * D, compressor="rand-k:2"), instance)
+    terms = []
     for _ in range(5):
         gradient = run.objective.gradient(run.x, 0).mean(0).numpy()
         terms.append(gradient @ D @ gradient / np.linalg.det(D) ** (1 / 4))
@@ -95,7 +104,8 @@ def test_server_and_gossip_methods_share_an_experiment(tmp_path):
 
 @pytest.mark.slow
 def test_the_figures_on_a1a(real_data):
-    path, quick = PAPERS["cfgd-distributed"].path, ["eval_every=10000"]
+    path = PAPERS["cfgd-distributed"].path
+    quick = ["eval_every=10000"]
     skipped = [f"method.{label}.steps=1" for label in ("DCFGD scalar", "det-CGD 2", "DCFGD 2", "DAG-GT", "DMFW")]
     last = {row["method"]: row for row in train_file(path, *quick, *skipped, case="a1a-40").rows}
     found = [last[label]["average_gradient"] for label in ("DCGD", "DCGD-mat", "det-CGD 1", "DCFGD 1")]

@@ -20,22 +20,26 @@ RIDGE = 2 * 0.1 + 0.01
 
 
 def smoothness(agents):
+    """Return each agent's `L_i`."""
     return [inputs.T @ inputs / (4 * len(inputs)) + RIDGE * np.eye(8) for inputs, _ in shards(agents)]
 
 
 def prepared(method, agents, model="logistic"):
+    """Return the method's `D` as a dense array, and the facts of its rule."""
     instance = make_instance(tw.Problem(model, None, shards(agents), l2=0.01, nonconvex=0.1))
     step = instance.prepare(method).step_size
     return (step @ torch.eye(instance.objective.size, dtype=torch.float64)).numpy(), step.facts
 
 
 def over_all_sketches(matrix, k):
+    """Return the mean of `S M S` over every sketch `S` that rand-k can draw."""
     d = len(matrix)
     sketches = [np.diag(np.isin(range(d), kept) * d / k) for kept in itertools.combinations(range(d), k)]
     return np.mean([S @ matrix @ S for S in sketches], 0)
 
 
 def top(matrix, relative_to=None):
+    """Return the least `c` with `matrix ⪯ c relative_to`, which by default is the largest eigenvalue."""
     return np.linalg.eigvals(matrix if relative_to is None else np.linalg.solve(relative_to, matrix)).real.max()
 
 
@@ -86,9 +90,11 @@ def test_optimal_has_the_largest_determinant(agents, compressor):
 @pytest.mark.parametrize("preconditioner", SHAPES)
 def test_marinas_rule(preconditioner):
     D, _ = prepared(tw.DetMARINA(preconditioner=preconditioner, compressor="rand-k:3", p=0.2), 3)
-    L, own = np.mean(smoothness(3), 0), smoothness(3)
+    own = smoothness(3)
+    L = np.mean(own, 0)
     if preconditioner == "scalar":
-        L, own = top(L) * np.eye(8), [top(L_i) * np.eye(8) for L_i in own]
+        L = top(L) * np.eye(8)
+        own = [top(L_i) * np.eye(8) for L_i in own]
     b = np.mean([top(L_i) * top(L_i, L) for L_i in own])
     used = top(((1 - 0.2) / (3 * 0.2) * b * top(over_all_sketches(D, 3) - D) + 1) * L, np.linalg.inv(D))
     assert used == pytest.approx(1)
@@ -160,7 +166,8 @@ def test_a_large_mu_is_warned_of(caplog):
 @pytest.mark.parametrize(("k", "expected"), [(1, 0.22228), (3, 0.57645)])
 def test_the_optimal_step_size_on_heart_scale(real_data, tmp_path, k, expected):
     method = {"name": "cfgd-1", "preconditioner": "optimal", "compressor": f"rand-k:{k}"}
-    data, model = {"source": "heart_scale", "agents": 1}, {"l2": 0.0, "nonconvex": 0.1}
+    data = {"source": "heart_scale", "agents": 1}
+    model = {"l2": 0.0, "nonconvex": 0.1}
     summary = train_file(write_experiment(tmp_path, data=data, model=model, method=[method])).summary
     assert summary["methods"]["cfgd-1"]["runs"][0]["step_det_root"] == pytest.approx(expected, rel=1e-3)
 

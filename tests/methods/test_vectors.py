@@ -8,7 +8,8 @@ from support import TINY, train_file
 
 @pytest.mark.parametrize("path", sorted(TINY.parent.glob("*.toml")), ids=lambda path: path.stem)
 def test_expected_numbers(path):
-    expected, job = json.loads(path.with_suffix(".json").read_text()), train_file(path)
+    expected = json.loads(path.with_suffix(".json").read_text())
+    job = train_file(path)
     found = {(row["method"], str(row["step"])): row for row in job.rows}
     found |= {(label, "summary"): entry["runs"][0] for label, entry in job.summary["methods"].items()}
     for label, steps in expected["methods"].items():
