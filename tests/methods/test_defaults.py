@@ -11,7 +11,7 @@ from support import ROOT, make_instance
 
 import thinwire as tw
 from thinwire.compressors import make_compressor
-from thinwire.experiments import staging
+from thinwire.experiments import jobs
 from thinwire.experiments.experiment import load_experiments
 from thinwire.stepsizes.consensus import consensus_step
 from thinwire.store.migrations.automatic import as_first_released
@@ -195,7 +195,7 @@ def test_prepared_settings_are_plain_and_give_the_same_run(kind, agents):
 def test_the_first_releases_settings_are_worked_out_again(fixture):
     folder = ROOT / "tests" / "training" / fixture
     experiment = load_experiments(folder / "experiment.toml", ())[""]
-    instance = staging.make_instance(experiment, experiment.settings.seeds[0])
+    instance = jobs.make_instance(experiment, experiment.settings.seeds[0])
     saved = json.loads((folder / "out" / "summary.json").read_text())["settings"]["method"]
     for method, released in zip(experiment.methods, saved, strict=True):
         found = describe_method(instance.prepare(as_first_released(method, instance.network())))
