@@ -27,7 +27,7 @@ def over_all_sketches(method, monkeypatch, change):
     """`change(state)` after one real step from START, for each of the two agents' 36 pairs of sketches."""
     instance = make_instance(PROBLEM)
     results = []
-    monkeypatch.setattr(instance, "start", lambda: START.repeat(2, 1))
+    monkeypatch.setattr(instance.objective.replica, "start", START.clone())
     for pair in itertools.product(itertools.combinations(range(4), 2), repeat=2):
         monkeypatch.setattr("thinwire.compressors.rand_k.subsets", lambda *_, pair=pair: np.array(pair))
         run = start_run(method, instance)
