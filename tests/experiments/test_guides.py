@@ -15,7 +15,7 @@ from thinwire.report import read_results
 
 
 def follow(page, folder):
-    """Save its files and run its commands. Returns their output."""
+    """Save a page's files in the folder and run its commands there, as a reader would. Return their output."""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     output = ""
     for language, text in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
@@ -24,6 +24,33 @@ def follow(page, folder):
         elif text.startswith("# "):
             (folder / text.splitlines()[0].removeprefix("# ")).write_text(text)
     return output
+
+
+def prose_of(page):
+    """Return a page's text without its blocks of code."""
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """Return the anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r'(?:\]\(|src=")([^)":]+)[)"]', prose_of(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {link}")
+    assert not broken
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
 
 
 def test_the_guides_commands(tmp_path):
