@@ -2,8 +2,8 @@
 
 A new interpreter takes several seconds to do that, and the suite starts well over a hundred. With `Popen` from here in
 the place of `subprocess.Popen`, any command that runs this interpreter becomes a fork. It is still a process of its
-own, with its own id, pipes, environment and exit status. Its own children are forked from it in turn, as long as it
-has no other thread. All other commands start as usual.
+own, with its own id, pipes, environment and exit status. Its own children are forked from it in turn. All other
+commands start as usual.
 """
 
 import atexit
@@ -15,7 +15,6 @@ import runpy
 import signal
 import subprocess
 import sys
-import threading
 from functools import cache
 from multiprocessing.reduction import DupFd
 from pathlib import Path
@@ -85,7 +84,7 @@ class Popen(RealPopen):
 def _can_fork(args):
     is_python = args[0] == sys.executable
     # `-c` is how tests ask what a fresh interpreter imports.
-    return is_python and "-c" not in args[:2] and (start_method == "forkserver" or threading.active_count() == 1)
+    return is_python and "-c" not in args[:2]
 
 
 def _isolate():
