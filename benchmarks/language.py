@@ -17,12 +17,12 @@ from language_model import Transformer, cut, loss
 
 import thinwire as tw
 from thinwire.data.text import read_text
-from thinwire.frontends.tasks import make_task
 from thinwire.methods.local import LocalMethod
 from thinwire.teams.cluster import Cluster
 from thinwire.training.instance import Instance
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings
+from thinwire.training.tasks import make_task
 from thinwire.transport.collectives import Collectives
 
 AGENTS, TUNING_SEED, SEEDS = 8, 100, (0, 1, 2)

@@ -15,6 +15,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import weakref
 from functools import cache
 from multiprocessing.reduction import DupFd
 from pathlib import Path
@@ -87,6 +88,13 @@ def _can_fork(args):
     return is_python and "-c" not in args[:2]
 
 
+def _forget_exit_handlers():
+    """Those that a fork inherits would clean up after its parent."""
+    atexit._clear()
+    weakref.finalize._registry.clear()
+    weakref.finalize._registered_with_atexit = False
+
+
 def _isolate():
     """Do for this process what `ISOLATED` does."""
     user, group = os.getuid(), os.getgid()
@@ -132,7 +140,7 @@ class Start:
             _isolate()
         if not self.draws_reports:
             patch("thinwire.report.write_report", skip_report).start()
-        atexit._clear()
+        _forget_exit_handlers()
         try:
             self._run_program()
         finally:

@@ -16,11 +16,11 @@ from forking import ISOLATED
 import thinwire as tw
 from thinwire.experiments.experiment import load_experiments
 from thinwire.experiments.jobs import make_job
-from thinwire.frontends.tasks import make_task
 from thinwire.teams.cluster import Cluster
 from thinwire.training.instance import Instance
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings
+from thinwire.training.tasks import make_task
 from thinwire.transport.collectives import Collectives
 
 ROOT = Path(__file__).parents[1]

@@ -12,7 +12,7 @@ from thinwire.data import DataSettings, load_data, preview_facts
 from thinwire.errors import InputError
 
 HEADER = "age,ward,label"
-USUAL = repeated(HEADER, {"30,east,no": 6, "50,west,yes": 5})
+USUAL_NAMES = repeated(HEADER, {"30,east,no": 6, "50,west,yes": 5})
 
 
 def column_sent(load_sites, agent, name):
@@ -22,7 +22,7 @@ def column_sent(load_sites, agent, name):
 
 def test_a_value_that_no_site_names_becomes_other_and_its_site_is_told(load_sites, caplog):
     rare = repeated(HEADER, {"30,east,no": 8, "40,west,yes": 2, "50,isolation,yes": 4})
-    data = load_sites(USUAL, rare, label="label")
+    data = load_sites(USUAL_NAMES, rare, label="label")
     assert data.schema.categories == {"ward": ("east", "west", "(other)")}
     assert data.train.inputs[11:, 1:].sum(0).tolist() == [8, 2, 4]
     assert column_sent(load_sites, 1, "ward") == {"name": "ward", "categories": ["east"]}
@@ -39,7 +39,7 @@ def test_spellings_count_together_and_only_the_commonest_is_sent(load_sites):
 @pytest.mark.parametrize("keys", [{}, {"text_columns": ["ward"]}])
 def test_a_column_of_mostly_rare_values_is_refused_before_anything_is_sent(load_sites, rare_rows, is_refused, keys):
     rare = {f"40,{name},yes": 1 for name in "ABCDEFGHIJK"[:rare_rows]}
-    tables = USUAL, repeated(HEADER, {"30,east,no": 10} | rare)
+    tables = USUAL_NAMES, repeated(HEADER, {"30,east,no": 10} | rare)
     if not is_refused:
         assert load_sites(*tables, **keys).train.inputs[:, -1].sum() == rare_rows
         return
@@ -59,13 +59,13 @@ def test_labels_that_differ_in_every_row_are_not_sent_as_classes(load_sites):
 
 def test_a_site_with_few_numbers_sends_no_statistic_of_them(load_sites):
     few = repeated(HEADER, {"7777,east,no": 4, ",east,yes": 6})
-    data = load_sites(USUAL, few, missing="fill", standardize=True)
+    data = load_sites(USUAL_NAMES, few, missing="fill", standardize=True)
     assert column_sent(load_sites, 1, "age") == {"name": "age"}
     assert data.schema.fill["age"] == data.schema.mean[0] == pytest.approx((6 * 30 + 5 * 50) / 11)
 
 
 def test_held_out_rows_do_not_count_towards_a_statistic(load_sites):
-    load_sites(USUAL, repeated(HEADER, {"30,east,no": 5}), standardize=True, test_share=0.2)
+    load_sites(USUAL_NAMES, repeated(HEADER, {"30,east,no": 5}), standardize=True, test_share=0.2)
     assert column_sent(load_sites, 1, "age") == {"name": "age"}
     assert column_sent(load_sites, 1, "ward") == {"name": "ward", "categories": ["east"]}
 
@@ -82,13 +82,13 @@ def test_a_column_that_no_site_has_enough_of_needs_a_range(load_sites, keys):
 def test_scaling_does_not_reveal_a_value_that_only_another_site_names(load_sites):
     """The site with two such rows must say just what it would say without them."""
     for wards in ({"30,east,no": 7, "30,west,no": 2}, {"30,east,no": 9}):
-        load_sites(USUAL, repeated(HEADER, wards), standardize=True)
+        load_sites(USUAL_NAMES, repeated(HEADER, wards), standardize=True)
     assert load_sites.sent[0] == load_sites.sent[1]
 
 
 def test_without_rare_values_the_inputs_are_filled_and_standardised_exactly(load_sites):
     other = repeated(HEADER, {"20,east,no": 7, ",west,yes": 5, "45,,yes": 6})
-    inputs = load_sites(USUAL, other, missing="fill", standardize=True).train.inputs
+    inputs = load_sites(USUAL_NAMES, other, missing="fill", standardize=True).train.inputs
     np.testing.assert_allclose(inputs.mean(0), 0, atol=1e-12)
     np.testing.assert_allclose(inputs.std(0), [1, 1, 1, 1, 0])
 
@@ -104,14 +104,14 @@ def test_stated_classes_do_not_travel(load_sites):
 
 def test_a_column_that_the_dictionary_describes_gives_nothing_away(load_sites):
     dictionary = {"age": {"range": [0, 100]}, "ward": {"categories": ["east", "west"]}}
-    load_sites(USUAL, dictionary=dictionary, missing="fill", standardize=True)
+    load_sites(USUAL_NAMES, dictionary=dictionary, missing="fill", standardize=True)
     assert load_sites.sent[0]["files"][0]["columns"] == [{"name": "age"}, {"name": "ward"}]
 
 
 @pytest.mark.parametrize("source", ["site-{agent}.csv", "site-0.csv"])
 def test_a_sites_own_test_file_keeps_its_rare_values_too(load_apart, write, source):
     for agent in range(2):
-        write(f"site-{agent}.csv", USUAL)
+        write(f"site-{agent}.csv", USUAL_NAMES)
         write(f"test-{agent}.csv", repeated(HEADER, {"61,hospice,no": 1}))
     parts, sent = load_apart(2, source=source, test="test-{agent}.csv", agents=2)
     assert parts[1].test.inputs.tolist() == [[61, 0, 0, 1]]
@@ -183,6 +183,6 @@ def test_a_variance_that_rests_on_one_value_is_not_sent(load_sites, outlier, is_
 
 @pytest.mark.parametrize("classes", [None, ["no", "yes", "kuru"]])
 def test_a_site_is_told_if_the_name_of_a_rare_class_leaves_it(load_sites, caplog, classes):
-    load_sites(USUAL, USUAL + "\n40,east,kuru", label="label", classes=classes)
+    load_sites(USUAL_NAMES, USUAL_NAMES + "\n40,east,kuru", label="label", classes=classes)
     is_told = "site-1.csv: fewer than 5 rows have the class 'kuru'" in caplog.text
     assert is_told == ("kuru" in json.dumps(load_sites.sent)) == (classes is None)

@@ -11,13 +11,13 @@ from sites.setting import LINE, write_sites
 from support import THINWIRE, train_file, write_experiment
 
 import thinwire as tw
-from thinwire.cli.place import Place
+from thinwire.cli.site_options import Place
 from thinwire.experiments.experiment import load_experiments
 from thinwire.experiments.jobs import make_job
 from thinwire.transport.collectives import Collectives
 
 HEADER = "age,pain,ward,smoker,label"
-USUAL = repeated(HEADER, {"30,1,day care,no,well": 6, "60,4,west,yes,ill": 6})
+USUAL_NAMES = repeated(HEADER, {"30,1,day care,no,well": 6, "60,4,west,yes,ill": 6})
 RARE = repeated(HEADER, {"35,1.0,Day Care,FALSE,well": 7, "70,4.0,isolation,TRUE,ill": 3})
 DATA = {
     "source": "{agent}.csv",
@@ -34,7 +34,7 @@ DATA = {
 
 
 def experiment_in(folder, second=RARE, **data):
-    (folder / "0.csv").write_text(USUAL)
+    (folder / "0.csv").write_text(USUAL_NAMES)
     (folder / "1.csv").write_text(second)
     return write_experiment(folder, data=DATA | data, model={"name": "logistic"}, method=[{"name": "dsgd", "lr": 0.1}])
 
@@ -134,7 +134,7 @@ class Listener(Collectives):
 
 def test_the_cause_of_a_refusal_is_not_sent_to_other_processes(tmp_path, caplog):
     experiment = experiment_in(tmp_path)
-    (tmp_path / "0.csv").write_text(USUAL + "\nJane Doe,1,west,no,ill")
+    (tmp_path / "0.csv").write_text(USUAL_NAMES + "\nJane Doe,1,west,no,ill")
     job = make_job(load_experiments(experiment)[""], team := Listener(), None)
     with pytest.raises(tw.InputError, match="a data file was refused"):
         job.rehearse()

@@ -10,7 +10,7 @@ from support import write_experiment
 import thinwire as tw
 from thinwire.training.stepper import remedy
 
-USUAL = """
+USUAL_NAMES = """
 import thinwire as tw
 
 class Own(tw.Method):
@@ -27,14 +27,14 @@ class Own(tw.Method):
         s.public.send(s.x)
         s.public.pull(s.x, self.consensus_step(t))
 """
-DECLARED = USUAL.replace("lr", "eta").replace("consensus_step", "gamma").replace(".compressor", ".q")
+DECLARED = USUAL_NAMES.replace("lr", "eta").replace("consensus_step", "gamma").replace(".compressor", ".q")
 DECLARED = DECLARED.replace("compressor:", "q:")
 DECLARED += """
     setting_roles = {"step_size": "eta", "gossip_step": "gamma", "compressor": "q"}
 """
 BOTH = pytest.mark.parametrize(
     ("source", "names"),
-    [(USUAL, ("lr", "consensus_step", "compressor")), (DECLARED, ("eta", "gamma", "q"))],
+    [(USUAL_NAMES, ("lr", "consensus_step", "compressor")), (DECLARED, ("eta", "gamma", "q"))],
     ids=["usual", "declared"],
 )
 

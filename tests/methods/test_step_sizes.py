@@ -132,7 +132,7 @@ def test_rules_without_a_matrix_agree_with_the_dense_ones(kind, agents, precondi
     method = kind(preconditioner=preconditioner, compressor="rand-k:3")
     dense, _ = prepared(method, agents)
     monkeypatch.setattr("thinwire.stepsizes.curvature.DENSE_UP_TO", 0)
-    monkeypatch.delattr("thinwire.objectives.logistic.LogisticSmoothness.dense")
+    monkeypatch.delattr("thinwire.objectives.smoothness.LogisticSmoothness.dense")
     monkeypatch.delattr("thinwire.objectives.smoothness.Smoothness.dense")
     assert prepared(method, agents)[0] == pytest.approx(dense, rel=1e-7)
 

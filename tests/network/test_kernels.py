@@ -77,7 +77,7 @@ def test_the_plain_path_gives_the_same_run(graph, monkeypatch):
 def test_a_step_never_reads_from_its_device(method, model, monkeypatch):
     """A meta tensor holds no values, so whatever would make a GPU synchronise raises here."""
     monkeypatch.setattr("thinwire.training.instance.choose_device", lambda name: torch.device("meta"))
-    monkeypatch.setattr("thinwire.objectives.agreement.agree", lambda *_: True)  # the probes come before the steps
+    monkeypatch.setattr("thinwire.objectives.equivalence.agree", lambda *_: True)  # the probes come before the steps
     instance = make_instance(tw.Problem(model, None, shards(6), nonconvex=0.1), "complete", torch.float32)
     changes = {"D": 0.1, "batch_size": 4} if hasattr(method, "D") else {}
     run = start_run(method.model_copy(update=changes), instance)

@@ -160,3 +160,14 @@ def test_bad_class_weights_are_refused(weights, loss, cause):
     problem = tw.Problem(nn.Linear(4, 1) if loss else "logistic", loss, [draw(20, 2)], class_weight=weights)
     with pytest.raises(tw.InputError, match=cause):
         tw.run(problem, tw.DSGD(lr=0.1), "ring", steps=1)
+
+
+def test_either_of_two_classes_may_be_the_positive_one():
+    inputs, labels = draw(300, 2)
+    shards = one_class_each(inputs, labels)
+    result = tw.run(tw.Problem("logistic", None, shards, metrics=["f1"], positive=0), tw.DSGD(lr=0.2), "ring", steps=20)
+    predicted = expected(result.model.double(), inputs, labels)[1]
+    assert result.metrics[-1]["f1"] == pytest.approx(theirs.f1_score(labels, predicted, pos_label=0))
+    assert result.metrics[-1]["f1"] != pytest.approx(theirs.f1_score(labels, predicted))
+    with pytest.raises(tw.InputError, match="positive must be 0 or 1"):
+        tw.Problem("logistic", None, shards, positive=2)

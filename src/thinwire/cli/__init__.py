@@ -7,7 +7,7 @@ failed. Each command imports what it needs only when it runs, so that `--help` a
 |---|---|
 | `commands` | every command, with its options and its help. **Start here** |
 | `training` | trains an experiment file's cases for `demo`, `run` and `reproduce`, and clears out earlier ones |
-| `place` | the options that make this process a site, and what `inspect` shows of a site |
+| `site_options` | the options that make this process a site, and what `inspect` shows of a site |
 | `predicting` | writes a model's answers, for `predict` |
 | `printing` | prints tables and reports in the terminal |
 """

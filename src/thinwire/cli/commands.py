@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
-from thinwire.cli.place import Place
 from thinwire.cli.printing import print_facts, print_table, write_and_print_each_report, write_and_print_report
+from thinwire.cli.site_options import SiteOptions
 from thinwire.errors import InputError
 from thinwire.transport.launch import is_launched, launch
 
@@ -95,9 +95,9 @@ def run(
     """Run an experiment file. Under torchrun, join the job. With --site, be one site of a run."""
     from thinwire.experiments.experiment import load_experiments
 
-    place = Place(sites, site, key, listen)
+    site_options = SiteOptions(sites, site, key, listen)
     # The file is read before any process starts, so that a bad one is refused once.
-    experiments = load_experiments(file, assignments or (), case or (), roster=place.read_roster())
+    experiments = load_experiments(file, assignments or (), case or (), roster=site_options.read_roster())
     if site and processes > 1:
         raise InputError("a site is one process. Remove --processes")
     if processes > 1 and not is_launched():
@@ -116,7 +116,7 @@ def run(
             write_and_print_each_report(folders)
 
     finished = train_cases(
-        experiments, out, place, resume=resume, overwrite=overwrite, finish=finish, make_room=make_room
+        experiments, out, site_options, resume=resume, overwrite=overwrite, finish=finish, make_room=make_room
     )
     raise typer.Exit(0 if finished else 1)
 
@@ -163,14 +163,14 @@ def inspect(
     from thinwire.experiments.experiment import load_experiments
     from thinwire.experiments.inspection import inspect_experiment, inspect_roster
 
-    place = Place(sites, site, key, listen)
-    roster = place.read_roster()
+    site_options = SiteOptions(sites, site, key, listen)
+    roster = site_options.read_roster()
     experiments = load_experiments(file, assignments or (), case or (), roster=roster)
     if roster:
         print_facts("Sites", inspect_roster(roster))
     if site:
-        is_readable = place.show_disclosure(experiments)
-        are_linked = place.try_links(experiments)
+        is_readable = site_options.show_disclosure(experiments)
+        are_linked = site_options.try_links(experiments)
         raise typer.Exit(0 if is_readable and are_linked else 1)
     if roster:
         print("Reading every site's data. With --site, this reads only that site's, and tries its links.")
@@ -276,7 +276,7 @@ def reproduce(
         print(f"Figure: {figure}")
 
     # Here a run that diverges is a finding, so it does not change the exit status.
-    train_cases(experiments, out, Place(), resume=resume, overwrite=overwrite, finish=finish)
+    train_cases(experiments, out, SiteOptions(), resume=resume, overwrite=overwrite, finish=finish)
 
 
 @app.command()

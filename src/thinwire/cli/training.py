@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from thinwire.cli.place import Place
+from thinwire.cli.site_options import SiteOptions
 from thinwire.documents import naming
 from thinwire.errors import InputError
 from thinwire.experiments.experiment import Experiment
 from thinwire.experiments.jobs import make_job
-from thinwire.report.files import report_files
+from thinwire.report.file_names import report_files
 from thinwire.report.reading import list_cases, subfolders_with
 from thinwire.store.folder import Folder
 from thinwire.store.layout import METRICS, RESULTS, SUMMARY
@@ -35,7 +35,7 @@ Experiments = Mapping[str, Experiment]
 def train_cases(
     experiments: Experiments,
     out: Path,
-    place: Place,
+    site_options: SiteOptions,
     *,
     resume: bool,
     overwrite: bool,
@@ -49,20 +49,20 @@ def train_cases(
     if resume and overwrite:
         raise InputError("--resume continues the results and --overwrite replaces them. Choose one")
     first_experiment = next(iter(experiments.values()))
-    ranks = Collectives() if place.site else Collectives(connect(first_experiment.settings.timeout))
+    ranks = Collectives() if site_options.site else Collectives(connect(first_experiment.settings.timeout))
 
     options = {"resume": resume, "overwrite": overwrite, "display": make_display(ranks.leads)}
     jobs: dict[str, Job] = {}
     for name, experiment in experiments.items():
-        if place.site:
-            jobs[name] = place.make_job(experiments, out=out / name, **options)
+        if site_options.site:
+            jobs[name] = site_options.make_job(experiments, out=out / name, **options)
         else:
             jobs[name] = make_job(experiment, ranks, out / name, **options)
     for job in jobs.values():
         job.check_start()
 
     if make_room:
-        if not place.site:
+        if not site_options.site:
             _rehearse(jobs, experiments, out, ranks)
         with ranks.barrier():
             if ranks.leads:

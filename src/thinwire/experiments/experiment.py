@@ -17,11 +17,11 @@ from thinwire.experiments.sections import ModelSettings, NetworkSettings, Report
 from thinwire.experiments.sweeps import swept_cases, swept_methods
 from thinwire.methods import METHODS
 from thinwire.methods.base import Method
-from thinwire.methods.roles import USUAL
+from thinwire.methods.roles import USUAL_NAMES
 from thinwire.metrics.columns import columns_with, require_column
 from thinwire.plugins import is_plugin, load_plugin
 from thinwire.report import Target
-from thinwire.report.best import ALL, parse_best
+from thinwire.report.best_settings import ALL, parse_best
 from thinwire.report.reading import model_file
 from thinwire.settings import explain
 from thinwire.sites.roster import Roster
@@ -164,7 +164,7 @@ def _method_class(name: str, folder: Path) -> type[Method]:
 def _supply_step_size(document: Table, lr: float) -> None:
     for table in tables(document, "method"):
         kind = METHODS.get(str(table.get("name")).lower(), Method)
-        key = (USUAL | kind.setting_roles)["step_size"]
+        key = (USUAL_NAMES | kind.setting_roles)["step_size"]
         field = kind.model_fields.get(key)
         if field and field.is_required():
             table.setdefault(key, lr)

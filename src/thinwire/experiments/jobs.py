@@ -17,15 +17,15 @@ from thinwire.experiments.experiment import Experiment
 from thinwire.graphs.graph import Graph
 from thinwire.objectives.models import BuiltModel, build_model
 from thinwire.objectives.problem import Problem
-from thinwire.training.class_weights import class_place
-from thinwire.training.tasks import make_task
 from thinwire.parameters import trained_parameters
 from thinwire.plugins import is_plugin
 from thinwire.sites.site import PATIENCE, Site, conditions_at_site
 from thinwire.teams.cluster import Cluster
 from thinwire.teams.team import Team
+from thinwire.training.class_weights import class_place
 from thinwire.training.instance import Instance, require_room
 from thinwire.training.job import Job
+from thinwire.training.tasks import make_task
 from thinwire.transport.collectives import Collectives
 
 log = logging.getLogger("thinwire")

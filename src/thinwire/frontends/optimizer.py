@@ -27,7 +27,7 @@ from thinwire.methods.automatic import automatic_values, pinned
 from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for, round_steps, value_for
 from thinwire.objectives.closure import Closure, ClosureObjective
-from thinwire.objectives.copying import copy_module, ready_for_use
+from thinwire.objectives.module_copies import copy_module, ready_for_use
 from thinwire.parameters import Layout, require_usable, saved_buffers, trained_parameters
 from thinwire.store.migrations.automatic import as_first_released
 from thinwire.store.states import OPTIMIZER_FORMAT, OptimizerState, read_optimizer_state

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from thinwire.data import DataSettings
 from thinwire.errors import InputError, unknown
-from thinwire.objectives.answers import read_answers
-from thinwire.objectives.building import build_model
+from thinwire.objectives.models import build_model
+from thinwire.objectives.predictions import read_answers
 from thinwire.plugins import is_plugin
 from thinwire.report.reading import model_file
 from thinwire.settings import explain
@@ -55,7 +55,8 @@ class Predictor:
             raise InputError(f"{saved.path} needs the summary.json of its run. Keep it in the models/ beside that")
         name = saved.recipe["model"]["name"]
         loss = saved.recipe["model"].get("loss")
-        self.model, built = build_model(name, loss, _folder_of_code(saved, name, loss), saved.schema, seed=0)
+        built = build_model(name, saved.schema, seed=0, loss=loss, folder=_folder_of_code(saved, name, loss))
+        self.model = built.module
         self._dtype = torch.float32
         if any(tensor.dtype == torch.float64 for tensor in saved.tensors.values()):
             self._dtype = torch.float64

@@ -13,7 +13,6 @@ from torch import nn
 
 from thinwire.errors import InputError
 from thinwire.frontends.result import Result, StateKeeper
-from thinwire.frontends.tasks import make_task
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
@@ -25,6 +24,7 @@ from thinwire.training.job import Job
 from thinwire.training.progress import make_display
 from thinwire.training.settings import RunSettings
 from thinwire.training.stopping import Callback
+from thinwire.training.tasks import make_task
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect
 from thinwire.transport.remote import wait_for_lead
@@ -135,6 +135,8 @@ def _describe(problem: Problem, conditions: Conditions | None, site: Site | None
         model["class_weight"] = {str(key): np.asarray(weight).tolist() for key, weight in problem.class_weight.items()}
     elif problem.class_weight is not None:
         model["class_weight"] = np.asarray(problem.class_weight).tolist()
+    if problem.positive != 1:
+        model["positive"] = problem.positive
     if problem.optimum is not None:
         model["optimum"] = problem.optimum if isinstance(problem.optimum, str) else "given"
     if isinstance(problem.loss, Functions):
@@ -150,7 +152,7 @@ def _describe(problem: Problem, conditions: Conditions | None, site: Site | None
 
 def _at_site(problem: Problem, site: Site) -> Problem:
     """Return the problem with a shard for every site, of which only ours is ever read."""
-    if not callable(problem.shards) and len(problem.shards) == 1:
+    if isinstance(problem.shards, Sequence) and len(problem.shards) == 1:
         has_own_test = isinstance(problem.test, list | tuple) and len(problem.test) == 1
         test = list(problem.test) * site.agents if has_own_test else problem.test
         return replace(problem, shards=list(problem.shards) * site.agents, agents=None, test=test)

@@ -27,7 +27,7 @@ Role = Literal[
 ]
 Roles = dict[Role, str]
 
-USUAL: Roles = {
+USUAL_NAMES: Roles = {
     "step_size": "lr",
     "step_scale": "step_scale",
     "gossip_step": "consensus_step",
@@ -53,7 +53,7 @@ class HasRoles(Protocol):
 
 def name_for(method: HasRoles, role: Role) -> str:
     """Return the name of the method's setting with this role, or "" if it has none."""
-    name = (USUAL | method.setting_roles).get(role, "")
+    name = (USUAL_NAMES | method.setting_roles).get(role, "")
     return name if hasattr(method, name) else ""
 
 

@@ -12,8 +12,8 @@ from thinwire.compressors import Compressor
 from thinwire.exchange.network import Network
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Facts
-from thinwire.objectives.logistic import LogisticSmoothness
 from thinwire.objectives.objective import Objective
+from thinwire.objectives.smoothness import LogisticSmoothness
 from thinwire.stepsizes.curvature import largest_smoothness
 from thinwire.stepsizes.selection import MAX_FRACTIONAL_ERROR
 from thinwire.stepsizes.sketch import sketches

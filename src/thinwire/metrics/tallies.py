@@ -9,7 +9,7 @@ from torch import Tensor
 
 from thinwire.errors import InputError
 from thinwire.metrics.auc import Total, areas
-from thinwire.objectives.answers import Answers
+from thinwire.objectives.predictions import Answers
 from thinwire.objectives.problem import METRICS_OF_CLASSES, METRICS_OF_NUMBERS
 from thinwire.objectives.sampled import SampledObjective
 from thinwire.transport.collectives import Collectives

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -215,6 +215,15 @@ class Model:
     is_convex: bool = False
 
 
+class BuiltModel(NamedTuple):
+    """A module that belongs to thinwire, and so need not be copied, with what its `Model` says of it."""
+
+    module: nn.Module
+    loss: Loss
+    link: int | None = None
+    is_convex: bool = False
+
+
 MODELS = {
     "logistic": Model(logistic, logistic_loss, linear.LOGISTIC, is_convex=True),
     "two-layer-logistic": Model(two_layer_logistic, logistic_loss, linear.LOGISTIC, is_convex=True),
@@ -254,9 +263,9 @@ def built_in(name: str, shape: tuple[int, ...], classes: tuple[str, ...] | None,
 
 
 def build_model(
-    name: str, loss: str | None, folder: Path, schema: Schema, seed: int, labels: str = "the data"
-) -> tuple[nn.Module, Model]:
-    """Build the module that an experiment file in `folder` names, with weights from `seed`.
+    name: str, schema: Schema, seed: int, loss: str | None = None, folder: Path = Path(), labels: str = "the data"
+) -> BuiltModel:
+    """Build the model of this name for some data, with weights from `seed`. Users' files are looked for in `folder`.
 
     Args:
         name: a built-in model, or `FILE.py:FUNCTION`.
@@ -278,7 +287,7 @@ def build_model(
         raise InputError(f"{name}(input_shape, classes) failed. {type(error).__name__}: {error}") from error
     if not isinstance(module, nn.Module):
         raise InputError(f"{name} must return an nn.Module, not {type(module).__name__}")
-    return module, model
+    return BuiltModel(module, model.loss, model.link, model.is_convex)
 
 
 def _count_outputs(classes: tuple[str, ...] | None) -> int:

@@ -25,7 +25,7 @@ Memo = dict[int, Any]
 
 
 def copy_module(module: nn.Module, memo: Memo | None = None) -> nn.Module:
-    """Return a deep copy whose hooks and functions refer to the copy. Pass `memo` on to `copy_measure`."""
+    """Return a deep copy whose hooks and functions refer to the copy. Pass `memo` on to `copy_loss_or_metric`."""
     if memo is None:
         memo = {}
     _copy_special_tensors(module, memo)
@@ -48,7 +48,7 @@ def copy_module(module: nn.Module, memo: Memo | None = None) -> nn.Module:
     return copied
 
 
-def copy_measure(measure: Any, memo: Memo) -> Any:
+def copy_loss_or_metric(measure: Any, memo: Memo) -> Any:
     """Return a loss or a metric that refers to the module that was copied with `memo`, and not to the original."""
     if isinstance(measure, nn.Module):
         return copy.deepcopy(measure, memo)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thinwire.data import Schema
+from thinwire.data import Data, Schema
 from thinwire.errors import InputError, unknown
-from thinwire.objectives.models import Loss
+from thinwire.objectives.models import BuiltModel, Loss
 from thinwire.objectives.shards import Shards, is_flat_pair
 from thinwire.parameters import require_usable
 
@@ -49,6 +49,7 @@ class Problem:
         weighting: `"equal"` gives each agent the same say, and `"size"` each row.
         metrics: names, such as `["auc", "f1"]`, which fill the columns `NAME` and `test_NAME`. Or a dict from columns
             to names and to your own functions. Each `metric(output, targets)` is a mean over a batch, like the loss.
+        positive: which of two classes, 0 or 1, precision, recall and F1 are about.
         class_weight: `"balanced"`, or a list or dict with a weight for each class. It multiplies each row's loss.
         collate: makes `(inputs, targets)` of a list of a `Dataset`'s items, as a `DataLoader`'s `collate_fn` does.
         optimum: the point at which `f` is least, or a module with those weights, or for a convex built-in model
@@ -65,9 +66,10 @@ class Problem:
         2.0
     """
 
-    model: nn.Module | str
+    # An experiment file gives a `BuiltModel` and `Data`, which it has made for this process.
+    model: nn.Module | str | BuiltModel
     loss: Loss | None
-    shards: Sequence[Any] | Callable[[int], Any] = field(repr=False)
+    shards: Sequence[Any] | Callable[[int], Any] | Data = field(repr=False)
     _: KW_ONLY
     agents: int | None = None
     test: Any = field(default=None, repr=False)
@@ -75,6 +77,7 @@ class Problem:
     nonconvex: float = 0.0
     weighting: Literal["equal", "size"] = "equal"
     metrics: Mapping[str, Metric | str] | Sequence[str] = field(default_factory=dict)
+    positive: int = 1
     class_weight: Literal["balanced"] | Mapping[Any, float] | Sequence[float] | None = None
     collate: Callable[[list[Any]], Any] | None = None
     optimum: Any = field(default=None, repr=False)
@@ -115,7 +118,7 @@ class Problem:
     def __post_init__(self) -> None:
         self._check_model()
         self._check_agents()
-        for key in ("l2", "nonconvex"):
+        for key in ("l2", "nonconvex", "positive"):
             value = getattr(self, key)
             if isinstance(value, np.generic):  # NumPy's numbers cannot be written as JSON
                 object.__setattr__(self, key, value.item())
@@ -123,16 +126,18 @@ class Problem:
         object.__setattr__(self, "metrics", metrics_by_column(self.metrics))
 
     def _check_model(self) -> None:
-        if not isinstance(self.model, nn.Module | str):
+        if not isinstance(self.model, nn.Module | str | BuiltModel):
             raise InputError(f"model must be an nn.Module or a built-in name, not {type(self.model).__name__}")
         if isinstance(self.model, nn.Module):
             require_usable(self.model.parameters(), "the model")
         if isinstance(self.model, nn.parallel.DistributedDataParallel):
             raise InputError("the model is wrapped in DDP, which would average the agents' gradients. Pass its .module")
-        if isinstance(self.model, str) != (self.loss is None):
+        if isinstance(self.model, nn.Module) == (self.loss is None):
             raise InputError("give a loss with an nn.Module, and loss=None with a built-in model, which has its own")
 
     def _check_agents(self) -> None:
+        if isinstance(self.shards, Data):
+            return
         if callable(self.shards):
             if self.agents is None:
                 raise InputError("shards is a function, so say how many agents there are with agents=")
@@ -150,6 +155,8 @@ class Problem:
             raise InputError(f"l2 and nonconvex must not be negative, and are {self.l2} and {self.nonconvex}")
         if self.weighting not in ("equal", "size"):
             raise InputError(f'weighting must be "equal" or "size", not {self.weighting!r}')
+        if not isinstance(self.positive, int) or self.positive not in (0, 1):
+            raise InputError(f"positive must be 0 or 1, the number of one of two classes, not {self.positive!r}")
         if self.collate and isinstance(self.model, str):
             raise InputError("collate is for a module of your own, as a built-in model takes rows of one size")
 
@@ -211,6 +218,8 @@ class Functions:
 
 
 def count_agents(problem: Problem) -> int:
+    if isinstance(problem.shards, Data):
+        return problem.shards.agents
     if callable(problem.shards):
         return int(problem.agents or 0)
     return len(problem.shards)

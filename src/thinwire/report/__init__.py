@@ -8,10 +8,10 @@ seed. Tables and figures show the median over the seeds, and `write_report` puts
 |---|---|
 | `results` | `Results` and `Series`: one folder's numbers, and their medians over seeds. **Start here** |
 | `reading` | reads folders, and finds the model file that a folder stands for |
-| `best` | keeps each method's best setting in a sweep |
+| `best_settings` | keeps each method's best setting in a sweep |
 | `options` | `Target`, the level of a metric to reach, and `Link`, which estimates the time on a slow link |
 | `columns` | the title, unit and meaning of each column. A new built-in metric gets a line here |
-| `formats` | writes the numbers of a column in one format |
+| `number_formats` | writes the numbers of a column in one format |
 | `table` | `Table`: building one from each seed's numbers, and writing it as CSV and LaTeX |
 | `result_tables` | which tables a report has, and what is in each |
 | `notes` | the notes under the tables: the runs' messages, and what could mislead a reader |
@@ -19,7 +19,7 @@ seed. Tables and figures show the median over the seeds, and `write_report` puts
 | `figure` | `draw_panels`, which checks panels, draws them and saves the figure |
 | `drawing/` | all code that needs Matplotlib |
 | `page` | `write_report`, which fills in `templates/report.html` and writes every file |
-| `files` | the names of a report's files |
+| `file_names` | the names of a report's files |
 
 Importing this package loads neither Matplotlib nor PyTorch.
 """

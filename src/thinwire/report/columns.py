@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from thinwire.report.formats import Unit, format_for
+from thinwire.report.number_formats import Unit, format_for
 from thinwire.report.results import Results
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from thinwire.errors import InputError
-from thinwire.report.files import PAGE
+from thinwire.report.file_names import PAGE
 from thinwire.report.notes import cautions, run_messages
 from thinwire.report.options import Link, Target
 from thinwire.report.reading import read_for_report

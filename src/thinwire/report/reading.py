@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from thinwire.errors import InputError
-from thinwire.report.best import ALL, keep_best
+from thinwire.report.best_settings import ALL, keep_best
 from thinwire.report.results import Results
 from thinwire.store.events import read_events
 from thinwire.store.layout import EVENTS, METRICS, SUMMARY, model_name

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thinwire.report.columns import Column
-from thinwire.report.formats import format_for
+from thinwire.report.number_formats import format_for
 from thinwire.report.results import median
 from thinwire.spreadsheets import as_cell, csv_lines
 

@@ -26,8 +26,8 @@ A *point* is a model's trained weights. The rules that this keeps:
    own point only if that has had nine tenths of those steps. Its status then makes those behind it do the same.
 2. **Only a sound model travels.** A neighbour whose round is unsound is *accused*, and gives no point until it has
    taken ours. `exchange.soundness` has the test.
-3. **A broken site harms only itself.** It takes a point and tries again. After three tries it stops, and all are told.
-   But if some neighbour accepts its rounds, it only *stays apart* from those that do not.
+3. **A site that fails that test harms only itself.** It takes a point and tries again. After three tries it stops, and
+   all are told. But if some neighbour accepts its rounds, it only *stays apart* from those that do not.
 4. **A mean is over models of one step.** If a site trains on for more than a round and its lag after another has come
    to the mean, that is called off, with an error at every site.
 5. **After a mean all hold one model.** A site that is broken, or has come too late, has no share in it. It still

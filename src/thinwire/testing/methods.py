@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.exchange.gossip import CompressedGossip
-from thinwire.frontends.tasks import make_task
 from thinwire.graphs.conditions import Conditions, Event
 from thinwire.graphs.graph import ring
 from thinwire.methods.base import Method
@@ -21,6 +20,7 @@ from thinwire.training import state
 from thinwire.training.instance import Instance
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings
+from thinwire.training.tasks import make_task
 from thinwire.transport.collectives import Collectives
 
 AGENTS = 5

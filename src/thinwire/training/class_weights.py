@@ -14,8 +14,8 @@ from thinwire.data.rows import Gather
 from thinwire.data.samples import column_key
 from thinwire.errors import InputError, unknown
 from thinwire.metrics.tallies import sum_of
-from thinwire.objectives.models import WeightedLoss, logistic_loss, sigmoid_loss
 from thinwire.objectives.chunking import even_parts
+from thinwire.objectives.models import WeightedLoss, logistic_loss, sigmoid_loss
 from thinwire.objectives.problem import Task
 from thinwire.objectives.shards import Pool, Shards
 

@@ -22,10 +22,10 @@ from thinwire.methods.base import Method
 from thinwire.methods.roles import value_for
 from thinwire.metrics.optimum import Optimum
 from thinwire.metrics.tallies import tally_of
+from thinwire.objectives.devices import place
 from thinwire.objectives.functions import FunctionObjective
 from thinwire.objectives.linear import LinearObjective
 from thinwire.objectives.module import ModuleObjective
-from thinwire.objectives.placing import place
 from thinwire.objectives.problem import Functions, Task
 from thinwire.objectives.sampled import SampledObjective
 from thinwire.objectives.shards import Pool

@@ -10,7 +10,7 @@ import psutil
 from filelock import Timeout
 
 from thinwire.errors import InputError
-from thinwire.report.files import report_files
+from thinwire.report.file_names import report_files
 from thinwire.store.folder import Folder, make_lock, require_folder
 from thinwire.store.layout import CHECKPOINTS, METRICS, PRIVATE, RESULTS, SUMMARY, checkpoint_files, model_name
 from thinwire.transport.collectives import Collectives

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from thinwire.data import Data
 from thinwire.errors import InputError
 from thinwire.objectives.models import BuiltModel, build_model
-from thinwire.objectives.module_copies import Memo, copy_measure, copy_module
+from thinwire.objectives.module_copies import Memo, copy_loss_or_metric, copy_module
 from thinwire.objectives.problem import Problem, Task, as_point, count_agents, metrics_by_column
 from thinwire.parameters import trained_parameters
 from thinwire.training.class_weights import weigh_classes
@@ -34,7 +34,7 @@ def make_task(problem: Problem, everyone: Collectives, seed: int, dtype: torch.d
     memo = Memo()
     if isinstance(model, nn.Module):
         originals = list(model.parameters())
-        model = BuiltModel(copy_module(model, memo), copy_measure(problem.loss, memo))
+        model = BuiltModel(copy_module(model, memo), copy_loss_or_metric(problem.loss, memo))
     else:
         originals = []
 
@@ -50,7 +50,7 @@ def make_task(problem: Problem, everyone: Collectives, seed: int, dtype: torch.d
         l2=problem.l2,
         nonconvex=problem.nonconvex,
         weighting=problem.weighting,
-        metrics={column: copy_measure(own, memo) for column, own in metrics.items() if not isinstance(own, str)},
+        metrics={column: copy_loss_or_metric(own, memo) for column, own in metrics.items() if not isinstance(own, str)},
         named_metrics={column: name for column, name in metrics.items() if isinstance(name, str)},
         positive=problem.positive,
         optimum=_optimum(problem.optimum),

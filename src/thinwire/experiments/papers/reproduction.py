@@ -13,8 +13,8 @@ from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for
 from thinwire.report import read_results
 from thinwire.report.figure import render_panels
-from thinwire.report.files import KINDS
-from thinwire.report.formats import format_seconds
+from thinwire.report.file_names import KINDS
+from thinwire.report.number_formats import format_seconds
 from thinwire.store.folder import Folder
 from thinwire.store.layout import SUMMARY
 from thinwire.store.summary import encode_summary

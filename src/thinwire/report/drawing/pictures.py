@@ -9,7 +9,7 @@ from thinwire.report.columns import describe, filled_metrics, meaning
 from thinwire.report.drawing.agents import classes_figure, graph_figure
 from thinwire.report.drawing.grid import grid_figure
 from thinwire.report.drawing.style import paper_style, render
-from thinwire.report.files import KINDS, figure_stems
+from thinwire.report.file_names import FIGURE_FORMATS, figure_stems
 from thinwire.report.panel import Panel
 from thinwire.report.results import Results, folder_names, series_by_label
 
@@ -110,4 +110,4 @@ def _caption(results: Sequence[Results], metric: str) -> str:
 
 
 def _render_all_kinds(figure: Figure) -> dict[str, bytes]:
-    return {kind: render(figure, kind) for kind in KINDS}
+    return {kind: render(figure, kind) for kind in FIGURE_FORMATS}

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Place:
+class SiteOptions:
     """The options `--sites`, `--site`, `--key` and `--listen`, checked against each other.
 
     With a sites file alone, all its sites are simulated here. With a site's name too, this process is that site.

@@ -7,7 +7,7 @@ from pathlib import Path
 from thinwire.report.columns import METRICS, ON_REQUEST
 
 PAGE = "report.html"
-KINDS = ("png", "pdf")
+FIGURE_FORMATS = ("png", "pdf")
 """The file formats in which each figure is saved."""
 TABLE_NAMES = ("final", "other", "best", "target", "link")
 
@@ -30,6 +30,6 @@ def report_files(folder: Path) -> list[str]:
     """List every file that the report of a run in `folder` might replace."""
     users_stems = [path.stem for path in folder.glob("figures/metric-[0-9]*")]
     stems = [*METRICS, *ON_REQUEST, "graph", "classes", *users_stems]
-    figures = [f"figures/{stem}.{kind}" for stem in stems for kind in KINDS]
+    figures = [f"figures/{stem}.{kind}" for stem in stems for kind in FIGURE_FORMATS]
     tables = [f"tables/{name}.{kind}" for name in TABLE_NAMES for kind in ("csv", "tex")]
     return [PAGE, *figures, *tables]

@@ -1,5 +1,0 @@
-"""Forwards to `models`."""
-
-from thinwire.objectives.models import build_model
-
-__all__ = ["build_model"]

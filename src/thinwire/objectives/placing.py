@@ -1,5 +1,0 @@
-"""Forwards to `devices`."""
-
-from thinwire.objectives.devices import place
-
-__all__ = ["place"]
