@@ -13,7 +13,7 @@ from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for
 from thinwire.report import read_results
 from thinwire.report.figure import render_panels
-from thinwire.report.file_names import KINDS
+from thinwire.report.file_names import FIGURE_FORMATS
 from thinwire.report.number_formats import format_seconds
 from thinwire.store.folder import Folder
 from thinwire.store.layout import SUMMARY
@@ -44,7 +44,7 @@ def load_paper(paper: Paper, quick: bool, assignments: Sequence[str], cases: Seq
 
 def require_room_for_figure(paper: Paper, out: Path) -> None:
     """Refuse, before any training, a folder in which the figure's names are taken by something else."""
-    Folder(out).require_free(f"{paper.name}.{kind}" for kind in KINDS)
+    Folder(out).require_free(f"{paper.name}.{kind}" for kind in FIGURE_FORMATS)
 
 
 def estimate_time(experiments: Mapping[str, Experiment]) -> str:
@@ -108,7 +108,7 @@ def conclude(paper: Paper, experiments: Mapping[str, Experiment], out: Path) -> 
     for results in cases.values():
         Folder(results.folder).write(SUMMARY, encode_summary(results.summary | additions))
     folder = Folder(out)
-    for kind in KINDS:
+    for kind in FIGURE_FORMATS:
         folder.write(f"{paper.name}.{kind}", render_panels(findings.panels, kind, findings.columns))
     return out / f"{paper.name}.png"
 
