@@ -1,3 +1,5 @@
+"""The compressor "bits:B" against its formula, in the compiled loops and in plain PyTorch."""
+
 import numpy as np
 import pytest
 import torch
@@ -19,6 +21,11 @@ KINDS = {
 }
 
 
+def round_trip(rows, bits):
+    codes, scales = quantise(rows, bits)
+    return dequantise(codes, scales, bits)
+
+
 def by_the_formula(block, bits):
     top = 2 ** (bits - 1) - 0.5
     if not block.any():
@@ -31,14 +38,17 @@ def by_the_formula(block, bits):
 @pytest.mark.parametrize("is_compiled", [True, False])
 @given(st.integers(1, 700), st.integers(1, 8), st.sampled_from(list(KINDS)))
 def test_both_paths_follow_the_formula(is_compiled, d, bits, kind):
-    rows = KINDS[kind](torch.randn(2, d, generator=torch.Generator().manual_seed(d), dtype=torch.float64))
+    normal = torch.randn(2, d, generator=torch.Generator().manual_seed(d), dtype=torch.float64)
+    rows = KINDS[kind](normal)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "is_compiled", lambda _: is_compiled)
-        found, single = (dequantise(*quantise(x, bits), bits) for x in (rows, rows.float()))
-    expected = [np.concatenate([by_the_formula(b.numpy(), bits) for b in row.split(256)]) for row in rows]
+        found = round_trip(rows, bits)
+        single = round_trip(rows.float(), bits)
+    expected = [np.concatenate([by_the_formula(block.numpy(), bits) for block in row.split(256)]) for row in rows]
     torch.testing.assert_close(found, torch.tensor(np.array(expected)), rtol=1e-12, atol=0)
     assert (single - found).norm() <= 0.01 * found.norm()  # a value at the edge of a level may fall either way
-    assert (rows - found).square().sum() <= (1 - 1 / min(d, 256) + 1e-12) * rows.square().sum()
+    delta = 1 / min(d, 256)
+    assert (rows - found).square().sum() <= (1 - delta + 1e-12) * rows.square().sum()
 
 
 @pytest.mark.parametrize("is_compiled", [True, False])
@@ -47,10 +57,10 @@ def test_a_value_that_is_not_finite_shows(is_compiled, value, monkeypatch):
     monkeypatch.setattr(kernels, "is_compiled", lambda _: is_compiled)
     rows = torch.ones(2, 300)
     rows[1, 7] = value
-    assert dequantise(*quantise(rows, 2), 2).isfinite().all(1).tolist() == [True, False]
+    assert round_trip(rows, 2).isfinite().all(1).tolist() == [True, False]
 
 
 @pytest.mark.parametrize(("bits", "d", "length"), [(1, 1, 5), (2, 256, 68), (3, 257, 105), (8, 1000, 1016)])
-def test_its_length(bits, d, length):
+def test_a_message_has_the_documented_length(bits, d, length):
     context = tw.Context(((d,),), torch.float32)
     assert len(make_compressor(f"bits:{bits}").encode(torch.ones(d), context)) == length

@@ -1,79 +1,35 @@
-"""Compressors, and the names that experiment files give them."""
+"""Compressors turn a row of `d` values into few bytes, and back. The bytes that a run reports are these.
 
-from pathlib import Path
+There are two ways to write one, both in `base`. A `Compressor` has `encode` and `decode` for one row, which is all that
+a user needs. A `Codec` is a compressor that takes the rows of all local agents at once. It first makes a `Packet`,
+which holds the rows as their receivers will see them, and packs bytes only for the rows that leave the process. The
+built-in compressors are codecs, and `codec_of` makes a codec of any other, so `exchange/` deals with codecs alone.
+
+**To add a compressor:**
+
+1. Write a class in a file of its own: a `Compressor`, or for speed a `Codec` such as `identity` or `qsgd`. Give it a
+   `delta` or an `omega`, and a `__str__` that returns its name with its argument, as in "qsgd:4".
+2. Add it to `COMPRESSORS` in `names`. Settings, experiment files and `thinwire list` all read that table. The list
+   shows the first sentence of the class's docstring.
+3. Add its name to `NAMES` in `tests/network/test_compressors.py`, which holds a codec to the contract, and add a row
+   to `docs/compressors.md`.
+
+One that lives outside thinwire needs only the class. Pass an object of it, or name it as "FILE.py:CLASS".
+
+| File | Job |
+|---|---|
+| `base` | `Compressor`, its `Context`, and `Codec`. **Start here** |
+| `names` | the table of names, and how a text such as "top-k:5%,per-tensor" becomes a compressor |
+| `identity`, `top_k`, `sign`, `rand_k`, `qsgd`, `bits` | the built-in compressors |
+| `per_tensor`, `cosine` | the options "per-tensor" and "dct", which wrap any compressor |
+| `count` | the `K` of a sparse compressor: a number or a share |
+| `packing` | floats, small integers and positions as bytes |
+"""
 
 from thinwire.compressors.base import Compressor, Context
-from thinwire.compressors.bits import Bits
-from thinwire.compressors.cosine import Cosine
-from thinwire.compressors.identity import Identity
-from thinwire.compressors.per_tensor import PerTensor
-from thinwire.compressors.qsgd import QSGD
-from thinwire.compressors.rand_k import RandK
-from thinwire.compressors.sign import Sign, SignTopK
-from thinwire.compressors.top_k import TopK
-from thinwire.errors import InputError, unknown
-from thinwire.plugins import is_plugin, load_plugin
+from thinwire.compressors.names import COMPRESSORS, make_compressor
 
 __all__ = ["COMPRESSORS", "Compressor", "Context", "make_compressor"]
 
-COMPRESSORS: dict[str, type[Compressor]] = {
-    "none": Identity,
-    "top-k:K": TopK,
-    "sign-top-k:K": SignTopK,
-    "rand-k:K": RandK,
-    "qsgd:B": QSGD,
-    "sign": Sign,
-    "bits:B": Bits,
-}
-OPTIONS = ("per-tensor", "16-bit", "dct")
-
-
-def make_compressor(spec: Compressor | str, folder: Path = Path()) -> Compressor:
-    """The compressor that `NAME[:ARGUMENT][,OPTION...]` describes; the name may be `FILE.py:CLASS`."""
-    if isinstance(spec, Compressor):
-        return spec
-    if not isinstance(spec, str):
-        raise InputError(f'a compressor is a name such as "top-k:5%" or a thinwire.Compressor object, not {spec!r}')
-    file, marker, rest = spec.rpartition(".py:")
-    head, *options = (part.strip() for part in rest.split(","))
-    name, *arguments = (part.strip() for part in head.split(":"))
-    options = [option.lower() for option in options]
-    for option in options:
-        if option not in OPTIONS:
-            raise unknown("compressor option", option, OPTIONS)
-    if is_plugin(spec):
-        compressor = _from_file(file + marker + name, arguments, folder)
-    else:
-        compressor = _built_in(name.lower(), arguments)
-    if "16-bit" in options:
-        if not isinstance(compressor, TopK):
-            raise InputError(f"only top-k has the option 16-bit, not {name}")
-        compressor.half = True
-    compressor = PerTensor(compressor) if "per-tensor" in options else compressor
-    return Cosine(compressor) if "dct" in options else compressor
-
-
-def _built_in(name: str, arguments: list[str]) -> Compressor:
-    forms = {form.partition(":")[0]: form for form in COMPRESSORS}
-    if name not in forms:
-        raise unknown("compressor", name, forms)
-    if len(arguments) != forms[name].count(":"):
-        raise InputError(f"write this compressor as {forms[name]}, for instance top-k:5%, qsgd:4 or sign")
-    return COMPRESSORS[forms[name]](*arguments)
-
-
-def _from_file(name: str, arguments: list[str], folder: Path) -> Compressor:
-    kind = load_plugin(name, folder)
-    if not (isinstance(kind, type) and issubclass(kind, Compressor)):
-        raise InputError(f"{name} is not a subclass of thinwire.Compressor")
-    try:
-        return kind(*map(_number_or_text, arguments))
-    except TypeError as error:
-        raise InputError(f"{name} could not be made: {error}") from error
-
-
-def _number_or_text(text: str) -> float | str:
-    try:
-        return int(text) if text.isdecimal() else float(text)
-    except ValueError:
-        return text
+# `names` imports every compressor, so `base` cannot import it, and is handed the function here.
+Compressor._from_setting = make_compressor

@@ -1,9 +1,14 @@
-"""What a compressor is, the packets that it makes, and the two scalings that methods ask for."""
+"""What a compressor is.
+
+Users write a `Compressor`, which works on one row. The engine runs a `Codec`, which works on a block: one row for each
+sender in this process. The wrappers at the end make a codec of any compressor, and a contraction of an unbiased one.
+"""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +21,17 @@ from thinwire.kernels.rows import Entries
 
 @dataclass(slots=True)
 class Context:
-    """What the sender and the receivers of a message both know."""
+    """What the sender and the receivers of a message both know, and so need not send.
+
+    Every function of a `Compressor` gets one. Sender and receivers derive the same random key for a message, so a
+    compressor may draw positions or noise from `generator()` while encoding, and draw them again while decoding.
+
+    >>> context = Context(shapes=((3, 4), (3,)), dtype=torch.float32)
+    >>> context.size
+    15
+    >>> torch.equal(torch.rand(5, generator=context.generator()), torch.rand(5, generator=context.generator()))
+    True
+    """
 
     shapes: tuple[tuple[int, ...], ...]
     """The shapes of the parameter tensors that the row holds end to end."""
@@ -33,19 +48,45 @@ class Context:
         return sum(map(math.prod, self.shapes))
 
     def generator(self) -> torch.Generator:
-        """A new CPU generator that gives the same draws to the sender and to every receiver."""
+        """Return a new CPU generator that gives the same draws to the sender and to every receiver."""
         return torch.Generator().manual_seed(int(self.keys[0]))
 
 
 class Compressor(ABC):
-    """Turns a row of `d` values into bytes and back.
+    """Turns a row of `d` values into bytes and back, and states how much that loses.
 
-    Write `encode`, `decode`, `max_bytes`, and one constant: `delta` for a contraction or `omega` for an unbiased
-    operator. Methods ask for the scaling that they need.
+    Write `encode`, `decode` and `max_bytes`. With `Q(x) = decode(encode(x))`, also write one constant: δ is `delta`,
+    for a contraction, and ω is `omega`, for an unbiased operator.
+
+        contraction:   E|x - Q(x)|² <= (1 - δ) |x|²
+        unbiased:      E|x - Q(x)|² <= ω |x|²,   E Q(x) = x
+
+    Each method asks for the kind that it needs, so never scale by hand. `thinwire.testing.check_compressor` tests
+    the lengths and the constant.
+
+    >>> class Bfloat16(Compressor):
+    ...     def encode(self, x, context):
+    ...         return x.bfloat16().view(torch.uint8).numpy().tobytes()
+    ...     def decode(self, data, context):
+    ...         return torch.frombuffer(bytearray(data), dtype=torch.bfloat16).to(context.dtype)
+    ...     def max_bytes(self, context):
+    ...         return 2 * context.size
+    ...     def delta(self, context):
+    ...         return 1 - 2**-16
+    >>> context = Context(shapes=((2,),), dtype=torch.float32)
+    >>> data = Bfloat16().encode(torch.tensor([1.0, 3.14159]), context)
+    >>> len(data), Bfloat16().decode(data, context)
+    (4, tensor([1.0000, 3.1406]))
+    >>> method = DoCoM(lr=0.01, compressor=Bfloat16())
+
+    Stich, Cordonnier and Jaggi, "Sparsified SGD with Memory", 2018, for contractions.
     """
 
     fixed_length = True
     """Whether every message is `max_bytes` long. If not, each is preceded by its length, in 4 bytes that count."""
+
+    _from_setting: ClassVar[Callable[[Any], "Compressor"]]
+    """Makes a compressor of a setting's value. The package's `__init__` sets it to `make_compressor`."""
 
     @abstractmethod
     def encode(self, x: Tensor, context: Context) -> bytes:
@@ -57,25 +98,29 @@ class Compressor(ABC):
 
     @abstractmethod
     def max_bytes(self, context: Context) -> int:
-        """A bound on the packed length."""
+        """Return the length of a packed row, or a bound on it if there is no `fixed_length`."""
 
     def delta(self, context: Context) -> float | None:
-        """δ such that `E|x - Q(x)|² <= (1 - δ) |x|²`, for a contraction."""
+        """Return δ such that `E|x - Q(x)|² <= (1 - δ) |x|²`, if this is a contraction."""
         return None
 
     def omega(self, context: Context) -> float | None:
-        """ω such that `E|x - Q(x)|² <= ω |x|²`, where `E Q(x) = x`."""
+        """Return ω such that `E|x - Q(x)|² <= ω |x|²`, if this is unbiased."""
         return None
 
     def initial_state(self, context: Context) -> dict[str, Tensor]:
-        """One sender's starting `context.state`. Checkpoints save it."""
+        """Return the `context.state` with which each sender starts. Checkpoints save the state."""
         return {}
 
     def positions(self, context: Context) -> np.ndarray | None:
-        """For each key, the only entries that will be read, if that is known before the values are."""
+        """Return, for each key, the only entries that will be read, if that is known before the values are.
+
+        A method can then skip computing the other entries.
+        """
         return None
 
     def as_contraction(self, context: Context) -> "Compressor":
+        """Return the form that error feedback needs: this compressor, divided by `1 + ω` if it is only unbiased."""
         if self.delta(context) is not None:
             return self
         omega = self.omega(context)
@@ -84,6 +129,7 @@ class Compressor(ABC):
         return Shrunk(self, 1 / (1 + omega))
 
     def as_unbiased(self, context: Context) -> "Compressor":
+        """Return this compressor if it is unbiased, and refuse it otherwise, as no scaling removes a bias."""
         if self.omega(context) is None:
             raise InputError(f"compressor {self} is biased, and this method needs an unbiased one. Use rand-k or qsgd")
         return self
@@ -94,61 +140,73 @@ class Compressor(ABC):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
-        """A method's `Compressor` setting also takes a name such as "top-k:5%"."""
-        from thinwire.compressors import make_compressor
-
+        """Let a method's setting of this type take a name such as "top-k:5%", and be saved as one."""
         as_text = core_schema.plain_serializer_function_ser_schema(str)
-        return core_schema.no_info_plain_validator_function(make_compressor, serialization=as_text)
+        return core_schema.no_info_plain_validator_function(Compressor._from_setting, serialization=as_text)
 
 
 class Packet(NamedTuple):
-    """A compressed block in its compact form, on the rows' device."""
+    """A block after compression and before it is packed into bytes, on the device of its rows."""
 
     rows: Entries
-    """As every receiver decodes them. A row that was not finite need not be."""
+    """The rows as every receiver will decode them. A row that went in with NaN or infinity may come out so."""
     parts: Any = None
-    """What else `pack` needs."""
+    """Whatever else the codec's `pack` needs, such as scales and levels."""
 
 
 class Codec(Compressor):
-    """A compressor that works on whole blocks. A process applies the packet, and packs the rows that others need."""
+    """A compressor that works on a whole block of rows at once.
+
+    Receivers in the sender's process read the rows from the `Packet`. Only the rows that another process needs are
+    packed, so a simulation makes no bytes at all. Both ways must give exactly the same values.
+    """
 
     is_sparse = False
+    """Whether a packet holds only some entries of each row. Estimates of memory depend on it."""
     draws = True
-    """Whether it needs the context's keys."""
+    """Whether it draws random numbers. If not, no keys are made for its context."""
 
     @abstractmethod
     def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
-        """Of `rows - base`. The context has a key and a state for each row."""
+        """Compress `rows - base`, or `rows` if there is no base. The context has a key and a state for each row.
+
+        The subtraction is left to the codec, as a sparse one can do without the whole difference.
+        """
 
     @abstractmethod
-    def pack(self, packet: Packet, i: int, context: Context) -> bytes: ...
+    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+        """Return the bytes of the packet's row `i`."""
 
     @abstractmethod
     def unpack(self, data: bytes, context: Context) -> Entries:
-        """A block of one row, on the CPU."""
+        """Read what `pack` wrote, as a block of one row on the CPU. Raise `ValueError` for any other bytes."""
 
     def encode(self, x: Tensor, context: Context) -> bytes:
-        block = replace(context, state={name: value[None] for name, value in context.state.items()})
-        return self.pack(self.packet(x[None], None, block), 0, block)
+        block_state = {name: value[None] for name, value in context.state.items()}
+        block_context = replace(context, state=block_state)
+        packet = self.packet(x[None], None, block_context)
+        return self.pack(packet, 0, block_context)
 
     def decode(self, data: bytes, context: Context) -> Tensor:
         return self.unpack(data, context).dense(context.size)[0]
 
 
 def codec_of(compressor: Compressor) -> Codec:
+    """Return the compressor itself if it is a codec, and otherwise a codec that calls it for each row."""
     return compressor if isinstance(compressor, Codec) else RowByRow(compressor)
 
 
 def minus(rows: Tensor, base: Tensor | None) -> Tensor:
+    """Return `rows - base`, or without a base the rows themselves, not a copy."""
     return rows if base is None else rows - base
 
 
 class Wrapper(Codec):
-    """A codec that is another compressor, with a change."""
+    """A codec around an `inner` compressor, whose length, state and name it takes over."""
 
     def __init__(self, inner: Compressor) -> None:
-        self.inner, self.fixed_length = inner, inner.fixed_length
+        self.inner = inner
+        self.fixed_length = inner.fixed_length
 
     def max_bytes(self, context: Context) -> int:
         return self.inner.max_bytes(context)
@@ -161,56 +219,72 @@ class Wrapper(Codec):
 
 
 class RowByRow(Wrapper):
-    """The adapter for a compressor that has only `encode` and `decode`. Its packet holds the bytes."""
+    """The codec for a compressor that has only `encode` and `decode`. Its packet's `parts` are each row's bytes."""
 
     def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
-        payloads, decoded = [], torch.empty(rows.shape, dtype=rows.dtype)
+        payloads = []
+        decoded = torch.empty(rows.shape, dtype=rows.dtype)
         for i, row in enumerate(minus(rows, base).cpu()):
-            own = replace(context, keys=context.keys[i : i + 1], state={})
-            is_finite = bool(row.isfinite().all())
+            row_context = replace(context, keys=context.keys[i : i + 1], state={})
             state = {name: values[i] for name, values in context.state.items()}
-            payloads.append(self._encode(row if is_finite else torch.zeros_like(row), own, state))
-            decoded[i] = self.inner.decode(payloads[-1], own) if is_finite else torch.nan
+            if row.isfinite().all():
+                payload = self._encode(row, row_context, state)
+                decoded[i] = self.inner.decode(payload, row_context)
+            else:  # `encode` is promised finite rows, but the caller must still see that this one was not
+                payload = self._encode(torch.zeros_like(row), row_context, state)
+                decoded[i] = torch.nan
+            payloads.append(payload)
         return Packet(Entries(decoded.to(rows.device)), payloads)
 
     def pack(self, packet: Packet, i: int, context: Context) -> bytes:
         return packet.parts[i]
 
     def unpack(self, data: bytes, context: Context) -> Entries:
-        return Entries(torch.empty(1, context.size, dtype=context.dtype).copy_(self.inner.decode(data, context)))
+        block = torch.empty(1, context.size, dtype=context.dtype)
+        return Entries(block.copy_(self.inner.decode(data, context)))
 
     def _encode(self, row: Tensor, context: Context, state: dict[str, Tensor]) -> bytes:
+        """Encode one row, check its length, and keep in `state` what the compressor assigned."""
         context = replace(context, state=dict(state))
-        payload, limit = bytes(self.inner.encode(row, context)), self.max_bytes(context)
+        payload = bytes(self.inner.encode(row, context))
+        limit = self.max_bytes(context)
         if len(payload) > limit or (self.fixed_length and len(payload) < limit):
             raise InputError(
                 f"{self} packed {len(payload)} bytes, but its max_bytes is {limit}. Correct that, and set "
                 "fixed_length = False if its length varies"
             )
-        for name in context.state.keys() ^ state.keys():
+        self._store_state(context.state, state)
+        return payload
+
+    def _store_state(self, after: dict[str, Tensor], state: dict[str, Tensor]) -> None:
+        """Write the tensors that `encode` assigned into `state`, whose tensors are views of the block's state."""
+        if changed_keys := after.keys() ^ state.keys():
+            name = changed_keys.pop()
             raise InputError(f"{self} added or removed the state {name!r}. Keep the keys of initial_state")
         # What was assigned is all copied before any is stored, as one may be a view of another.
-        assigned = {
-            name: torch.asarray(value, dtype=state[name].dtype, copy=True)
-            for name, value in context.state.items()
-            if value is not state[name]
-        }
+        assigned = {}
+        for name, value in after.items():
+            if value is not state[name]:
+                assigned[name] = torch.asarray(value, dtype=state[name].dtype, copy=True)
         for name, value in assigned.items():
             state[name][...] = value
-        return payload
 
 
 class Shrunk(Wrapper):
-    """An unbiased compressor divided by `1 + ω`, which makes it a contraction."""
+    """An unbiased compressor times `factor = 1 / (1 + ω)`, which makes it a contraction with δ = `factor`.
+
+    The bytes are those of the inner compressor, and the receiver applies the factor.
+    """
 
     def __init__(self, inner: Compressor, factor: float) -> None:
         super().__init__(inner)
-        self.factor, self._codec = factor, codec_of(inner)
+        self.factor = factor
+        self._codec = codec_of(inner)
         self.is_sparse = self._codec.is_sparse
 
     def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
-        packet = self._codec.packet(rows, base, context)
-        return Packet(packet.rows.scaled(self.factor), packet)
+        inner_packet = self._codec.packet(rows, base, context)
+        return Packet(inner_packet.rows.scaled(self.factor), inner_packet)
 
     def pack(self, packet: Packet, i: int, context: Context) -> bytes:
         return self._codec.pack(packet.parts, i, context)

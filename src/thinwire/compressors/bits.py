@@ -1,4 +1,4 @@
-"""A few bits for every value."""
+"""The compressor "bits:B": a few bits for every value."""
 
 import torch
 from torch import Tensor
@@ -13,11 +13,18 @@ from thinwire.kernels.rows import Entries
 class Bits(Codec):
     """Each entry as one of 2^B levels, with a scale for each block of 256.
 
-    With `top = 2^(B-1) - 1/2`, for a block `x`:
+    It needs no sort and no random numbers. B is `bits`, from 1 to 8. With `top = 2^(B-1) - 1/2`, for a block `x`:
 
         step   = min(max|x|, (B + 1) / 2 * rms(x)) / top
         level  = clip(floor(x / step) + 1/2, -top, top)
         output = level * <x, level> / <level, level>
+
+    A message holds the blocks' scales, and then a code of B bits for each entry, which is `level + top`.
+
+    >>> context = Context(shapes=((4,),), dtype=torch.float32)
+    >>> data = Bits(2).encode(torch.tensor([1.0, -3.0, 3.0, -1.0]), context)
+    >>> len(data), Bits(2).decode(data, context)
+    (5, tensor([ 1., -3.,  3., -1.]))
     """
 
     draws = False
@@ -29,26 +36,29 @@ class Bits(Codec):
 
     def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
         codes, scales = quantise(minus(rows, base), self.bits)
-        return Packet(Entries(dequantise(codes, scales, self.bits)), (codes, scales))
+        decoded = dequantise(codes, scales, self.bits)
+        return Packet(Entries(decoded), (codes, scales))
 
     def pack(self, packet: Packet, i: int, context: Context) -> bytes:
-        codes, scales = (part[i] for part in packet.parts)
-        return pack_floats(scales) + pack_integers(codes.numpy(force=True), self.bits)
+        codes, scales = packet.parts
+        return pack_floats(scales[i]) + pack_integers(codes[i].numpy(force=True), self.bits)
 
     def unpack(self, data: bytes, context: Context) -> Entries:
-        floats, packed = split(data, *self._lengths(context))
-        scales = unpack_floats(floats, context.dtype, count_blocks(context.size))
-        codes = torch.from_numpy(unpack_integers(packed, self.bits, context.size, "uint8"))
+        scale_bytes, code_bytes = split(data, *self._lengths(context))
+        scales = unpack_floats(scale_bytes, context.dtype, count_blocks(context.size))
+        codes = torch.from_numpy(unpack_integers(code_bytes, self.bits, context.size, "uint8"))
         return Entries(dequantise(codes[None], scales[None], self.bits))
 
     def max_bytes(self, context: Context) -> int:
         return sum(self._lengths(context))
 
     def delta(self, context: Context) -> float:
-        # The output projects x on levels with its signs and its order. In n dimensions their cosine is at least 1 / √n.
+        # The output is the projection of a block on its levels, which have the block's signs and its order.
+        # In n dimensions, the cosine between two such vectors is at least 1 / √n.
         return 1 / min(BLOCK, context.size)
 
     def _lengths(self, context: Context) -> tuple[int, int]:
+        """Return the bytes that the scales take, and those that the codes take."""
         return count_blocks(context.size) * context.dtype.itemsize, bytes_for(self.bits * context.size)
 
     def __str__(self) -> str:

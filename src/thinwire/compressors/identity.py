@@ -1,4 +1,4 @@
-"""No compression."""
+"""The compressor "none", which is also the smallest example of a `Codec`."""
 
 from torch import Tensor
 
@@ -8,7 +8,15 @@ from thinwire.kernels.rows import Entries
 
 
 class Identity(Codec):
-    """Every value, as it is."""
+    """Every value, as it is.
+
+    It loses nothing, so it is both a contraction, with δ = 1, and unbiased, with ω = 0.
+
+    >>> context = Context(shapes=((2,),), dtype=torch.float32)
+    >>> data = Identity().encode(torch.tensor([1.0, -3.0]), context)
+    >>> len(data), Identity().decode(data, context)
+    (8, tensor([ 1., -3.]))
+    """
 
     draws = False
 

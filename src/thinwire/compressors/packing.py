@@ -1,4 +1,7 @@
-"""Floats, small integers and sorted positions as bytes. Every reader checks what it is given."""
+"""Floats, small integers and sorted positions as bytes.
+
+The bytes may come from another machine, so every reader checks them, and raises `ValueError` if they are malformed.
+"""
 
 from functools import lru_cache
 from itertools import accumulate
@@ -11,62 +14,87 @@ from thinwire.kernels.coding import read_planes, read_positions, write_field, wr
 
 
 def bytes_for(bits: int) -> int:
+    """Return how many whole bytes hold this many bits."""
     return (bits + 7) // 8
 
 
 def split(data: bytes, *lengths: int) -> list[bytes]:
-    if len(data) != sum(lengths):
-        raise ValueError(f"a message has {len(data)} bytes instead of {sum(lengths)}")
-    return [data[end - length : end] for end, length in zip(accumulate(lengths), lengths, strict=True)]
+    """Cut a message into pieces of these lengths, which must add up to its own."""
+    _require_length(data, sum(lengths))
+    ends = accumulate(lengths)
+    return [data[end - length : end] for end, length in zip(ends, lengths, strict=True)]
 
 
 def pack_floats(values: Tensor) -> bytes:
-    return (values.view(torch.int16) if values.dtype == torch.bfloat16 else values).numpy(force=True).tobytes()
+    if values.dtype == torch.bfloat16:  # NumPy has no such type
+        values = values.view(torch.int16)
+    return values.numpy(force=True).tobytes()
 
 
 def unpack_floats(data: bytes, dtype: torch.dtype, count: int) -> Tensor:
-    (data,) = split(data, count * dtype.itemsize)
+    _require_length(data, count * dtype.itemsize)
     return torch.frombuffer(bytearray(data), dtype=dtype)
 
 
 def pack_integers(integers: np.ndarray, width: int) -> bytes:
-    """The low `width` bits of each integer, one bit plane after another."""
+    """Pack the low `width` bits of each integer: first bit 0 of all of them, then bit 1, and so on."""
     return write_planes(integers, width).tobytes()
 
 
 def unpack_integers(data: bytes, width: int, count: int, dtype: str = "int64") -> np.ndarray:
-    (data,) = split(data, bytes_for(width * count))
+    _require_length(data, bytes_for(width * count))
     return read_planes(np.frombuffer(data, np.uint8), width, np.zeros(count, dtype))
 
 
-class PositionCode:
-    """k ascending positions below d, in at most `min(d, k (2 + log2(d / k)))` bits.
+def _require_length(data: bytes, length: int) -> None:
+    if len(data) != length:
+        raise ValueError(f"a message has {len(data)} bytes instead of {length}")
 
-    Elias-Fano coding stores each position's low bits as they are, and its high bits as a gap in a bit field. Where
-    positions are dense a plain bitmap is shorter, and where all are kept none need be sent.
+
+class PositionCode:
+    """Packs k ascending positions below d into `length` bytes, which is at most `min(d, k (2 + log2(d / k)))` bits.
+
+    The low bits of each position come first, as they are. A bit field follows, in which the c-th position sets the bit
+    `high + spacing * c`, where `high` is the rest of its bits. That one layout has three uses:
+
+    | Positions are | Code | Low bits | Spacing |
+    |---|---|---|---|
+    | sparse | Elias-Fano | log2(d / k) | 1, so that positions with the same high bits set different bits |
+    | dense | a plain bitmap | 0 | 0 |
+    | all kept | nothing is sent | | |
     """
 
     def __init__(self, k: int, d: int) -> None:
-        self._k, self._d = k, d
+        self._k = k
+        self._d = d
         self._low_bits = (d // k).bit_length() - 1
-        field_bits, self._spacing = k + ((d - 1) >> self._low_bits), 1
-        if d <= k * self._low_bits + field_bits:
-            self._low_bits, field_bits, self._spacing = 0, d if k < d else 0, 0
-        self._lengths = (bytes_for(k * self._low_bits), bytes_for(field_bits))
-        self.length = sum(self._lengths)
+        self._spacing = 1
+        field_bits = k + ((d - 1) >> self._low_bits)
+        elias_fano_bits = k * self._low_bits + field_bits
+        if d <= elias_fano_bits:  # a bitmap is no longer
+            self._low_bits = 0
+            self._spacing = 0
+            field_bits = d if k < d else 0
+        self._low_length = bytes_for(k * self._low_bits)
+        self._field_length = bytes_for(field_bits)
+        self.length = self._low_length + self._field_length
 
     def pack(self, positions: np.ndarray) -> bytes:
         if not self.length:
             return b""
-        field = write_field(positions, self._low_bits, self._spacing, self._lengths[1])
+        field = write_field(positions, self._low_bits, self._spacing, self._field_length)
         return pack_integers(positions, self._low_bits) + field.tobytes()
 
     def unpack(self, data: bytes) -> Tensor:
-        """As a block of one row."""
+        """Return the positions, as a block of one row."""
         if not self.length:
             return torch.arange(self._d)[None]
-        low, field = (np.frombuffer(part, np.uint8) for part in split(data, *self._lengths))
-        return torch.from_numpy(read_positions(low, field, self._low_bits, self._spacing, self._k, self._d)[None])
+        low_bytes, field_bytes = split(data, self._low_length, self._field_length)
+        low = np.frombuffer(low_bytes, np.uint8)
+        field = np.frombuffer(field_bytes, np.uint8)
+        positions = read_positions(low, field, self._low_bits, self._spacing, self._k, self._d)
+        return torch.from_numpy(positions[None])
 
 
 position_code = lru_cache(1024)(PositionCode)
+"""Returns the `PositionCode` for k and d from a cache, as every message needs one."""

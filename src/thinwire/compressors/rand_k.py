@@ -1,10 +1,10 @@
-"""Random entries."""
+"""The compressor "rand-k:K": entries chosen at random."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from thinwire.compressors.base import Codec, Context, Packet, minus
+from thinwire.compressors.base import Codec, Context, Packet
 from thinwire.compressors.count import Count
 from thinwire.compressors.packing import pack_floats, unpack_floats
 from thinwire.kernels.random import subsets, to_device
@@ -12,7 +12,20 @@ from thinwire.kernels.rows import Entries
 
 
 class RandK(Codec):
-    """K random entries; the receiver redraws their positions."""
+    """K random entries; the receiver redraws their positions.
+
+    K is `k`, a number or a share of the row's `d` values. The positions follow from the message's key, so a message
+    holds only the values.
+
+        output = x d / k   at the k positions, and 0 elsewhere
+
+    The factor makes it unbiased, with ω = d / k - 1.
+
+    >>> context = Context(shapes=((4,),), dtype=torch.float32)
+    >>> data = RandK(1).encode(torch.ones(4), context)
+    >>> len(data), RandK(1).decode(data, context)
+    (4, tensor([0., 0., 0., 4.]))
+    """
 
     is_sparse = True
 
@@ -25,16 +38,22 @@ class RandK(Codec):
 
     def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
         positions = to_device(self.positions(context), rows.device)
-        values = minus(rows.gather(1, positions), None if base is None else base.gather(1, positions))
-        return Packet(Entries(values * (rows.shape[1] / positions.shape[1]), positions), values)
+        values = rows.gather(1, positions)
+        if base is not None:
+            values = values - base.gather(1, positions)
+        d = rows.shape[1]
+        k = positions.shape[1]
+        return Packet(Entries(values * (d / k), positions), values)
 
     def pack(self, packet: Packet, i: int, context: Context) -> bytes:
-        return pack_floats(packet.parts[i])
+        unscaled_values = packet.parts
+        return pack_floats(unscaled_values[i])
 
     def unpack(self, data: bytes, context: Context) -> Entries:
         positions = torch.from_numpy(self.positions(context))
         k = positions.shape[1]
-        return Entries(unpack_floats(data, context.dtype, k)[None] * (context.size / k), positions)
+        values = unpack_floats(data, context.dtype, k)
+        return Entries(values[None] * (context.size / k), positions)
 
     def max_bytes(self, context: Context) -> int:
         return self.k.of(context.size) * context.dtype.itemsize

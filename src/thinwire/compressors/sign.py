@@ -1,4 +1,4 @@
-"""Signs with one shared magnitude."""
+"""The compressors "sign-top-k:K" and "sign": signs with one shared magnitude."""
 
 import torch
 from torch import Tensor
@@ -19,33 +19,60 @@ from thinwire.kernels.select import top_k
 
 
 class SignTopK(Codec):
-    """The K largest entries, each as its sign times their mean magnitude."""
+    """The K largest entries, each as its sign times their mean magnitude.
 
-    is_sparse, draws = True, False
+    K is `k`, a number or a share of the row's `d` values. With S the positions of the k largest magnitudes:
+
+        output = sign(x) mean(|x[S]|)   at S, and 0 elsewhere
+
+    Zero counts as positive. It is a contraction, with δ = min(k / d, 1 / k). A message holds the magnitude, a bit for
+    each sign, and the positions.
+
+    >>> context = Context(shapes=((4,),), dtype=torch.float32)
+    >>> data = SignTopK(2).encode(torch.tensor([1.0, -5.0, 3.0, 2.0]), context)
+    >>> len(data), SignTopK(2).decode(data, context)
+    (6, tensor([ 0., -4.,  4.,  0.]))
+    """
+
+    is_sparse = True
+    draws = False
 
     def __init__(self, k: str | int) -> None:
         self.k = Count(k)
 
     def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
-        k = self.k.of(rows.shape[1])
-        positions, values = top_k(rows, k, base) if k < rows.shape[1] else (None, minus(rows, base))
-        negative, scale = values < 0, (norms(values, 1) / k).to(rows.dtype)
-        return Packet(Entries(torch.where(negative, -scale, scale), positions), (scale, negative))
+        d = rows.shape[1]
+        k = self.k.of(d)
+        if k < d:
+            positions, values = top_k(rows, k, base)
+        else:
+            positions = None
+            values = minus(rows, base)
+        is_negative = values < 0
+        magnitude = (norms(values, 1) / k).to(rows.dtype)
+        decoded = torch.where(is_negative, -magnitude, magnitude)
+        return Packet(Entries(decoded, positions), (magnitude, is_negative))
 
     def pack(self, packet: Packet, i: int, context: Context) -> bytes:
-        (scale, negative), positions = (part[i] for part in packet.parts), packet.rows.positions
-        signs = pack_floats(scale) + pack_integers(negative.byte().cpu().numpy(), 1)
+        magnitude, is_negative = packet.parts
+        signs = is_negative[i].byte().cpu().numpy()
+        data = pack_floats(magnitude[i]) + pack_integers(signs, 1)
+        positions = packet.rows.positions
         if positions is None:
-            return signs
-        return signs + position_code(len(negative), context.size).pack(positions[i].cpu().numpy())
+            return data
+        code = position_code(len(signs), context.size)
+        return data + code.pack(positions[i].cpu().numpy())
 
     def unpack(self, data: bytes, context: Context) -> Entries:
-        k = self.k.of(context.size)
-        code = position_code(k, context.size)
-        magnitude, signs, positions = split(data, context.dtype.itemsize, bytes_for(k), code.length)
-        scale, negative = unpack_floats(magnitude, context.dtype, 1), torch.from_numpy(unpack_integers(signs, 1, k) > 0)
-        values = torch.where(negative, -scale, scale)[None]
-        return Entries(values, code.unpack(positions) if k < context.size else None)
+        d = context.size
+        k = self.k.of(d)
+        code = position_code(k, d)
+        magnitude_bytes, sign_bytes, position_bytes = split(data, context.dtype.itemsize, bytes_for(k), code.length)
+        magnitude = unpack_floats(magnitude_bytes, context.dtype, 1)
+        is_negative = torch.from_numpy(unpack_integers(sign_bytes, 1, k) > 0)
+        values = torch.where(is_negative, -magnitude, magnitude)
+        positions = code.unpack(position_bytes) if k < d else None
+        return Entries(values[None], positions)
 
     def max_bytes(self, context: Context) -> int:
         k = self.k.of(context.size)
@@ -60,7 +87,17 @@ class SignTopK(Codec):
 
 
 class Sign(SignTopK):
-    """Every entry as its sign times the mean magnitude."""
+    """Every entry as its sign times the mean magnitude.
+
+        output = sign(x) mean(|x|)
+
+    It is `SignTopK` with k = d, so δ = 1 / d, and no positions are sent.
+
+    >>> context = Context(shapes=((4,),), dtype=torch.float32)
+    >>> data = Sign().encode(torch.tensor([1.0, -5.0, 4.0, 2.0]), context)
+    >>> len(data), Sign().decode(data, context)
+    (5, tensor([ 3., -3.,  3.,  3.]))
+    """
 
     is_sparse = False
 

@@ -1,4 +1,4 @@
-"""The largest entries."""
+"""The compressor "top-k:K": the largest entries."""
 
 import torch
 from torch import Tensor
@@ -11,39 +11,63 @@ from thinwire.kernels.select import top_k
 
 
 class TopK(Codec):
-    """The K largest magnitudes with their positions."""
+    """The K largest magnitudes with their positions.
 
-    is_sparse, draws = True, False
+    K is `k`, a number or a share of the row's `d` values. With `half`, the option "16-bit", the values travel as
+    bfloat16. Ties go to the lower position.
+
+        output = x   at the k largest magnitudes, and 0 elsewhere
+
+    It is a contraction, with δ = k / d. A message holds the values, and then the positions.
+
+    >>> context = Context(shapes=((4,),), dtype=torch.float32)
+    >>> data = TopK("50%").encode(torch.tensor([1.0, -5.0, 3.0, 2.0]), context)
+    >>> len(data), TopK("50%").decode(data, context)
+    (9, tensor([ 0., -5.,  3.,  0.]))
+
+    Stich, Cordonnier and Jaggi, "Sparsified SGD with Memory", 2018.
+    """
+
+    is_sparse = True
+    draws = False
 
     def __init__(self, k: str | int, half: bool = False) -> None:
-        self.k, self.half = Count(k), half
+        self.k = Count(k)
+        self.half = half
 
     def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
         positions, values = top_k(rows, self.k.of(rows.shape[1]), base)
-        on_wire = values.to(self._wire_dtype(context)) if self.half else values
-        return Packet(Entries(on_wire.to(rows.dtype) if self.half else values, positions), (on_wire, positions))
+        on_wire = values
+        if self.half:  # receivers in this process must see the same rounding as those in others
+            on_wire = values.to(self._wire_dtype(context))
+            values = on_wire.to(rows.dtype)
+        return Packet(Entries(values, positions), (on_wire, positions))
 
     def pack(self, packet: Packet, i: int, context: Context) -> bytes:
-        values, positions = (part[i] for part in packet.parts)
-        return pack_floats(values) + position_code(len(values), context.size).pack(positions.numpy(force=True))
+        on_wire, positions = packet.parts
+        code = position_code(on_wire.shape[1], context.size)
+        return pack_floats(on_wire[i]) + code.pack(positions[i].numpy(force=True))
 
     def unpack(self, data: bytes, context: Context) -> Entries:
-        k, wire = self.k.of(context.size), self._wire_dtype(context)
+        k = self.k.of(context.size)
+        wire_dtype = self._wire_dtype(context)
         code = position_code(k, context.size)
-        values, positions = split(data, k * wire.itemsize, code.length)
-        return Entries(unpack_floats(values, wire, k).to(context.dtype)[None], code.unpack(positions))
+        value_bytes, position_bytes = split(data, k * wire_dtype.itemsize, code.length)
+        values = unpack_floats(value_bytes, wire_dtype, k).to(context.dtype)
+        return Entries(values[None], code.unpack(position_bytes))
 
     def max_bytes(self, context: Context) -> int:
         k = self.k.of(context.size)
         return k * self._wire_dtype(context).itemsize + position_code(k, context.size).length
 
     def delta(self, context: Context) -> float:
-        rounding = 2.0**-16 if self.half else 0.0
-        return (1 - rounding) * self.k.of(context.size) / context.size
+        lost_to_rounding = 2.0**-16 if self.half else 0.0  # the square of bfloat16's relative error
+        return (1 - lost_to_rounding) * self.k.of(context.size) / context.size
 
     def _wire_dtype(self, context: Context) -> torch.dtype:
         # Residuals shrink as a run converges, and float16 would flush them to zero.
         return torch.bfloat16 if self.half else context.dtype
 
     def __str__(self) -> str:
-        return f"top-k:{self.k}" + ",16-bit" * self.half
+        option = ",16-bit" if self.half else ""
+        return f"top-k:{self.k}{option}"
