@@ -20,18 +20,21 @@ METHODS = [method for method, _ in CONTRACT.values()]
 METHODS += [tw.DoCoM(lr=0.05, compressor=name, label=name) for name in ("top-k:3", "sign-top-k:3,per-tensor", "none")]
 
 
-@given(
-    st.integers(1, 30_000),
-    st.floats(0, 1),
-    st.sampled_from(["normal", "ties", "sorted", "sparse", "nan"]),
-    st.booleans(),
-)
+ROW_KINDS = {
+    "normal": lambda x: x,
+    "ties": torch.round,
+    "sorted": lambda x: x.sort().values,
+    "sparse": lambda x: x * (x > 2.5),
+    "nan": lambda x: x.where(x < 3, torch.nan),
+}
+
+
+@given(st.integers(1, 30_000), st.floats(0, 1), st.sampled_from(list(ROW_KINDS)), st.booleans())
 def test_top_k_is_a_stable_sort(d, share, kind, double):
-    generator, k = torch.Generator().manual_seed(d), max(1, int(d * share**3))
+    generator = torch.Generator().manual_seed(d)
+    k = max(1, int(d * share**3))
     x, base = torch.randn(2, 2, d, generator=generator, dtype=torch.float64 if double else torch.float32)
-    x = {"ties": x.round(), "sorted": x.sort().values, "sparse": x * (x > 2.5), "nan": x.where(x < 3, torch.nan)}.get(
-        kind, x
-    )
+    x = ROW_KINDS[kind](x)
     for minus in (None, base):
         rows = x if minus is None else x - minus
         expected = rows.abs().sort(descending=True, stable=True).indices[:, :k].sort().values
@@ -52,18 +55,18 @@ def test_draws_depend_on_the_key_alone():
 def test_draws_are_uniform():
     keys = random.make_keys(0, 0, 20_000, 0, 0)
     subsets = random.subsets(keys, 6, 3)
-    counts = np.unique((1 << subsets).sum(1), return_counts=True)[1]
-    assert len(counts) == 20
+    as_bit_masks = (1 << subsets).sum(1)
+    _, counts = np.unique(as_bit_masks, return_counts=True)
+    assert len(counts) == 20  # 6 choose 3
     assert chisquare(counts).pvalue > 0.001
-    assert chisquare(np.bincount(random.integers(keys, np.full(len(keys), 7), 3).ravel())).pvalue > 0.001
+    integers = random.integers(keys, np.full(len(keys), 7), 3)
+    assert chisquare(np.bincount(integers.ravel())).pvalue > 0.001
 
 
 @pytest.mark.parametrize("graph", ["star", "complete"])
 def test_the_plain_path_gives_the_same_run(graph, monkeypatch):
-    problem, settings = (
-        tw.Problem("logistic", None, shards(6), l2=0.1),
-        {"steps": 6, "eval_every": 6, "dtype": "float64"},
-    )
+    problem = tw.Problem("logistic", None, shards(6), l2=0.1)
+    settings = {"steps": 6, "eval_every": 6, "dtype": "float64"}
     compiled = tw.run(problem, METHODS, graph, **settings).metrics
     monkeypatch.setattr(kernels, "is_compiled", lambda tensor: False)
     plain = tw.run(problem, METHODS, graph, **settings).metrics
@@ -94,14 +97,17 @@ def test_combine_is_its_formula(factor, target, layout, has_minus):
     terms = {name: torch.randn(37, 3).T if layout == "strided" else torch.randn(3, 37) for name in ("x", "y", "minus")}
     if layout == "shared" and target != "y":
         terms["y"] = torch.randn(37)
-    x, y, minus = before = [term.clone() for term in terms.values()]
+    before = [term.clone() for term in terms.values()]
+    x, y, minus = before
     out = terms.get(target)
     found = tw.combine(terms["x"], factor, terms["y"], minus=terms["minus"] if has_minus else None, out=out)
-    torch.testing.assert_close(found, x + factor * (y - minus * has_minus))
+    difference = y - minus if has_minus else y
+    torch.testing.assert_close(found, x + factor * difference)
     assert out is None or (found is out and out._version > 0)
     assert all(torch.equal(now, was) for now, was in zip(terms.values(), before, strict=True) if now is not out)
 
 
 def test_combine_rounds_a_finer_term_only_at_the_end():
-    x, y = torch.ones(2, 9), torch.full((2, 9), -1 + 1e-10, dtype=torch.float64)
+    x = torch.ones(2, 9)
+    y = torch.full((2, 9), -1 + 1e-10, dtype=torch.float64)
     torch.testing.assert_close(tw.combine(x, 1, y), torch.full((2, 9), 1e-10), rtol=1e-5, atol=0)

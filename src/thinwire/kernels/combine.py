@@ -1,4 +1,4 @@
-"""The linear combinations in a method's lines, each in one pass over memory."""
+"""The linear combinations in a method's update, each in one pass over memory."""
 
 import numpy as np
 import torch
@@ -13,20 +13,26 @@ from thinwire.kernels.compiling import compiled
 def combine(
     x: Tensor, factor: float | Tensor, y: Tensor, *, minus: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """`x + factor * (y - minus)`, with no temporary, as a new tensor or in `out`, which may be one of the three.
+    """Return `x + factor * (y - minus)`, as a new tensor or in `out`, which may be one of the three.
+
+    Written with operators, the same line would make two temporary tensors of the model's size.
 
     >>> combine(torch.ones(2), 0.5, torch.tensor([4.0, 6.0]), minus=torch.tensor([2.0, 2.0]))
     tensor([2., 3.])
     """
-    out = torch.empty_like(x) if out is None else out
+    if out is None:
+        out = torch.empty_like(x)
     if isinstance(factor, Tensor):
         return torch.addcmul(x, factor, y if minus is None else y - minus, out=out)
-    if minus is not None or y.dtype != x.dtype:  # PyTorch would make a temporary
+
+    pytorch_needs_temporary = minus is not None or y.dtype != x.dtype
+    if pytorch_needs_temporary:
         operands = [out, x, y] if minus is None else [out, x, y, minus]
         if all(tensor.shape == x.shape and _suits_the_loop(tensor) for tensor in operands):
             arrays = [tensor.numpy().ravel() for tensor in operands]
-            _combine(arrays[2].dtype.type(factor), *arrays)
-            increment_version(out)
+            type_of_y = arrays[2].dtype.type
+            _combine(type_of_y(factor), *arrays)
+            increment_version(out)  # PyTorch cannot see a write through NumPy
             return out
     return torch.add(x, y if minus is None else y - minus, alpha=factor, out=out)
 
@@ -39,7 +45,7 @@ def _suits_the_loop(tensor: Tensor) -> bool:
 @compiled(parallel=True)
 def _combine(factor: float, out: np.ndarray, x: np.ndarray, y: np.ndarray, minus: np.ndarray | None = None) -> None:
     for j in prange(len(out)):
-        if minus is None:
+        if minus is None:  # settled when the loop is compiled
             out[j] = x[j] + factor * y[j]
         else:
             out[j] = x[j] + factor * (y[j] - minus[j])

@@ -1,7 +1,10 @@
 """Losses, gradients and fractional gradients of the linear models, on dense or sparse rows.
 
-A point is `blocks` weight vectors laid end to end, and each adds to a score: a multi-class model has
-one block per score, and the two-layer model has two blocks for its one score.
+A point is `blocks` weight vectors laid end to end, and each adds its product with a row to one of the row's scores.
+A multi-class model has one block for each score, and the two-layer model has two blocks for its one score. A *slope* is
+the derivative of a row's loss with respect to a score.
+
+Each public loop gives a thread one agent at a time. `points` has a row for each agent, or one row for all of them.
 """
 
 from typing import Final, NamedTuple
@@ -11,30 +14,41 @@ from numba import prange
 
 from thinwire.kernels.compiling import compiled
 
+# The link functions, which turn a row's scores and its label into its loss.
 LOGISTIC: Final = 0
+"""One score z: `log(1 + exp(-z))` for the label 1, and `log(1 + exp(z))` for the label 0."""
 SIGMOID: Final = 1
+"""A score z for each class: the sum of `sigmoid(-z)` for the label's class and `sigmoid(z)` for each other."""
 SOFTMAX: Final = 2
+"""A score for each class: cross-entropy."""
 
-ROWS_AT_ONCE: Final = 16  # each phase takes several rows, so that their waits for memory overlap
+ROWS_AT_ONCE: Final = 16  # each phase of a gradient takes several rows, so that their waits for memory overlap
 REORDER: Final = {"reassoc", "contract"}  # lets sums use vector instructions, and keeps NaN's meaning
 
 
 class Design(NamedTuple):
-    """The local agents' rows in CSR form, where dense rows have no `columns`, and the model that scores them."""
+    """The design matrix, which holds the rows of all local agents in CSR form, and the model that scores it."""
 
     values: np.ndarray
     columns: np.ndarray
+    """The column of each value, ascending within a row. It is not read for a full row, and is empty if all are."""
     starts: np.ndarray
+    """Row r has the values `values[starts[r] : starts[r + 1]]`."""
     labels: np.ndarray
     width: int
+    """The number of features, which is also the length of a block."""
     blocks: int
     outputs: int
+    """The number of scores for a row."""
     link: int
+    """LOGISTIC, SIGMOID or SOFTMAX."""
 
 
 class Terms(NamedTuple):
-    """Agent i has the rows `rows[bounds[i]:bounds[i + 1]]`; its function is `weights[i]` times their mean loss, plus
-    the penalties."""
+    """What each agent's function is made of. With the rows `rows[bounds[i] : bounds[i + 1]]`, that of agent i is
+
+    weights[i] * their mean loss  +  l2 / 2 * |x|²  +  nonconvex * Σ x² / (1 + x²)
+    """
 
     rows: np.ndarray
     bounds: np.ndarray
@@ -45,23 +59,25 @@ class Terms(NamedTuple):
 
 @compiled(parallel=True)
 def gradients(design: Design, terms: Terms, points: np.ndarray) -> np.ndarray:
-    """Each agent's gradient at its own point, or at the only one."""
+    """Return each agent's gradient at its point."""
     result = np.empty((len(terms.weights), points.shape[1]), points.dtype)
     for i in prange(len(result)):
-        _gradient(design, terms, i, _own(points, i), result[i])
+        _gradient(design, terms, i, _point_of(points, i), result[i])
     return result
 
 
 @compiled(parallel=True)
 def losses(design: Design, terms: Terms, points: np.ndarray) -> np.ndarray:
-    """Each agent's summed loss and its count of correct predictions."""
+    """Return two columns: each agent's summed loss, without weight or penalties, and its count of right predictions."""
     result = np.zeros((len(terms.weights), 2))
     for i in prange(len(result)):
-        point, scores = _own(points, i), np.empty(design.outputs)
+        point = _point_of(points, i)
+        scores = np.empty(design.outputs)
         for row in terms.rows[terms.bounds[i] : terms.bounds[i + 1]]:
             _score(design, row, point, scores)
             result[i, 0] += _loss(design.link, scores, design.labels[row])
-            result[i, 1] += (np.argmax(scores) if design.outputs > 1 else int(scores[0] > 0)) == design.labels[row]
+            predicted = np.argmax(scores) if design.outputs > 1 else int(scores[0] > 0)
+            result[i, 1] += predicted == design.labels[row]
     return result
 
 
@@ -73,44 +89,52 @@ def fractional_gradients(
     wanted: np.ndarray,
     rule: tuple[np.ndarray, np.ndarray, float, float],
 ) -> np.ndarray:
-    """Each agent's fractional gradient at the coordinates `wanted[i]`, and zero elsewhere."""
+    """Return each agent's fractional gradient at the coordinates `wanted[i]`, and zero elsewhere.
+
+    `rule` holds the quadrature's nodes and weights, `mu` and `delta`. `Caputo` in `objectives/` has the formula.
+    """
     result = np.zeros((len(terms.weights), points.shape[1]), points.dtype)
     for i in prange(len(result)):
-        _fractional(design, terms, i, _own(points, i), wanted[i], rule, result[i])
+        _fractional_gradient(design, terms, i, _point_of(points, i), wanted[i], rule, result[i])
     return result
 
 
 @compiled(inline="always")
-def _own(points: np.ndarray, agent: int) -> np.ndarray:
+def _point_of(points: np.ndarray, agent: int) -> np.ndarray:
+    """Return the agent's own point, or the only one."""
     return points[np.minimum(np.int64(agent), len(points) - 1)]
 
 
 @compiled(fastmath=REORDER, error_model="numpy")
 def _gradient(design: Design, terms: Terms, agent: int, point: np.ndarray, result: np.ndarray) -> None:
+    """Write one agent's gradient to `result`: that of the penalties, plus each row times its slopes."""
     rows = terms.rows[terms.bounds[agent] : terms.bounds[agent + 1]]
     real = point.dtype.type
-    l2, nonconvex = real(terms.l2), real(2 * terms.nonconvex)
+    l2 = real(terms.l2)
+    nonconvex = real(2 * terms.nonconvex)
     for j in range(len(point)):
         result[j] = l2 * point[j]
     if nonconvex:
         for j in range(len(point)):
-            spread = real(1) + point[j] * point[j]
-            result[j] += nonconvex * point[j] / (spread * spread)
-    scores, share = np.empty((ROWS_AT_ONCE, design.outputs)), terms.weights[agent] / len(rows)
+            denominator = real(1) + point[j] * point[j]
+            result[j] += nonconvex * point[j] / (denominator * denominator)
+
+    scores = np.empty((ROWS_AT_ONCE, design.outputs))
+    share = terms.weights[agent] / len(rows)
     for first in range(0, len(rows), ROWS_AT_ONCE):
-        some = rows[first : first + ROWS_AT_ONCE]
-        for r in range(len(some)):
-            _score(design, some[r], point, scores[r])
-        for r in range(len(some)):
-            _to_slopes(design.link, scores[r], design.labels[some[r]])
-        for r in range(len(some)):
+        group = rows[first : first + ROWS_AT_ONCE]
+        for r in range(len(group)):
+            _score(design, group[r], point, scores[r])
+        for r in range(len(group)):
+            _to_slopes(design.link, scores[r], design.labels[group[r]])
+        for r in range(len(group)):
             for block in range(design.blocks):
                 slope = real(share * scores[r, min(block, design.outputs - 1)])
-                _add_row(design, some[r], slope, result, block * design.width)
+                _add_row(design, group[r], slope, result, block * design.width)
 
 
 @compiled(error_model="numpy")
-def _fractional(
+def _fractional_gradient(
     design: Design,
     terms: Terms,
     agent: int,
@@ -119,32 +143,46 @@ def _fractional(
     rule: tuple[np.ndarray, np.ndarray, float, float],
     result: np.ndarray,
 ) -> None:
-    """Moving one coordinate shifts one score of the rows that have its feature, and no other row is scored."""
+    """Write one agent's fractional derivatives along the `wanted` coordinates to `result`.
+
+    Each needs ordinary derivatives at points that differ in that coordinate alone. Moving it shifts one score of the
+    rows that have its feature. So only those rows are scored, each at most once, and the shift is added afterwards.
+    """
     nodes, weights, mu, delta = rule
     rows = terms.rows[terms.bounds[agent] : terms.bounds[agent + 1]]
     share = terms.weights[agent] / len(rows)
-    scores, scored = np.empty((len(rows), design.outputs)), np.zeros(len(rows), np.bool_)
-    holders, entries = np.empty(len(rows), np.int64), np.empty(len(rows))
+    scores = np.empty((len(rows), design.outputs))
+    is_scored = np.zeros(len(rows), np.bool_)
+    rows_with_feature = np.empty(len(rows), np.int64)
+    features = np.empty(len(rows))
     for j in wanted:
-        output, count = min(j // design.width, design.outputs - 1), 0
+        # Find the rows that have coordinate j's feature, and its value in each.
+        output = min(j // design.width, design.outputs - 1)
+        count = 0
         for r in range(len(rows)):
-            holders[count], entries[count] = r, _entry(design, rows[r], j % design.width)
-            if entries[count] != 0:
+            rows_with_feature[count] = r
+            features[count] = _entry(design, rows[r], j % design.width)
+            if features[count] != 0:
                 count += 1
-                if not scored[r]:
+                if not is_scored[r]:
                     _score(design, rows[r], point, scores[r])
-                    scored[r] = True
-        reach = total = 0.0
-        for node in range(-1, len(nodes)):  # the first pass moves nothing, and finds the terminal
+                    is_scored[r] = True
+
+        # Integrate from the point to the terminal, `reach` away. The first pass moves nothing, and finds `reach`.
+        reach = 0.0
+        total = 0.0
+        for node in range(-1, len(nodes)):
             shift = 0.0 if node < 0 else nodes[node] * reach
             x = point[j] + shift
+            # The first and second derivative along j: those of the penalties, and then each row's.
             first = terms.l2 * x + 2 * terms.nonconvex * x / (1 + x * x) ** 2
             second = terms.l2 + 2 * terms.nonconvex * (1 - 3 * x * x) / (1 + x * x) ** 3
             for c in range(count):
-                r, entry = holders[c], entries[c]
-                slope, bend = _derivatives(design.link, scores[r], design.labels[rows[r]], output, shift * entry)
-                first += share * entry * slope
-                second += share * entry * entry * bend
+                r = rows_with_feature[c]
+                feature = features[c]
+                slope, curvature = _derivatives(design.link, scores[r], design.labels[rows[r]], output, shift * feature)
+                first += share * feature * slope
+                second += share * feature * feature * curvature
             if node < 0:
                 reach = mu * first
             else:
@@ -154,7 +192,9 @@ def _fractional(
 
 @compiled(inline="always")
 def _entry(design: Design, row: int, column: int) -> float:
-    low, size = design.starts[row], design.starts[row + 1] - design.starts[row]
+    """Return one entry of the design matrix, which is 0 if a sparse row does not hold it."""
+    low = design.starts[row]
+    size = design.starts[row + 1] - design.starts[row]
     if size == design.width:
         return design.values[low + column]
     while size > 1:  # a binary search without branches
@@ -166,12 +206,15 @@ def _entry(design: Design, row: int, column: int) -> float:
 
 @compiled(inline="always")
 def _score(design: Design, row: int, point: np.ndarray, scores: np.ndarray) -> None:
-    start, stop = np.uint64(design.starts[row]), np.uint64(design.starts[row + 1])
+    """Write the row's scores at this point to `scores`."""
+    start = np.uint64(design.starts[row])
+    stop = np.uint64(design.starts[row + 1])
     for output in range(design.outputs):
         scores[output] = 0
     for block in range(design.blocks):
-        total, offset = point.dtype.type(0), np.uint64(block * design.width)
-        if stop - start == design.width:
+        total = point.dtype.type(0)
+        offset = np.uint64(block * design.width)
+        if stop - start == design.width:  # a full row
             total = _dot(design.values[start:stop], point[offset : offset + stop - start])
         else:
             for entry in range(start, stop):
@@ -189,8 +232,11 @@ def _dot(left: np.ndarray, right: np.ndarray) -> float:
 
 @compiled(inline="always")
 def _add_row(design: Design, row: int, factor: float, result: np.ndarray, offset: int) -> None:
-    start, stop, first = np.uint64(design.starts[row]), np.uint64(design.starts[row + 1]), np.uint64(offset)
-    if stop - start == design.width:
+    """Add `factor` times the row to the block of `result` that begins at `offset`."""
+    start = np.uint64(design.starts[row])
+    stop = np.uint64(design.starts[row + 1])
+    first = np.uint64(offset)
+    if stop - start == design.width:  # a full row
         for j in range(stop - start):
             result[first + j] += factor * design.values[start + j]
     else:
@@ -205,11 +251,16 @@ def _sigmoid(z: float) -> float:
 
 @compiled(inline="always")
 def _loss(link: int, scores: np.ndarray, label: int) -> float:
+    """Return one row's loss."""
     if link == LOGISTIC:
         return np.logaddexp(0.0, -scores[0] if label else scores[0])
-    total, top = 0.0, scores.max()
+    total = 0.0
+    top = scores.max()  # softmax subtracts it from every score, so that no exponential overflows
     for c in range(len(scores)):
-        total += _sigmoid(-scores[c] if c == label else scores[c]) if link == SIGMOID else np.exp(scores[c] - top)
+        if link == SIGMOID:
+            total += _sigmoid(-scores[c] if c == label else scores[c])
+        else:
+            total += np.exp(scores[c] - top)
     return total if link == SIGMOID else top + np.log(total) - scores[label]
 
 
@@ -217,7 +268,8 @@ def _loss(link: int, scores: np.ndarray, label: int) -> float:
 def _to_slopes(link: int, scores: np.ndarray, label: int) -> None:
     """Replace each score by the loss's derivative with respect to it."""
     if link == SOFTMAX:
-        top, total = scores.max(), 0.0
+        top = scores.max()
+        total = 0.0
         for c in range(len(scores)):
             scores[c] = np.exp(scores[c] - top)
             total += scores[c]
@@ -230,13 +282,13 @@ def _to_slopes(link: int, scores: np.ndarray, label: int) -> None:
 
 @compiled(inline="always")
 def _derivatives(link: int, scores: np.ndarray, label: int, output: int, shift: float) -> tuple[float, float]:
-    """The loss's first and second derivative with respect to one score, after that score has moved by `shift`."""
+    """Return the loss's first and second derivative with respect to one score, after that has moved by `shift`."""
     score = scores[output] + shift
     if link == SOFTMAX:
-        odds = 1.0
+        inverse_p = 1.0  # one over the probability of this class
         for c in range(len(scores)):
-            odds += np.exp(scores[c] - score) if c != output else 0.0
-        return 1 / odds - (output == label), (1 - 1 / odds) / odds
+            inverse_p += np.exp(scores[c] - score) if c != output else 0.0
+        return 1 / inverse_p - (output == label), (1 - 1 / inverse_p) / inverse_p
     p = _sigmoid(score)
     if link == LOGISTIC:
         return p - label, p * (1 - p)

@@ -1,4 +1,8 @@
-"""Rows that belong to the ends of links. `agents[c]` is the agent at the end `ends[c]`, and rises with c."""
+"""Gossip link by link, for networks in which not every link takes part in every step.
+
+Each end of a link has a public copy of its agent's row, and `copies` holds these. A call lists the ends that take part:
+`ends[c]` is a row of `copies`, and `agents[c]` is the row of `x` of the agent at that end. `agents` must be ascending.
+"""
 
 import numpy as np
 from numba import prange
@@ -11,7 +15,7 @@ from thinwire.kernels.rows import Entries
 
 
 def differences(x: Tensor, agents: np.ndarray, copies: Tensor, ends: np.ndarray) -> Tensor:
-    """`x[agents] - copies[ends]`."""
+    """Return `x[agents] - copies[ends]`: what each end has yet to tell the other."""
     if not kernels.is_compiled(x):
         return x[to_device(agents, x.device)] - copies[to_device(ends, x.device)]
     result = copies.new_empty(len(ends), copies.shape[1])
@@ -20,14 +24,15 @@ def differences(x: Tensor, agents: np.ndarray, copies: Tensor, ends: np.ndarray)
 
 
 def add_rows(copies: Tensor, ends: np.ndarray, rows: Entries) -> None:
-    """`copies[ends] += rows`."""
+    """Do `copies[ends] += rows`, for dense or sparse rows."""
     values, positions = rows
     if positions is None:
         copies.index_add_(0, to_device(ends, copies.device), values)
     elif kernels.is_compiled(copies):
         _add_rows(copies.numpy(), ends, values.contiguous().numpy(), positions.contiguous().numpy())
     else:
-        copies.index_put_((to_device(ends, copies.device)[:, None], positions), values, accumulate=True)
+        row_numbers = to_device(ends, copies.device)[:, None]
+        copies.index_put_((row_numbers, positions), values, accumulate=True)
 
 
 def add_flows(
@@ -39,15 +44,21 @@ def add_flows(
     far: np.ndarray,
     factors: np.ndarray,
 ) -> None:
-    """Add `factors * (copies[far] - copies[ends])` to `x[agents]`, and to `ledger[ends]`."""
+    """Add `factors * (copies[far] - copies[ends])` to `x[agents]`, and to `ledger[ends]`.
+
+    `far[c]` is the other end of the link of `ends[c]`. The ledger, if there is one, sums what has flowed over each end.
+    """
     if kernels.is_compiled(x) and x.is_contiguous() and x.dtype == copies.dtype:
-        starts, array = np.searchsorted(agents, np.arange(len(x) + 1)), copies.numpy()
-        sums = array[:0] if ledger is None else ledger.numpy()
-        _add_flows(x.numpy(), sums, array, starts, ends, far, factors.astype(array.dtype))
+        starts = np.searchsorted(agents, np.arange(len(x) + 1))
+        copies_array = copies.numpy()
+        ledger_array = copies_array[:0] if ledger is None else ledger.numpy()
+        _add_flows(x.numpy(), ledger_array, copies_array, starts, ends, far, factors.astype(copies_array.dtype))
         return
-    own, theirs, owners, shares = (to_device(a, x.device) for a in (ends, far, agents, factors[:, None]))
-    flows = shares.to(copies.dtype) * (copies[theirs] - copies[own])
-    x.index_add_(0, owners, flows.to(x.dtype))
+    own = to_device(ends, x.device)
+    theirs = to_device(far, x.device)
+    shares = to_device(factors[:, None], x.device).to(copies.dtype)
+    flows = shares * (copies[theirs] - copies[own])
+    x.index_add_(0, to_device(agents, x.device), flows.to(x.dtype))
     if ledger is not None:
         ledger.index_add_(0, own, flows)
 
@@ -55,7 +66,9 @@ def add_flows(
 @compiled(parallel=True)
 def _differences(x: np.ndarray, agents: np.ndarray, copies: np.ndarray, ends: np.ndarray, result: np.ndarray) -> None:
     for c in prange(len(ends)):
-        row, copy, difference = x[agents[c]], copies[ends[c]], result[c]
+        row = x[agents[c]]
+        copy = copies[ends[c]]
+        difference = result[c]
         for j in range(len(row)):
             difference[j] = row[j] - copy[j]
 
@@ -77,10 +90,13 @@ def _add_flows(
     far: np.ndarray,
     factors: np.ndarray,
 ) -> None:
+    """Agent i has the ends from `starts[i]` to `starts[i + 1]`. A ledger without rows stands for none."""
     for i in prange(len(x)):
         row = x[i]
         for c in range(starts[i], starts[i + 1]):
-            own, theirs, factor = copies[ends[c]], copies[far[c]], factors[c]
+            own = copies[ends[c]]
+            theirs = copies[far[c]]
+            factor = factors[c]
             for j in range(len(row)):
                 row[j] += factor * (theirs[j] - own[j])
             if len(ledger):

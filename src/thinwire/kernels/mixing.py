@@ -1,4 +1,8 @@
-"""Products with `M = W - I`, in time proportional to the links."""
+"""Products with `M = W - I`, where W is a graph's mixing matrix, in time proportional to the links.
+
+Row i of `M rows` is the sum, over agent i's neighbours j, of `W[i, j] (rows[j] - rows[i])`. Dense rows are summed in
+this form, so that rounded weights cannot move agents that agree.
+"""
 
 from functools import cached_property
 
@@ -14,56 +18,65 @@ from thinwire.kernels.rows import Entries
 
 
 class Mixer:
-    """The rows of `M` for a block of agents.
+    """Multiplies by the rows of `M` that belong to this process's agents.
 
-    `weights[i, j]` is what agent i gives to row j of a message block, whose first rows are the agents' own. The
-    diagonal is left out: it is minus the sum of the rest.
+    It multiplies a block of messages: first those of the local agents, then those heard from other processes.
+    `weights[i, j]` is the weight that agent i gives to row j of that block. The diagonal is left out, as it is minus
+    the sum of the rest.
     """
 
     def __init__(self, weights: csr_array, device: torch.device) -> None:
-        self._links = (weights.indptr.astype(np.int64), weights.indices.astype(np.int64), weights.data)
-        self._agents, self._device = weights.shape[0], device
+        # Agent i has the links from `starts[i]` to `starts[i + 1]`. Each has a source row in the block, and a weight.
+        self._starts = weights.indptr.astype(np.int64)
+        self._sources = weights.indices.astype(np.int64)
+        self._weights = weights.data
+        self._agents = weights.shape[0]
+        self._device = device
 
     def mix(self, rows: Tensor) -> Tensor:
-        """`W rows`, summed as differences, so that rounded weights cannot move agents that agree."""
+        """Return `W rows`."""
         mixed = rows[: self._agents].clone(memory_format=torch.contiguous_format)
         self.add_mixed(mixed, rows, 1.0)
         return mixed
 
     def add_mixed(self, total: Tensor, rows: Tensor, factor: float) -> None:
-        """`total += factor * M rows`, in the precision of `total`."""
+        """Do `total += factor * M rows`, in the precision of `total`."""
         if kernels.is_compiled(total) and total.is_contiguous():
-            array, (starts, sources, weights) = total.numpy(), self._links
-            _add_mixed(starts, sources, (factor * weights).astype(array.dtype), rows.contiguous().numpy(), array)
+            array = total.numpy()
+            weights = (factor * self._weights).astype(array.dtype)
+            _add_mixed(self._starts, self._sources, weights, rows.contiguous().numpy(), array)
             return
         for agents, neighbours, shares in self._slots:
             differences = rows[neighbours].to(total.dtype) - rows[agents]
             total.index_add_(0, agents, (factor * shares).to(total.dtype) * differences)
 
     def accumulate(self, total: Tensor, rows: Entries) -> None:
-        """`total += M rows`, in float64."""
+        """Do `total += M rows`, for dense or sparse rows and a `total` in float64."""
         values, positions = rows
         if positions is None:
             self.add_mixed(total, values, 1.0)
         elif kernels.is_compiled(total):
-            _add_sparse(*self._links, values.contiguous().numpy(), positions.contiguous().numpy(), total.numpy())
+            value_array = values.contiguous().numpy()
+            position_array = positions.contiguous().numpy()
+            _add_sparse(self._starts, self._sources, self._weights, value_array, position_array, total.numpy())
         else:
             for agents, neighbours, shares in self._slots:
-                for senders, weight in ((neighbours, shares), (agents, -shares)):
-                    total.index_put_((agents[:, None], positions[senders]), weight * values[senders], accumulate=True)
+                total.index_put_((agents[:, None], positions[neighbours]), shares * values[neighbours], accumulate=True)
+                total.index_put_((agents[:, None], positions[agents]), -shares * values[agents], accumulate=True)
 
     @cached_property
     def _slots(self) -> list[tuple[Tensor, ...]]:
-        """Slot s holds each agent's s-th link, so that no two writes of one operation meet."""
-        starts, sources, weights = self._links
-        degrees = np.diff(starts)
+        """The links in groups for the PyTorch path, each as its agents, their neighbours and a column of weights.
+
+        Slot s holds the s-th link of each agent that has one, so that no two writes of one operation meet.
+        """
+        degrees = np.diff(self._starts)
         slots = []
         for slot in range(degrees.max()):
             agents = np.flatnonzero(degrees > slot)
-            links = starts[agents] + slot
-            slots.append(
-                tuple(torch.tensor(a).to(self._device) for a in (agents, sources[links], weights[links, None]))
-            )
+            links = self._starts[agents] + slot
+            arrays = (agents, self._sources[links], self._weights[links, None])
+            slots.append(tuple(torch.tensor(array).to(self._device) for array in arrays))
         return slots
 
 
@@ -71,15 +84,19 @@ class Mixer:
 def _add_mixed(
     starts: np.ndarray, sources: np.ndarray, weights: np.ndarray, rows: np.ndarray, total: np.ndarray
 ) -> None:
+    """Do `total += M rows` for dense rows. One pass over a row takes two links, which is all that a ring has."""
     real = total.dtype.type
     for i in prange(len(total)):
-        own, result = rows[i], total[i]
-        for link in range(starts[i], starts[i + 1], 2):  # two links a pass, which is all that a ring has
-            paired = link + 1 < starts[i + 1]
-            first, second = rows[sources[link]], rows[sources[link + paired]]
-            a, b = weights[link], weights[link + 1] if paired else real(0)
+        own = rows[i]
+        result = total[i]
+        for link in range(starts[i], starts[i + 1], 2):
+            has_second = link + 1 < starts[i + 1]  # if not, the first is read again, with the weight 0
+            first = rows[sources[link]]
+            second = rows[sources[link + has_second]]
+            first_weight = weights[link]
+            second_weight = weights[link + 1] if has_second else real(0)
             for j in range(len(own)):
-                result[j] += a * (real(first[j]) - own[j]) + b * (real(second[j]) - own[j])
+                result[j] += first_weight * (real(first[j]) - own[j]) + second_weight * (real(second[j]) - own[j])
 
 
 @compiled(parallel=True)
@@ -91,6 +108,7 @@ def _add_sparse(
     positions: np.ndarray,
     total: np.ndarray,
 ) -> None:
+    """Do `total += M rows` for sparse rows. Their positions differ, so each is added by itself."""
     for i in prange(len(total)):
         own_weight = 0.0
         for link in range(starts[i], starts[i + 1]):
@@ -101,5 +119,6 @@ def _add_sparse(
 
 @compiled(inline="always")
 def _scatter(row: np.ndarray, weight: float, values: np.ndarray, positions: np.ndarray) -> None:
+    """Do `row[positions] += weight * values`."""
     for c in range(len(values)):
         row[np.uint64(positions[c])] += weight * values[c]

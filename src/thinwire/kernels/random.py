@@ -1,7 +1,8 @@
 """Randomness as a pure function of (seed, agent, step, purpose).
 
-A key names a stream, and draw `j` of a stream is the SplitMix64 hash of `key + j * GOLDEN`. Nothing has state, so any
-process can repeat any agent's draws.
+`make_keys` hashes those four into a *key*, which names a sequence of draws: that of the generator SplitMix64, seeded
+with the key. Any draw of it can be computed directly. Nothing has state, so any process can repeat any agent's draws,
+and a checkpoint holds no generator. Stored runs resume exactly only while these functions give the same bits.
 """
 
 from collections.abc import Iterator
@@ -14,21 +15,24 @@ from numba import prange
 
 from thinwire.kernels.compiling import compiled
 
-BATCH: Final = 0
-DROPOUT: Final = 1
-COIN: Final = 2
-OUTPUT: Final = 3
-PROBE: Final = 4
-LINK: Final = 5
-AWAKE: Final = 6
-METHOD: Final = 7
+# The purposes. Draws for different purposes are independent, even for one agent at one step.
+BATCH: Final = 0  # the rows of a batch
+DROPOUT: Final = 1  # whatever a model draws in its forward pass
+COIN: Final = 2  # a toss that all agents share
+OUTPUT: Final = 3  # the step whose point a run returns, if that is chosen at random
+PROBE: Final = 4  # trials and estimates outside the steps
+LINK: Final = 5  # which links are on
+AWAKE: Final = 6  # which agents are awake
+METHOD: Final = 7  # a method's own draws
 MESSAGE: Final = 16  # the i-th message of a step has the purpose MESSAGE + i
 
 GOLDEN: Final = np.uint64(0x9E3779B97F4A7C15)
+"""SplitMix64's increment: 2^64 over the golden ratio."""
 
 
 @compiled(inline="always")
 def _hash(key: np.uint64, counter: int) -> np.uint64:
+    """Return SplitMix64's output number `counter`, counted from 0, for the seed `key`."""
     z = key + (np.uint64(counter) + np.uint64(1)) * GOLDEN
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -37,30 +41,34 @@ def _hash(key: np.uint64, counter: int) -> np.uint64:
 
 @compiled(inline="always")
 def _uniform(key: np.uint64, counter: int) -> np.float64:
+    """Return that output as a number in [0, 1), made of its highest 53 bits."""
     return np.int64(_hash(key, counter) >> np.uint64(11)) * 2.0**-53
 
 
 @compiled()
 def make_keys(seed: int, first_agent: int, agents: int, step: int, purpose: int) -> np.ndarray:
-    """One key for each of `agents` agents, counted from `first_agent`."""
+    """Return one key for each of `agents` agents, counted from `first_agent`."""
     keys = np.empty(agents, np.uint64)
     for i in range(agents):
-        keys[i] = _hash(_hash(_hash(_hash(np.uint64(0), seed), first_agent + i), step), purpose)
+        run_key = _hash(np.uint64(0), seed)
+        agent_key = _hash(run_key, first_agent + i)
+        step_key = _hash(agent_key, step)
+        keys[i] = _hash(step_key, purpose)
     return keys
 
 
 @compiled()
 def split_keys(keys: np.ndarray, part: int) -> np.ndarray:
-    """Keys of independent streams, for one part of a larger draw."""
+    """Return a new key for each key, for one part of a larger draw. The parts are independent of each other."""
     parts = np.empty_like(keys)
     for i in range(len(keys)):
-        parts[i] = _hash(~keys[i], part)
+        parts[i] = _hash(~keys[i], part)  # inverted, or the new key would be one of the old key's own draws
     return parts
 
 
 @compiled(parallel=True)
 def uniform(keys: np.ndarray, count: int) -> np.ndarray:
-    """`count` numbers in [0, 1) for each key."""
+    """Return `count` numbers in [0, 1) for each key."""
     draws = np.empty((len(keys), count))
     for i in prange(len(keys)):
         for j in range(count):
@@ -70,7 +78,7 @@ def uniform(keys: np.ndarray, count: int) -> np.ndarray:
 
 @compiled()
 def integers(keys: np.ndarray, limits: np.ndarray, count: int) -> np.ndarray:
-    """`count` integers below `limits[i]` for each key, with replacement."""
+    """Return `count` integers below `limits[i]` for each key, with replacement."""
     draws = np.empty((len(keys), count), np.int64)
     for i in range(len(keys)):
         for j in range(count):
@@ -80,7 +88,7 @@ def integers(keys: np.ndarray, limits: np.ndarray, count: int) -> np.ndarray:
 
 @compiled()
 def subsets(keys: np.ndarray, limit: int, count: int) -> np.ndarray:
-    """`count` distinct integers below `limit` for each key, by Floyd's algorithm."""
+    """Return `count` distinct integers below `limit` for each key, by Floyd's algorithm."""
     draws = np.empty((len(keys), count), np.int64)
     taken = np.zeros(limit, np.bool_)
     for i in range(len(keys)):
@@ -89,30 +97,32 @@ def subsets(keys: np.ndarray, limit: int, count: int) -> np.ndarray:
             pick = int(_uniform(keys[i], j) * (highest + 1))
             draws[i, j] = highest if taken[pick] else pick
             taken[draws[i, j]] = True
-        for j in range(count):
+        for j in range(count):  # quicker than clearing all of `taken` for the next key
             taken[draws[i, j]] = False
     return draws
 
 
 def as_normal(draws: torch.Tensor) -> torch.Tensor:
-    """Standard normal numbers from those of `uniform`."""
-    return torch.special.ndtri(draws.clamp(min=2.0**-54))
+    """Turn the numbers of `uniform` into standard normal ones."""
+    return torch.special.ndtri(draws.clamp(min=2.0**-54))  # a draw of 0 would become minus infinity
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Draws are made on the CPU, so that every device sees the same ones; a pinned copy does not stall a GPU."""
+    """Return the array as a tensor on the device. Draws are made on the CPU, so that every device sees the same."""
     tensor = torch.from_numpy(array)
     if device.type == "cpu":
         return tensor
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()  # a copy from pinned memory does not stall the GPU
+    return tensor.to(device, non_blocking=True)
 
 
 def global_generators(device: torch.device) -> list[torch.Generator]:
-    """The generators that dropout draws from."""
-    return [
-        torch.default_generator,
-        *([torch.cuda.default_generators[device.index or 0]] if device.type == "cuda" else []),
-    ]
+    """Return PyTorch's global generators, from which a model on this device draws its dropout."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index or 0])
+    return generators
 
 
 @contextmanager

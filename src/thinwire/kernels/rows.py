@@ -1,4 +1,4 @@
-"""Blocks of rows, one per agent, whole or sparse."""
+"""Blocks of rows, one row for each agent, which are dense or sparse."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,26 +13,34 @@ from thinwire.kernels.compiling import compiled
 
 
 class Entries(NamedTuple):
-    """`values[i]` is row i: all of it, or its entries at the distinct `positions[i]`."""
+    """A block of rows, in the form in which compressors return them.
+
+    Without `positions`, `values[i]` is all of row i. With them, it holds the row's entries at the distinct
+    `positions[i]`, and the rest are zero. A sparse block does not know the length of its rows, so it is told `width`.
+    """
 
     values: Tensor
     positions: Tensor | None = None
 
     def dense(self, width: int) -> Tensor:
+        """Return the whole rows. If they are dense already, that is `values` itself."""
         if self.positions is None:
             return self.values
         return self.values.new_zeros(len(self.values), width).scatter_(1, self.positions, self.values)
 
     def dense_copy(self, width: int) -> Tensor:
+        """Return the whole rows in a new tensor, which the caller may change."""
         return self.values.clone() if self.positions is None else self.dense(width)
 
     def to(self, device: torch.device) -> "Entries":
-        return Entries(self.values.to(device), None if self.positions is None else self.positions.to(device))
+        positions = None if self.positions is None else self.positions.to(device)
+        return Entries(self.values.to(device), positions)
 
     def scaled(self, factor: float) -> "Entries":
         return self if factor == 1 else Entries(self.values * factor, self.positions)
 
     def add_to(self, target: Tensor) -> None:
+        """Add each row to the same row of `target`."""
         if self.positions is None:
             target.add_(self.values)
         elif kernels.is_compiled(target):
@@ -41,6 +49,7 @@ class Entries(NamedTuple):
             target.scatter_add_(1, self.positions, self.values)
 
     def mean(self, width: int) -> Tensor:
+        """Return the mean of the rows, as one dense row."""
         if self.positions is None:
             return self.values.mean(0)
         if kernels.is_compiled(self.values):
@@ -50,22 +59,26 @@ class Entries(NamedTuple):
 
 
 def norms(rows: Tensor, power: int) -> Tensor:
-    """Each row's 1- or 2-norm as a float64 column, which does not depend on how many rows the block has."""
+    """Return each row's 1-norm or 2-norm, as a float64 column.
+
+    Its rounding does not depend on how many rows the block has, and so not on how agents are dealt to processes.
+    """
     if kernels.is_compiled(rows):
         return torch.from_numpy(_norms(rows.contiguous().numpy(), power))
     return torch.linalg.vector_norm(rows, power, dim=1, keepdim=True, dtype=torch.float64)
 
 
 def stacked(blocks: Sequence[Entries]) -> Entries:
-    """One compressor's blocks, one below the other."""
+    """Put blocks one below the other. They must come from one compressor, so that all are sparse or none is."""
     if len(blocks) == 1:
         return blocks[0]
+    values = torch.cat([block.values for block in blocks])
     positions = [block.positions for block in blocks if block.positions is not None]
-    return Entries(torch.cat([block.values for block in blocks]), torch.cat(positions) if positions else None)
+    return Entries(values, torch.cat(positions) if positions else None)
 
 
 def finite_rows(rows: Tensor) -> Tensor | None:
-    """Which rows are finite, or None if it is quick to see that all are."""
+    """Return a mask of the rows that are finite, or None if it is quick to see that all are."""
     if kernels.is_compiled(rows) and _all_finite(rows.contiguous().numpy().reshape(-1)):
         return None
     return rows.isfinite().all(1)
@@ -104,5 +117,5 @@ def _norms(rows: np.ndarray, power: int) -> np.ndarray:
 def _all_finite(values: np.ndarray) -> bool:
     finite = True
     for j in range(len(values)):
-        finite &= values[j] - values[j] == 0
+        finite &= values[j] - values[j] == 0  # the difference is NaN for both NaN and infinity
     return finite
