@@ -1,3 +1,5 @@
+"""Graphs by name, from files and from matrices: their weights, their spectra, and what is refused."""
+
 import networkx as nx
 import numpy as np
 import pytest
@@ -36,7 +38,8 @@ def test_the_fastest_weights_come_near_the_semidefinite_optimum(graph):
     import cvxpy as cp
 
     n = len(graph)
-    incidence, weights = nx.incidence_matrix(graph, oriented=True).toarray(), cp.Variable(graph.size(), nonneg=True)
+    incidence = nx.incidence_matrix(graph, oriented=True).toarray()
+    weights = cp.Variable(graph.size(), nonneg=True)
     W = np.eye(n) - incidence @ cp.diag(weights) @ incidence.T
     best = 1 - cp.Problem(cp.Minimize(cp.norm(W - 1 / n, 2)), [cp.diag(W) >= 0]).solve()
     fastest = tw.Graph(graph, weights="fastest")
@@ -56,6 +59,7 @@ KITE = nx.Graph([(0, 1), (0, 2), (1, 2), (2, 3), (3, 4)])  # lopsided, so that a
 
 
 def lines(form, nodes=range(5)):
+    """Write the kite with a line for each link. `form` gets the link's two ends, and its number as `row`."""
     return "".join(form.format(nodes[i], nodes[j], row=row) + "\n" for row, (i, j) in enumerate(KITE.edges))
 
 
@@ -92,7 +96,8 @@ KITE_FILES = {
 def test_every_form_of_a_file_gives_the_same_graph(tmp_path, name):
     (tmp_path / name).write_text(KITE_FILES[name], "utf-8")
     graph = tw.Graph(str(tmp_path / name), 5)
-    assert (graph.links.tolist(), graph.checksum) == (list(map(list, KITE.edges)), tw.Graph(KITE).checksum)
+    assert graph.links.tolist() == [list(link) for link in KITE.edges]
+    assert graph.checksum == tw.Graph(KITE).checksum
 
 
 def test_unused_weights_and_renumbered_nodes_are_reported(tmp_path, caplog):

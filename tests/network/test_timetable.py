@@ -16,11 +16,15 @@ def timetable(graph=None, seed=0, **keys):
 @given(st.sampled_from(["ring", "path", "star", "complete", "exponential"]), st.integers(2, 20))
 def test_one_peer_turns_use_each_link_once_and_each_agent_at_most_once_a_step(topology, agents):
     graph = tw.Graph(topology, agents)
-    table, unused, t = timetable(graph, turns="one-peer"), np.ones(len(graph.links), bool), 0
+    table = timetable(graph, turns="one-peer")
+    unused = np.ones(len(graph.links), bool)
+    t = 0
     while unused.any():
-        weights = table.at(t := t + 1).weights
+        t += 1
+        weights = table.at(t).weights
         assert np.bincount(graph.links[weights > 0].ravel()).max() == 1
-        assert (set(weights[weights > 0]), unused[weights > 0].all()) == ({0.5}, True)
+        assert set(weights[weights > 0]) == {0.5}
+        assert unused[weights > 0].all()
         unused &= weights == 0
     assert t < 2 * np.bincount(graph.links.ravel()).max()
     assert np.array_equal(table.at(t + 1).weights, table.at(1).weights)
@@ -28,8 +32,11 @@ def test_one_peer_turns_use_each_link_once_and_each_agent_at_most_once_a_step(to
 
 def test_draws_have_their_chances_and_follow_from_the_seed_and_the_step():
     keys = {"link_up": 0.7, "awake": [1, 1, 1, 1, 1, 0.2]}
-    moments = [timetable(**keys).at(t) for t in (5, 5, 6)] + [timetable(seed=1, **keys).at(5)]
-    assert [np.array_equal(moments[0].weights, other.weights) for other in moments[1:]] == [True, False, False]
+    weights = timetable(**keys).at(5).weights
+    assert np.array_equal(weights, timetable(**keys).at(5).weights)
+    assert not np.array_equal(weights, timetable(**keys).at(6).weights)
+    assert not np.array_equal(weights, timetable(seed=1, **keys).at(5).weights)
+
     moments = list(map(timetable(**keys).at, range(1, 3001)))
     assert np.mean([moment.active for moment in moments], 0) == pytest.approx(keys["awake"], abs=0.03)
     expected = [0.7 * (0.2 if 5 in link else 1) for link in tw.ring(6).links]

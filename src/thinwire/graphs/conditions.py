@@ -1,4 +1,4 @@
-"""How a network changes over a run, as settings."""
+"""The settings that say how a network changes over a run. `timetable` works out what they mean for each step."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -13,7 +13,7 @@ Links = tuple[tuple[StrictInt, StrictInt], ...]
 
 
 class Event(Settings):
-    """Applies before the update of its `step`."""
+    """Agents that leave or join, and links that are cut or mended, just before the update of `step`."""
 
     step: StrictInt = Field(ge=1)
     leave: tuple[StrictInt, ...] = ()
@@ -28,13 +28,17 @@ class Event(Settings):
         return self
 
     def __str__(self) -> str:
-        agents = [f"agent {agent} {verb}s" for verb in ("leave", "join") for agent in getattr(self, verb)]
-        links = [f"link {i}-{j} {done}" for done, pairs in (("cut", self.cut), ("mended", self.mend)) for i, j in pairs]
-        return ", ".join(agents + links)
+        changes = [f"agent {agent} leaves" for agent in self.leave]
+        changes += [f"agent {agent} joins" for agent in self.join]
+        changes += [f"link {i}-{j} cut" for i, j in self.cut]
+        changes += [f"link {i}-{j} mended" for i, j in self.mend]
+        return ", ".join(changes)
 
 
 class Conditions(Settings):
     """Links that take turns, fail or are slow, and agents that sleep, leave and join.
+
+    What happens at a step follows from these settings, the seed and the step alone, so a run repeats exactly.
 
     Args:
         turns: lists of links, used in rotation from step 1, each with the Metropolis weights of its own graph. With
@@ -46,6 +50,10 @@ class Conditions(Settings):
         event: a list of dicts, each with a `step` and any of `leave` and `join` (agents), `cut` and `mend` (links).
 
     >>> conditions = Conditions(link_up=0.9, event=[{"step": 600, "leave": [3]}])
+    >>> conditions.changes
+    ['link_up', 'event']
+    >>> print(conditions.event[0])
+    agent 3 leaves
     """
 
     turns: Literal["one-peer"] | Annotated[tuple[Links, ...], Field(min_length=1)] | None = None
@@ -57,12 +65,14 @@ class Conditions(Settings):
 
     @property
     def changes(self) -> list[str]:
-        """The keys that make the network other than fixed."""
-        idle = {"turns": None, "link_up": 1, "awake": 1, "delay": 0, "event": ()}
-        return [key for key, value in idle.items() if getattr(self, key) not in (value, ())]
+        """The keys whose values make the network change. If there are none, it is fixed."""
+        when_fixed = {"turns": None, "link_up": 1, "awake": 1, "delay": 0, "event": ()}
+        return [key for key, value in when_fixed.items() if getattr(self, key) not in (value, ())]
 
     @model_validator(mode="before")
     @classmethod
     def _one_event_or_several(cls, settings: Any) -> Any:
-        is_lone = isinstance(settings, dict) and isinstance(settings.get("event"), dict)
-        return settings | {"event": [settings["event"]]} if is_lone else settings
+        """Take a single event for a list of one."""
+        if isinstance(settings, dict) and isinstance(settings.get("event"), dict):
+            return settings | {"event": [settings["event"]]}
+        return settings
