@@ -10,7 +10,7 @@ from thinwire.errors import InputError
 
 @dataclass(frozen=True)
 class Placement:
-    """Agents are dealt out in rank order, in blocks that differ in size by at most one."""
+    """Deals the agents out to the processes in rank order, in blocks that differ in size by at most one."""
 
     agents: int
     rank: int = 0
@@ -24,14 +24,21 @@ class Placement:
 
     @cached_property
     def local(self) -> range:
+        """The agents that this process holds."""
         return self.block(self.rank)
 
     def block(self, rank: int) -> range:
+        """Return the agents that a rank holds. If they do not divide evenly, the first ranks hold one more."""
         each, spare = divmod(self.agents, self.processes)
-        return range(rank * each + min(rank, spare), (rank + 1) * each + min(rank + 1, spare))
+        start = rank * each + min(rank, spare)
+        size = each + 1 if rank < spare else each
+        return range(start, start + size)
 
     def ranks_of(self, agents: np.ndarray) -> np.ndarray:
-        return np.searchsorted([self.block(rank).stop for rank in range(self.processes)], agents, "right")
+        """Return the rank that holds each of these agents."""
+        stops = [self.block(rank).stop for rank in range(self.processes)]
+        return np.searchsorted(stops, agents, "right")
 
     def holds(self, agents: np.ndarray) -> np.ndarray:
+        """Return a mask of those among these agents that this process holds."""
         return (agents >= self.local.start) & (agents < self.local.stop)

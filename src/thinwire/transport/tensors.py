@@ -1,4 +1,4 @@
-"""Tensors as bytes."""
+"""Tensors as bytes, for sending, saving and comparing. The format is safetensors, which can hold no code."""
 
 import zlib
 from collections.abc import Collection
@@ -13,10 +13,12 @@ Tensors = dict[str, Tensor]
 
 
 def pack(tensors: Tensors) -> bytes:
+    """Return the tensors, with their names, shapes and types, as bytes."""
     return safetensors.torch.save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
 
 
 def unpack(data: bytes) -> Tensors:
+    """Read what a peer has packed, onto the CPU."""
     try:
         return safetensors.torch.load(data)
     except safetensors.SafetensorError as error:
@@ -24,10 +26,13 @@ def unpack(data: bytes) -> Tensors:
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+    """Return only the tensor's values as bytes, with no copy if it is contiguous and on the CPU."""
+    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    return flat.view(torch.uint8).numpy().data
 
 
 def checksum(tensor: Tensor) -> int:
+    """Return a CRC-32 of the tensor's values, by which peers can compare tensors without sending them."""
     return zlib.crc32(raw_bytes(tensor))
 
 
