@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from thinwire.data import DataSettings, download, load_data, named
+from thinwire.data import DataSettings, cache, load_data, named_sets
 
 REAL_DATA = os.environ.get("THINWIRE_DATA")
 
@@ -17,11 +17,11 @@ REAL_DATA = os.environ.get("THINWIRE_DATA")
 def offline(monkeypatch, tmp_path):
     """An empty cache, and addresses that no download can follow."""
     monkeypatch.delenv("THINWIRE_DATA", raising=False)
-    monkeypatch.setattr(download, "cache_folder", lambda: tmp_path / "cache")
-    monkeypatch.setattr(named, "LIBSVM_URL", "offline://libsvm/")
-    monkeypatch.setattr(named, "FEMNIST_URL", "offline://femnist/")
-    for name, known in named.IMAGE_SETS.items():
-        monkeypatch.setitem(named.IMAGE_SETS, name, replace(known, url=f"offline://{name}/"))
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(named_sets, "LIBSVM_URL", "offline://libsvm/")
+    monkeypatch.setattr(named_sets, "FEMNIST_URL", "offline://femnist/")
+    for name, known in named_sets.IMAGE_SETS.items():
+        monkeypatch.setitem(named_sets.IMAGE_SETS, name, replace(known, url=f"offline://{name}/"))
 
 
 @pytest.fixture

@@ -5,8 +5,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from thinwire import memory
-from thinwire.data import delimited
+from thinwire.data.tables import csv_reader, csv_rows
 from thinwire.errors import InputError
+
+
+def use_blocks_of(monkeypatch, size):
+    monkeypatch.setattr(csv_rows, "FIRST_BLOCK_BYTES", size)
+    monkeypatch.setattr(csv_rows, "BLOCK_BYTES", size)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -148,7 +153,7 @@ def test_a_missing_source(load, source, message):
 
 
 def test_a_cell_may_be_long(load, write, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK", 1000)
+    use_blocks_of(monkeypatch, 1000)
     for note in ("word " * 40_000, '"' + "line, one\n" * 20_000 + '"'):
         data = load(write("a.csv", f"note,x,label\n{note},1,a\nshort,2,b\n\nshort,3,b"), ignore=["note"])
         assert data.train.inputs.tolist() == [[1], [2], [3]]
@@ -174,7 +179,7 @@ def test_text_after_a_closing_quote_is_refused(load, write, row):
 @pytest.mark.parametrize("block", [1, 20, 1000])
 @pytest.mark.parametrize("form", FORMS)
 def test_blocks_may_end_at_any_line(load, write, monkeypatch, form, block):
-    monkeypatch.setattr("thinwire.data.regular._BLOCK", block)
+    use_blocks_of(monkeypatch, block)
     assert_clean(load(write("a.csv", FORMS[form]), label="outcome", site="site"))
 
 
@@ -215,18 +220,29 @@ CELLS = [
     st.sampled_from(",;"),
     st.sampled_from(["refuse", "drop", "fill"]),
 )
-def test_the_quick_reader_agrees_with_the_careful_one(load, write, first, later, delimiter, missing):
+def test_blocks_and_early_conversion_change_no_result(load, write, first, later, delimiter, missing):
     rows = [["p", "q", "label"], [*first, "0"], [*first, "1"], [*later, "0"], ["3", first[1], "1"]]
     source = write("a.csv", "\n".join(map(delimiter.join, rows)))
 
-    def outcome(*patch):
+    def outcome(block, takes_shortcuts=True):
         with pytest.MonkeyPatch.context() as patches:
-            patches.setattr(*patch)
+            use_blocks_of(patches, block)
+            if not takes_shortcuts:
+                patches.setattr(csv_rows, "_has_tidy_quotes", lambda *_: False)
+                patches.setattr(csv_reader, "_choose_conversion", lambda *_: csv_reader._Conversion())
             try:
                 data = load(source, missing=missing)
             except InputError:
                 return "refused"
         return data.train.inputs.tobytes(), data.schema
 
-    careful = outcome(delimited, "read_regular", lambda *_: None)
-    assert outcome("thinwire.data.regular._START", 1) == outcome("thinwire.data.regular._START", 1000) == careful
+    assert outcome(1) == outcome(1000) == outcome(1000, takes_shortcuts=False)
+
+
+@pytest.mark.parametrize("block", [1, 5, 12, 1000])
+def test_lines_are_counted_across_blocks(load, write, monkeypatch, block):
+    use_blocks_of(monkeypatch, block)
+    text = 'note,x,label\na,1,0\n\n"b\n\n1,2,3\nc",2,1\n,,\n "d",3,0,\ne,4,1\n'
+    assert load(write("a.csv", text), ignore=["note"]).train.inputs.tolist() == [[1], [2], [3], [4]]
+    with pytest.raises(InputError, match="line 11, column 'x': 'five' is not a number"):
+        load(write("a.csv", f"{text}f,five,0"), ignore=["note"])

@@ -10,7 +10,7 @@ from thinwire.data.samples import column_key
 
 
 def _as_text(value: Any) -> Any:
-    """A code as a table would spell it. TOML also has numbers, `true` and `false`."""
+    """Spell a code as a table would. In TOML it may also be a number, `true` or `false`."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float):
@@ -19,6 +19,7 @@ def _as_text(value: Any) -> Any:
 
 
 Code = Annotated[str, BeforeValidator(_as_text)]
+"""A value of a column or a class, as the settings name it."""
 
 
 class Entry(BaseModel):
@@ -26,10 +27,10 @@ class Entry(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    range: tuple[FiniteFloat, FiniteFloat] | None = None
-    categories: Annotated[tuple[Code, ...], Field(min_length=1)] | None = None
-    missing: tuple[Code, ...] = ()
-    map: dict[Code, Code] = {}
+    range: tuple[FiniteFloat, FiniteFloat] | None = None  # numbers are clipped to it, and scaled to [-1, 1]
+    categories: Annotated[tuple[Code, ...], Field(min_length=1)] | None = None  # one input for each
+    missing: tuple[Code, ...] = ()  # further codes for a gap
+    map: dict[Code, Code] = {}  # other spellings, which are replaced before the keys above apply
 
     @property
     def is_complete(self) -> bool:
@@ -40,12 +41,14 @@ class Entry(BaseModel):
     def middle(self) -> float:
         """The middle of the range, which fills a gap."""
         assert self.range
-        return self.range[0] / 2 + self.range[1] / 2
+        lowest, highest = self.range
+        return lowest / 2 + highest / 2
 
     @field_validator("range", mode="before")
     @classmethod
     def _two_ends(cls, given: Any) -> Any:
-        if given is not None and not (isinstance(given, list | tuple) and len(given) == 2):
+        is_pair = isinstance(given, list | tuple) and len(given) == 2
+        if given is not None and not is_pair:
             raise ValueError("give its two ends, as in [0, 120]")
         return given
 
@@ -63,6 +66,6 @@ class Entry(BaseModel):
 
 
 def entries_for(columns: Iterable[str], dictionary: Mapping[str, Entry]) -> dict[str, Entry]:
-    """The entries of those columns that have one, under the names that the columns have here."""
+    """Return the entries of those columns that have one, under the names that the columns have here."""
     by_key = {column_key(name): entry for name, entry in dictionary.items()}
     return {name: by_key[column_key(name)] for name in columns if column_key(name) in by_key}

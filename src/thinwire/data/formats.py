@@ -1,16 +1,29 @@
-"""Naming the binary formats that are not read, so that none is taken for text in a strange encoding."""
+"""Which format a file has. Those that are not read are refused by name, so none is taken for strangely encoded text."""
 
 import re
 from pathlib import Path
 
 from thinwire.errors import InputError
 
+# The suffixes of the formats that are read. A file with any other is LIBSVM or a text table.
+CSV = (".csv", ".tsv")
+PARQUET = (".parquet", ".pq")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+STATA = (".dta",)
+SAS = (".sas7bdat", ".xpt")
+TABLES = CSV + PARQUET + WORKBOOKS + STATA + SAS
+LIBSVM = (".libsvm", ".svm")
+NPZ = (".npz",)
+LEAF = (".json",)
+
+_COMPRESSED = (".gz", ".bz2", ".xz")
+_NOT_READ = (".pkl", ".pickle", ".pt", ".npy", ".zip", ".jsonl", ".py")
+_IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".dcm")
+
 _OWN_FUNCTION = "for training load it in a function of your own and name that as FILE.py:FUNCTION"
 _CONVERT = f"Save the data as CSV, Parquet, .npz or LIBSVM, or {_OWN_FUNCTION}"
-_UNREAD_SUFFIXES = (".pkl", ".pickle", ".pt", ".npy", ".zip", ".jsonl", ".py")
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".dcm")
 
-# How each format begins, what it is called, and what to do.
+# How each binary format begins, what it is called, and what to do.
 _SIGNATURES = [
     (rb"PK\x03\x04", "a zip archive or a workbook", "Unpack it, or if it is a workbook end its name in .xlsx or .ods"),
     (rb"\xd0\xcf\x11\xe0", "an old Office file", "If it is a workbook, end its name in .xls"),
@@ -33,10 +46,23 @@ _SIGNATURES = [
 ]
 
 
-def require_read_suffix(path: Path, suffix: str) -> None:
-    """Refuse a file whose name shows that it is of a kind that is not read."""
-    if suffix in _UNREAD_SUFFIXES:
+def checked_suffix(path: Path) -> str:
+    """Return a file's suffix, without that of its compression. Refuse one that is absent, or of a kind not read."""
+    require_file(path)
+    is_compressed = path.suffix.lower() in _COMPRESSED
+    name = path.stem if is_compressed else path.name
+    suffix = Path(name).suffix.lower()
+    if path.is_dir():
+        _require_no_images(path)
+    elif suffix in _NOT_READ:
         raise InputError(f"{path}: {suffix} files are not read. {_CONVERT}")
+    return suffix
+
+
+def require_file(path: Path) -> None:
+    """Refuse a path that does not exist."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the name; paths in an experiment file are relative to it")
 
 
 def require_not_binary(path: Path, data: bytes) -> None:
@@ -46,9 +72,9 @@ def require_not_binary(path: Path, data: bytes) -> None:
             raise InputError(f"{path} is {kind}, not text. {remedy}")
 
 
-def require_no_images(folder: Path) -> None:
+def _require_no_images(folder: Path) -> None:
     """Refuse a folder that holds images and no LEAF data."""
     if any(folder.glob("*.json*")) or any(folder.glob("train/*.json*")):
         return
-    if any(path.suffix.lower() in _IMAGE_SUFFIXES for path in folder.rglob("*")):
+    if any(path.suffix.lower() in _IMAGES for path in folder.rglob("*")):
         raise InputError(f"{folder} is a folder of images, which is not read. Save them as .npz, or {_OWN_FUNCTION}")

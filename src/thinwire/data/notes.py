@@ -15,7 +15,12 @@ from thinwire.data.settings import DataSettings, is_own
 
 log = logging.getLogger("thinwire")
 
-_ID_NAME = r"(?i:^(unnamed: \d+|index|row|row ?(number|no\.?))$|(^|[ _.-])id$|^id[ _.-])|[a-z]I[dD]$"
+_ID_NAMES = (
+    r"(?i)^(unnamed: \d+|index|row|row ?(number|no\.?))$",
+    r"(?i)(^|[ _.-])id$",  # patient_id
+    r"(?i)^id[ _.-]",  # id_patient
+    r"[a-z]I[dD]$",  # patientId
+)
 _FEWEST_ROWS = 10  # in fewer, any numbers may rise by chance
 _MANY_CATEGORIES = 20
 _COLUMNS_LISTED = 10
@@ -27,18 +32,33 @@ def note_own(text: str, is_only_ours: bool = True) -> None:
 
 
 def note_tables(train: list[Samples], test: list[Samples], schema: Schema, settings: DataSettings) -> None:
+    """Give all notes about this process's training and test tables."""
     if settings.label is None:
         log.warning(
             f"{settings.source}: the column {schema.label!r} is taken as the label, because of its name. "
             "Set data.label to confirm it, or to choose another"
         )
-    ids = dict.fromkeys(name for samples in train for name, cells in samples.inputs.items() if _is_id(name, cells))
+    _note_ids(train, settings)
+    _note_categories_with_digits(schema, settings)
+    _note_gaps(train, settings.source, settings)
+    _note_gaps(test, settings.test or "", settings)
+
+
+def _note_ids(tables: list[Samples], settings: DataSettings) -> None:
+    ids = []
+    for samples in tables:
+        for name, column in samples.inputs.items():
+            if name not in ids and _looks_like_id(name, column):
+                ids.append(name)
     if ids:
         note_own(
             f"{settings.source}: these columns look like row numbers or ids, but are inputs: "
             f"{', '.join(map(repr, ids))}. To leave them out, list them in data.ignore",
-            settings.has_own_source,
+            is_only_ours=settings.has_own_source,
         )
+
+
+def _note_categories_with_digits(schema: Schema, settings: DataSettings) -> None:
     declared = set(map(column_key, settings.text_columns))
     for name, texts in schema.categories.items():
         with_digits = [text for text in texts if re.search(r"\d", text)]
@@ -48,26 +68,27 @@ def note_tables(train: list[Samples], test: list[Samples], schema: Schema, setti
                 f"{settings.source}: the column {name!r} becomes {len(texts):,} categories, such as "
                 f"{with_digits[0]!r}. Save amounts as plain numbers, or list the column in data.text_columns"
             )
-    _note_gaps(train, settings.source, settings)
-    _note_gaps(test, settings.test or "", settings)
 
 
-def _is_id(name: str, cells: np.ndarray | Categories) -> bool:
-    """By its name, or by whole numbers that keep rising or that number the rows in some order."""
+def _looks_like_id(name: str, cells: np.ndarray | Categories) -> bool:
+    """Whether a column of numbers is named like an id, keeps rising in whole numbers, or numbers the rows."""
     if isinstance(cells, Categories):
         return False
-    if re.search(_ID_NAME, name):
+    if any(re.search(pattern, name) for pattern in _ID_NAMES):
         return True
     if len(cells) < _FEWEST_ROWS:
         return False
-    if np.ptp(cells) == len(cells) - 1:
+    if np.ptp(cells) == len(cells) - 1:  # it may number the rows in another order
         cells = np.sort(cells)
-    return bool((cells[1:] > cells[:-1]).all() and (cells % 1 == 0).all())
+    keeps_rising = (cells[1:] > cells[:-1]).all()
+    return bool(keeps_rising and (cells % 1 == 0).all())
 
 
 def _note_gaps(files: list[Samples], source: str, settings: DataSettings) -> None:
     """Say how many gaps the files of this process have, and what became of them."""
-    counts = sum((Counter(samples.gaps) for samples in files), Counter[str]())
+    counts = Counter[str]()
+    for samples in files:
+        counts.update(samples.gaps)
     if not counts:
         return
     columns = ", ".join(f"{count:,} in {name!r}" for name, count in counts.most_common(_COLUMNS_LISTED))
@@ -79,4 +100,4 @@ def _note_gaps(files: list[Samples], source: str, settings: DataSettings) -> Non
         outcome += ", for want of a label or site. All other gaps are filled"
     if is_own(source):
         source = files[0].origin if len(files) == 1 else f"{files[0].origin} to {files[-1].origin}"
-    note_own(f"{source} lacks {counts.total():,} values ({columns}). {outcome}", settings.has_own_files)
+    note_own(f"{source} lacks {counts.total():,} values ({columns}). {outcome}", is_only_ours=settings.has_own_files)

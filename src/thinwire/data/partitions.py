@@ -17,7 +17,7 @@ PARTITIONS = {
 
 
 def parse_partition(text: str) -> tuple[str, float]:
-    """The partition's name, and ALPHA if it has one."""
+    """Return the partition's name, and its ALPHA or else NaN."""
     name, _, argument = text.partition(":")
     if name != "dirichlet":
         if text not in PARTITIONS:
@@ -33,15 +33,17 @@ def parse_partition(text: str) -> tuple[str, float]:
 
 
 def count_agents(samples: Samples, partition: str, agents: int | None) -> int:
-    """The number of agents, once it is clear that each can have a row."""
-    most, unit = len(samples), "training rows"
+    """Return the number of agents that share a file. More agents than it has rows or users are refused."""
+    most = len(samples)
+    unit = "training rows"
     if partition == "by-user":
         if samples.users is None:
             raise InputError(
                 f"data.partition is by-user, but {samples.origin} has no users. "
                 "Name a table's site column with data.site, or choose another partition"
             )
-        most, unit = len(set(samples.users.tolist())), "users or sites"
+        most = len(set(samples.users.tolist()))
+        unit = "users or sites"
         agents = agents or most
     if agents is None:
         raise InputError(f"data.agents is missing. Say how many agents share {samples.origin}, as in agents = 10")
@@ -54,54 +56,66 @@ def count_agents(samples: Samples, partition: str, agents: int | None) -> int:
 
 
 def partition_rows(partition: str, targets: np.ndarray, agents: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """The row numbers of each agent, under any partition but `by-user`."""
+    """Return the row numbers of each agent, under any partition but `by-user`."""
     name, alpha = parse_partition(partition)
     if name == "iid":
         return np.array_split(rng.permutation(len(targets)), agents)
     if name == "contiguous":
         return np.array_split(np.arange(len(targets)), agents)
     classes, codes = np.unique(targets, return_inverse=True)
-    by_class = _group(codes, len(classes))
+    by_class = _rows_of_each(codes, len(classes))
     if name == "dirichlet":
         return _dirichlet(by_class, agents, alpha, rng)
-    return by_class if len(classes) == agents else np.array_split(np.concatenate(by_class), agents)
+    if len(classes) == agents:
+        return by_class
+    return np.array_split(np.concatenate(by_class), agents)
 
 
 def partition_users(users: np.ndarray, known: list[str], agents: int) -> list[np.ndarray] | None:
-    """The row numbers of each agent when `known` is cut evenly, or None if some row is a stranger's."""
-    agent_of = {known[user]: agent for agent, group in enumerate(_cut(len(known), agents)) for user in group}
+    """Cut the `known` users evenly among the agents, and return the row numbers of each agent.
+
+    `users` has the user of each row. If one of them is not known, the result is None.
+    """
+    agent_of = {}
+    for agent, positions in enumerate(np.array_split(np.arange(len(known)), agents)):
+        for position in positions:
+            agent_of[known[position]] = agent
     names, codes = factorize(users)
-    if not agent_of.keys() >= set(names):
+    if any(name not in agent_of for name in names):
         return None
-    return _group(np.array([agent_of[name] for name in names])[codes], agents)
+    agent_of_each_row = np.array([agent_of[name] for name in names])[codes]
+    return _rows_of_each(agent_of_each_row, agents)
 
 
 def hold_out(rows: np.ndarray, share: float, seed: int, agent: int) -> tuple[np.ndarray, np.ndarray]:
-    """One agent's training and test rows. At least one row stays for training."""
+    """Split one agent's rows at random into training and test rows. At least one row stays for training."""
     count = min(round(share * len(rows)), len(rows) - 1)
-    held = np.random.default_rng([seed, 1, agent]).permutation(len(rows)) < count
-    return rows[~held], rows[held]
+    is_held = np.random.default_rng([seed, 1, agent]).permutation(len(rows)) < count
+    return rows[~is_held], rows[is_held]
 
 
-def _cut(count: int, parts: int) -> list[np.ndarray]:
-    return np.array_split(np.arange(count), parts)
-
-
-def _group(owners: np.ndarray, count: int) -> list[np.ndarray]:
-    return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=count))[:-1])
+def _rows_of_each(owners: np.ndarray, count: int) -> list[np.ndarray]:
+    """Return the row numbers of each of `count` owners, given the owner of each row."""
+    rows_by_owner = np.argsort(owners, kind="stable")
+    ends = np.cumsum(np.bincount(owners, minlength=count))
+    return np.split(rows_by_owner, ends[:-1])
 
 
 def _dirichlet(by_class: list[np.ndarray], agents: int, alpha: float, rng: np.random.Generator) -> list[np.ndarray]:
+    """Share the rows of each class out in proportions that are drawn from a Dirichlet distribution."""
     owners = np.empty(sum(map(len, by_class)), np.int64)
     for rows in by_class:
         edges = np.cumsum(rng.dirichlet(np.full(agents, alpha)))[:-1]
         # The random offset keeps rounding from always giving a rare class to the same agents.
         positions = (np.arange(len(rows)) + rng.random()) / len(rows)
         owners[rng.permutation(rows)] = np.searchsorted(edges, positions, side="right")
-    # Drawing again until nobody is empty may never end, so each empty agent takes a row from the fullest.
-    depth = np.empty_like(owners)
-    for rows in _group(owners, agents):
-        depth[rng.permutation(rows)] = np.arange(len(rows))
+
+    # Drawing again until nobody is empty may never end, so each empty agent takes a row from the fullest. To find
+    # those rows, each agent's are piled up in random order, and the highest of all are taken.
+    height = np.empty_like(owners)
+    for rows in _rows_of_each(owners, agents):
+        height[rng.permutation(rows)] = np.arange(len(rows))
     empty = np.flatnonzero(np.bincount(owners, minlength=agents) == 0)
-    owners[np.argsort(-depth, kind="stable")[: len(empty)]] = empty
-    return _group(owners, agents)
+    highest_first = np.argsort(-height, kind="stable")
+    owners[highest_first[: len(empty)]] = empty
+    return _rows_of_each(owners, agents)

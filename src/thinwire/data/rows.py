@@ -1,4 +1,4 @@
-"""What `load_data` returns."""
+"""What `load_data` returns: `Data`, with the `Rows` of the local agents and the `Schema` that all agents share."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ if TYPE_CHECKING:
     from torch.utils.data import Dataset
 
 RULES = 2
-"""The number of the rules by which files become a `Schema`. A resumed run keeps those with which it began."""
+"""The version of the rules by which files become a `Schema`. A resumed run keeps those with which it began."""
 FIRST_RULES = 1
-"""Those of version 0.2: every value is a category as it is spelt, every site sends its sums, and none is compared."""
+"""The rules of thinwire 0.2. Each spelling is a category, each site sends its sums, and sites are not compared."""
 
 Gather = Callable[[Any], list[Any]]
 """Sends one JSON value to every process, and returns the values of all of them in rank order."""
 
 
 def alone(value: Any) -> list[Any]:
-    """The `Gather` of a process that has no peers."""
+    """Gather among one process: the `Gather` of a process that has no peers."""
     return [value]
 
 
 def gather_lists(gather: Gather, items: list[Any]) -> list[Any]:
-    """Every process's items in one list. Items that are one per agent come out in agent order."""
+    """Gather every process's items into one list. Items that are one per agent come out in agent order."""
     return [item for block in gather(items) for item in block]
 
 
@@ -46,7 +46,10 @@ class Rows:
 
 @dataclass(frozen=True)
 class Schema:
-    """What all sites agree on. It says how to prepare new rows for the trained model."""
+    """What a model's inputs and outputs stand for. All agents agree on it, and it is saved with the model.
+
+    It is all that the `Encoder` learns, so it says how to prepare new rows for the trained model.
+    """
 
     input_shape: tuple[int, ...]
     classes: tuple[str, ...] | None = None  # None for regression
@@ -57,14 +60,14 @@ class Schema:
     index_base: int | None = None  # the LIBSVM index of the first input
     mean: tuple[float, ...] | None = None  # standardised inputs are (x - mean) / scale
     scale: tuple[float, ...] | None = None
-    sites: tuple[str, ...] | None = None  # the users or sites of `by-user`, in the order of the agents
+    sites: tuple[str, ...] | None = None  # the users of the partition `by-user`, in the order of the agents
     fill: dict[str, float | str] = field(default_factory=dict)  # what takes the place of a column's missing values
     dictionary: dict[str, Entry] = field(default_factory=dict)  # the entries of `columns`, under those names
     has_other: bool = False  # whether text columns have an input for unnamed values, unless the dictionary lists theirs
     rules: int = RULES
 
     def places(self) -> dict[str, slice]:
-        """Where each column of a table lies among the inputs."""
+        """Return where each column of a table lies among the inputs."""
         places = {}
         start = 0
         for name in self.columns or ():
@@ -78,14 +81,18 @@ class Schema:
         return column in self.dictionary and self.dictionary[column].is_complete
 
     def categories_of(self, column: str) -> tuple[str, ...] | None:
-        """The categories of a column whose name may be spelt otherwise, or None if it has none."""
-        return next((texts for name, texts in self.categories.items() if column_key(name) == column_key(column)), None)
+        """Return the categories of a column whose name may be spelt otherwise, or None if it has none."""
+        for name, categories in self.categories.items():
+            if column_key(name) == column_key(column):
+                return categories
+        return None
 
     def means_the_same(self, other: Schema) -> bool:
         """Whether a model's inputs and outputs stand for the same under both."""
         return replace(self, label=other.label, sites=other.sites, rules=other.rules) == other
 
     def to_json(self) -> dict[str, Any]:
+        """Return the schema as it is saved, with lists in place of tuples."""
         dictionary = {name: entry.model_dump(exclude_defaults=True) for name, entry in self.dictionary.items()}
         return json.loads(json.dumps(asdict(self) | {"dictionary": dictionary}))
 

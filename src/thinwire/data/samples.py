@@ -1,49 +1,69 @@
-"""What a reader returns: one file's rows, before the sites have agreed how to encode them."""
+"""What every reader returns: one file's rows, before the agents have agreed how to encode them."""
 
 import unicodedata
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from thinwire.errors import InputError
+
 
 @dataclass(frozen=True)
 class Categories:
-    """A table's column of text. Its columns of numbers are arrays, with NaN for a missing value."""
+    """A table's column of text. Its columns of numbers are plain arrays, with NaN for a missing value."""
 
     names: list[str]
     codes: np.ndarray  # each row's position in `names`
 
+    def __getitem__(self, rows: np.ndarray) -> "Categories":
+        return Categories(self.names, self.codes[rows])
+
+    def first_row(self, code: int) -> int:
+        """Return the first row that has the text `names[code]`."""
+        return int((self.codes == code).argmax())
+
 
 @dataclass(frozen=True)
 class Samples:
+    """The rows of one file or named set."""
+
     origin: str  # the file or the name, for messages
     inputs: Any  # an array; a sparse array with a LIBSVM file's own indices; or a table's columns by name
     labels: np.ndarray  # numbers or text
-    users: np.ndarray | None = None  # the user or site of each row
-    lines: np.ndarray | None = None  # each row's place in its file, if that is not simply its number
+    users: np.ndarray | None = None  # each row's user, writer, or value in the agent column
+    positions: np.ndarray | None = None  # each row's place in its file, if that is not simply its number
+    unit: str = "line"  # what `positions` counts
+    pixel_scale: tuple[float, float] | None = None  # as in `Schema`
+    # Labels
     label: str | None = None  # the name of the label column
     classes: int = 0  # if known in advance: labels count from 0 to below this, though some may not occur
-    pixel_scale: tuple[float, float] | None = None
+    label_spellings: dict[str, float] = field(default_factory=dict)  # how a table spells classes that are numbers
+    label_map_keys: tuple[str, ...] = ()  # those that have renamed a label
+    # Tables
     gaps: dict[str, int] = field(default_factory=dict)  # the number of missing values in each column that has any
     dropped: int = 0  # the number of rows left out for them
-    codes: dict[str, float] = field(default_factory=dict)  # how a table spells classes that are numbers
-    unit: str = "line"  # what `lines` counts
-    lacks: tuple[str, ...] = ()  # the columns that the settings name and a table does not have
-    label_map_keys: tuple[str, ...] = ()  # those that have renamed a label
+    lacks: tuple[str, ...] = ()  # the columns that the settings name and the table does not have
+
+    @classmethod
+    def unlabelled(cls, origin: str, inputs: Any, rows: int) -> "Samples":
+        """Make samples to predict for."""
+        return cls(origin, inputs, labels=np.zeros(rows, bool))
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def where(self, row: int, column: str | None = None) -> str:
-        if self.lines is None:
+        """Say where a row or a cell is in its file, for a message."""
+        if self.positions is None:
             return place(self.origin, "row", row + 1, column)
-        return place(self.origin, self.unit, self.lines[row], column)
+        return place(self.origin, self.unit, self.positions[row], column)
 
     def take(self, rows: np.ndarray) -> "Samples":
-        """Some of the rows of an array."""
+        """Keep some of the rows. The inputs must be an array."""
         users = None if self.users is None else self.users[rows]
-        return replace(self, inputs=self.inputs[rows], labels=self.labels[rows], users=users, lines=None)
+        return replace(self, inputs=self.inputs[rows], labels=self.labels[rows], users=users, positions=None)
 
 
 Split = tuple[Samples, Samples | None]
@@ -51,27 +71,37 @@ Split = tuple[Samples, Samples | None]
 
 
 def column_key(name: str) -> str:
-    """Column names match whatever their letter case, spacing and way of storing accents."""
-    return " ".join(unicodedata.normalize("NFC", name).split()).casefold()
+    """Return the key by which column names match, whatever their letter case, spacing and way of storing accents."""
+    words = unicodedata.normalize("NFC", name).split()
+    return " ".join(words).casefold()
 
 
 def place(origin: str, unit: str, position: int, column: str | None) -> str:
-    """Where a row or a cell is, in the terms of its file."""
-    return f"{origin}, {unit} {position}" + ("" if column is None else f", column {column!r}")
+    """Name a row or a cell in the terms of its file, as in "a.csv, line 7, column 'age'"."""
+    row = f"{origin}, {unit} {position}"
+    return row if column is None else f"{row}, column {column!r}"
+
+
+def no_rows(origin: str | Path) -> InputError:
+    """Make the error for a file without rows."""
+    return InputError(f"{origin} has no rows. Every data file needs at least one")
 
 
 def factorize(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
-    """The distinct values in order of appearance, and each value's position among them."""
+    """Return the distinct values in order of appearance, and each value's position among them."""
     if values.dtype.kind in "iuf":
-        distinct, first, codes = np.unique(values, return_index=True, return_inverse=True)
-        order = np.argsort(first)
-        return distinct[order].tolist(), np.argsort(order)[codes]
+        in_sorted_order, first_seen, sorted_codes = np.unique(values, return_index=True, return_inverse=True)
+        order = np.argsort(first_seen)
+        return in_sorted_order[order].tolist(), np.argsort(order)[sorted_codes]
     items = values.tolist()
-    positions = {item: position for position, item in enumerate(dict.fromkeys(items))}
-    return list(positions), np.fromiter(map(positions.__getitem__, items), np.int64, len(items))
+    distinct = list(dict.fromkeys(items))
+    position_of = {item: position for position, item in enumerate(distinct)}
+    return distinct, np.fromiter(map(position_of.__getitem__, items), np.int64, len(items))
 
 
 def first_rows(codes: np.ndarray) -> np.ndarray:
-    """Where each code first occurs, if they are numbered in order of appearance."""
-    until_the_last_is_seen = codes[: codes.argmax() + 1] if len(codes) else codes
-    return np.flatnonzero(np.diff(np.maximum.accumulate(until_the_last_is_seen), prepend=-1))
+    """Return the row in which each code first occurs. The codes must be numbered in order of appearance."""
+    if len(codes):
+        codes = codes[: codes.argmax() + 1]  # no new code follows the largest
+    largest_so_far = np.maximum.accumulate(codes)
+    return np.flatnonzero(np.diff(largest_so_far, prepend=-1))

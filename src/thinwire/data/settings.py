@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, field_validator, model_validator
 
 from thinwire.data.dictionary import Code, Entry
-from thinwire.data.named import NAMED_SETS
+from thinwire.data.named_sets import NAMED_SETS
 from thinwire.data.partitions import parse_partition
 from thinwire.data.samples import column_key
 from thinwire.plugins import is_plugin
@@ -22,11 +22,13 @@ def is_own(pattern: str) -> bool:
 
 
 def path_of(pattern: str, agent: int, site: str | None) -> str:
-    """The path of one agent's file."""
+    """Put an agent's number and its site's name into a path."""
     return pattern.replace(AGENT, str(agent)).replace(SITE, site or SITE)
 
 
 class DataSettings(BaseModel):
+    """Where the rows come from, how they are read, and how agents share them. `docs/data.md` explains each key."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     source: str = Field(min_length=1)
@@ -43,7 +45,7 @@ class DataSettings(BaseModel):
     min_rows: int = Field(default=5, ge=1, strict=True)
     # Tables and .npz files
     label: str | None = None
-    site: str | None = None
+    site: str | None = None  # the agent column, which says whose each row is
     ignore: tuple[str, ...] = ()
     text_columns: tuple[str, ...] = ()
     decimal: Literal[".", ","] | None = None
@@ -67,18 +69,25 @@ class DataSettings(BaseModel):
     @property
     def named_columns(self) -> dict[str, str]:
         """The columns that a table is expected to have, each with the key that names it."""
-        keys = ("dictionary", "text_columns", "ignore")
-        return {name: key for key in keys for name in getattr(self, key)}
+        return (
+            dict.fromkeys(self.dictionary, "dictionary")
+            | dict.fromkeys(self.text_columns, "text_columns")
+            | dict.fromkeys(self.ignore, "ignore")
+        )
 
     @model_validator(mode="before")
     @classmethod
-    def _sites_are_agents(cls, values: Any) -> Any:
-        return {"partition": "by-user", **values} if isinstance(values, dict) and values.get("site") else values
+    def _agent_column_implies_by_user(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("site"):
+            return {"partition": "by-user", **values}
+        return values
 
     @field_validator("source", "test")
     @classmethod
     def _names_in_lower_case(cls, value: str | None) -> str | None:
-        return value.lower() if value and value.lower().removesuffix(".t") in NAMED_SETS else value
+        if value and value.lower().removesuffix(".t") in NAMED_SETS:
+            return value.lower()
+        return value  # a path keeps its letter case
 
     @field_validator("task", "partition", "missing", mode="before")
     @classmethod
@@ -94,7 +103,8 @@ class DataSettings(BaseModel):
     @field_validator("columns")
     @classmethod
     def _distinct_columns(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        if names and len({column_key(name) for name in names} - {""}) < len(names):
+        distinct = {column_key(name) for name in names or ()} - {""}
+        if names and len(distinct) < len(names):
             raise ValueError("a name is empty or repeated. Give each column its own")
         return names
 
@@ -108,6 +118,7 @@ class DataSettings(BaseModel):
     @field_validator("dictionary", mode="before")
     @classmethod
     def _readable_entries(cls, given: Any) -> Any:
+        """Validate each entry here, so that an error names its column in plain words."""
         if not isinstance(given, dict):
             return given
         if len({column_key(str(name)) for name in given}) < len(given):
@@ -132,16 +143,16 @@ class DataSettings(BaseModel):
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
-        function = is_plugin(self.source)
+        is_function = is_plugin(self.source)
         if self.test and self.test_share:
             raise ValueError("data.test and data.test_share both give a test set. Remove one")
-        if self.test and is_plugin(self.test) != function:
+        if self.test and is_plugin(self.test) != is_function:
             raise ValueError("data.source and data.test must both be FILE.py:FUNCTION, or neither")
-        if self.standardize and function:
+        if self.standardize and is_function:
             raise ValueError("data.standardize does not apply to FILE.py:FUNCTION. Scale the inputs in the Dataset")
-        if self.classes and self.task == "regression" and not function:
+        if self.classes and self.task == "regression" and not is_function:
             raise ValueError("regression has no classes. Remove data.classes")
-        if function and (self.label_map or self.columns or self.dictionary or self.missing != "refuse"):
+        if is_function and (self.label_map or self.columns or self.dictionary or self.missing != "refuse"):
             raise ValueError(
                 "data.label_map, data.columns, data.dictionary and data.missing apply to files, not to FILE.py:FUNCTION"
             )

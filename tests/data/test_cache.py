@@ -4,8 +4,8 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from thinwire.data.decoded import decoded
-from thinwire.data.femnist import read_leaf_files
+from thinwire.data.cache import read_cached_images
+from thinwire.data.leaf import read_leaf_files
 from thinwire.errors import InputError
 
 
@@ -25,28 +25,32 @@ def never(path):
 
 def test_a_second_read_decodes_nothing_and_gives_the_same(images):
     folder = images(0.2)
-    first, second = decoded(folder, read_leaf_files), decoded(folder, never)
+    first, second = read_cached_images(folder, read_leaf_files), read_cached_images(folder, never)
     np.testing.assert_equal(asdict(second), asdict(first))
     assert (second.inputs.dtype, second.users.dtype, second.pixel_scale) == (np.uint8, object, (1 / 255, 0.0))
 
 
 def test_a_changed_file_is_decoded_again(images):
-    assert [decoded(images(shade), read_leaf_files).inputs.max() for shade in (0.2, 0.4, 0.2)] == [51, 102, 51]
+    assert [read_cached_images(images(shade), read_leaf_files).inputs.max() for shade in (0.2, 0.4, 0.2)] == [
+        51,
+        102,
+        51,
+    ]
 
 
 @pytest.mark.parametrize(
     "spoil", [lambda data: b"", lambda data: data[:500], lambda data: data.replace(b"333", b"334")]
 )
 def test_a_damaged_entry_is_replaced(images, tmp_path, spoil):
-    decoded(folder := images(0.2), read_leaf_files)
+    read_cached_images(folder := images(0.2), read_leaf_files)
     (entry,) = (tmp_path / "cache/decoded").iterdir()
     entry.write_bytes(spoil(entry.read_bytes()))
-    assert [decoded(folder, read).inputs.max() for read in (read_leaf_files, never)] == [51, 51]
+    assert [read_cached_images(folder, read).inputs.max() for read in (read_leaf_files, never)] == [51, 51]
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(images, write):
     write("cache", "a file in the folder's place")
-    assert decoded(images(0.2), read_leaf_files).inputs.max() == 51
+    assert read_cached_images(images(0.2), read_leaf_files).inputs.max() == 51
 
 
 def test_only_the_named_set_is_cached(images, load, tmp_path, monkeypatch):
@@ -60,7 +64,7 @@ def test_only_the_named_set_is_cached(images, load, tmp_path, monkeypatch):
 
 
 def test_an_entry_too_large_for_memory_is_refused(images, monkeypatch):
-    decoded(folder := images(0.2), read_leaf_files)
+    read_cached_images(folder := images(0.2), read_leaf_files)
     monkeypatch.setattr("thinwire.memory.memory_limit", lambda: 1000)
     with pytest.raises(InputError, match="of memory"):
-        decoded(folder, never)
+        read_cached_images(folder, never)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from thinwire.data import download, named
+from thinwire.data import cache, named_sets
 from thinwire.errors import InputError
 
 HEART = b"+1 1:0.5 13:1\n-1 2:1\n" * 135
@@ -90,8 +90,8 @@ def server(monkeypatch):
         state.url = f"http://127.0.0.1:{httpd.server_port}/"
         monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(named, "LIBSVM_URL", state.url)
-        monkeypatch.setattr(named, "FEMNIST_URL", state.url)
+        monkeypatch.setattr(named_sets, "LIBSVM_URL", state.url)
+        monkeypatch.setattr(named_sets, "FEMNIST_URL", state.url)
         threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
         yield state
         httpd.shutdown()
@@ -102,7 +102,7 @@ def idx(*shape, claimed=None):
     return gzip.compress(header + bytes(range(np.prod(shape))))
 
 
-IMAGES = dict(zip(named.IDX_FILES, [idx(3, 2, 2), idx(3), idx(2, 2, 2), idx(2)], strict=True))
+IMAGES = dict(zip(named_sets.IDX_FILES, [idx(3, 2, 2), idx(3), idx(2, 2, 2), idx(2)], strict=True))
 
 
 def cached(tmp_path):
@@ -123,16 +123,16 @@ def test_a_download_is_tried_again_and_shows_its_progress(load, server, capsys):
 
 
 def test_downloads_that_start_together_fetch_once(server, monkeypatch):
-    server.files["heart_scale"], find, barrier = HEART, download.find, threading.Barrier(3, timeout=20)
+    server.files["heart_scale"], find, barrier = HEART, cache.find, threading.Barrier(3, timeout=20)
 
     def find_together(name):
         found = find(name)
         barrier.wait()
         return found
 
-    monkeypatch.setattr(download, "find", find_together)
+    monkeypatch.setattr(cache, "find", find_together)
     with ThreadPoolExecutor(3) as pool:
-        fetched = list(pool.map(lambda _: download.fetch("libsvm", server.url, {"heart_scale": None}), range(3)))
+        fetched = list(pool.map(lambda _: cache.fetch("libsvm", server.url, {"heart_scale": None}), range(3)))
     assert ([path.read_bytes() for [path] in fetched], server.requests) == ([HEART] * 3, ["/heart_scale"])
 
 
@@ -150,7 +150,7 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_do(load, server, tmp_
 
 def test_a_femnist_download_must_have_all_its_rows(load, server, tmp_path):
     pq.write_table(pa.table({"character": [1]}), tmp_path / "short")
-    server.files[named.FEMNIST_FILE] = (tmp_path / "short").read_bytes()
+    server.files[named_sets.FEMNIST_FILE] = (tmp_path / "short").read_bytes()
     with pytest.raises(InputError, match="it has 1 rows, not 814,277"):
         load("femnist")
     assert cached(tmp_path) == []
@@ -158,13 +158,13 @@ def test_a_femnist_download_must_have_all_its_rows(load, server, tmp_path):
 
 def test_image_downloads_must_match_their_hashes(load, server, tmp_path, monkeypatch):
     server.files = IMAGES
-    known = replace(named.IMAGE_SETS["mnist"], url=server.url)
-    monkeypatch.setitem(named.IMAGE_SETS, "mnist", known)
+    known = replace(named_sets.IMAGE_SETS["mnist"], url=server.url)
+    monkeypatch.setitem(named_sets.IMAGE_SETS, "mnist", known)
     with pytest.raises(InputError, match=r"(?s)does not match.*t10k-labels-idx1-ubyte\.gz"):
         load("mnist")
     assert cached(tmp_path) == []
     hashes = tuple(hashlib.sha256(content).hexdigest() for content in IMAGES.values())
-    monkeypatch.setitem(named.IMAGE_SETS, "mnist", replace(known, hashes=hashes))
+    monkeypatch.setitem(named_sets.IMAGE_SETS, "mnist", replace(known, hashes=hashes))
     assert load("mnist").train.inputs[1].tolist() == [[[4, 5], [6, 7]]]
 
 
@@ -173,6 +173,6 @@ def test_local_images_are_checked_by_structure(load, write, tmp_path, monkeypatc
     for name, content in IMAGES.items():
         write(f"home/fashion-mnist/{name}", content)
     assert load("fashion-mnist").test.targets.tolist() == [0, 1]
-    write(f"home/fashion-mnist/{named.IDX_FILES[0]}", idx(3, 2, 2, claimed=(4 * 10**9, 2, 2)))
+    write(f"home/fashion-mnist/{named_sets.IDX_FILES[0]}", idx(3, 2, 2, claimed=(4 * 10**9, 2, 2)))
     with pytest.raises(InputError, match="header claims 16,000,000,000 bytes, and it holds 12"):
         load("fashion-mnist")
