@@ -77,7 +77,9 @@ def load_apart(tmp_path):
     """Loads as several processes would, on a thread each. Returns their data, and the JSON that they exchanged."""
 
     def load_apart(processes, folders=None, **keys):
-        barrier, slots, sent = threading.Barrier(processes, timeout=20), [""] * processes, []
+        barrier = threading.Barrier(processes, timeout=20)
+        slots = [""] * processes
+        sent = []
 
         def process(rank):
             def local(agents):

@@ -28,7 +28,7 @@ _SMALLEST_READ = 1 << 24
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """Read a file's text, with no byte-order mark and with "\\n" between lines. The `encoding` is optional."""
+    """Read a file's text, with no byte-order mark and with "\\n" between lines."""
     return read_utf8(path, encoding).decode()
 
 
