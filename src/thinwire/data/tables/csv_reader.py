@@ -170,7 +170,10 @@ def _split_cells(
     conversion: _Conversion,
     on_wrong_length: Callable[[csv.InvalidRow], str] | None = None,
 ) -> pa.Table:
-    """Have Arrow split whole rows into `width` columns. Every cell of every text table passes through here."""
+    """Have Arrow split whole rows into `width` columns. Every cell of every text table passes through here.
+
+    Only rows that are being repaired come with `on_wrong_length`. In others, a wrong length raises `ArrowInvalid`.
+    """
     if np.frombuffer(text, np.uint8).max() >= _FIRST_ACCENT_BYTE:
         text = compose_accents(str(text, "utf-8")).encode()
     if text[: len(codecs.BOM_UTF8)] == codecs.BOM_UTF8:
@@ -180,12 +183,16 @@ def _split_cells(
     types = dict.fromkeys(keys, pa.string())
     for position in conversion.columns:
         types[keys[position]] = pa.float64()
+    is_repaired = on_wrong_length is not None
     cells = csv.read_csv(
         pa.py_buffer(text),
         # With threads of its own, Arrow would not number the rows that it reports.
         csv.ReadOptions(use_threads=False, block_size=len(text), column_names=keys),
         csv.ParseOptions(
-            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_wrong_length
+            delimiter=delimiter,
+            newlines_in_values=is_repaired,  # looking for those takes time, and other blocks have none
+            ignore_empty_lines=False,
+            invalid_row_handler=on_wrong_length,
         ),
         csv.ConvertOptions(
             column_types=types,
