@@ -3,6 +3,7 @@ import os
 
 # The suite runs several processes at once, and OpenMP's idle threads would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import forking
 import pytest

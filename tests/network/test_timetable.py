@@ -38,9 +38,9 @@ def test_draws_have_their_chances_and_follow_from_the_seed_and_the_step():
     assert not np.array_equal(weights, timetable(seed=1, **keys).at(5).weights)
 
     moments = list(map(timetable(**keys).at, range(1, 3001)))
-    assert np.mean([moment.active for moment in moments], 0) == pytest.approx(keys["awake"], abs=0.03)
+    assert np.mean([step_plan.active for step_plan in moments], 0) == pytest.approx(keys["awake"], abs=0.03)
     expected = [0.7 * (0.2 if 5 in link else 1) for link in tw.ring(6).links]
-    assert np.mean([moment.weights > 0 for moment in moments], 0) == pytest.approx(expected, abs=0.03)
+    assert np.mean([step_plan.weights > 0 for step_plan in moments], 0) == pytest.approx(expected, abs=0.03)
 
 
 def test_an_agent_joins_at_its_lowest_neighbour_that_it_can_reach():

@@ -12,7 +12,7 @@ from thinwire.compressors import Compressor, Context
 from thinwire.compressors.identity import Identity
 from thinwire.exchange.streams import NeedsFixedLinksError, StreamSpec
 from thinwire.exchange.traffic import Traffic
-from thinwire.graphs.timetable import Moment
+from thinwire.graphs.timetable import StepPlan
 
 BY_END = "links."
 """In a saved state, a name that begins so has a row for each local end of a link."""
@@ -60,7 +60,7 @@ S = TypeVar("S", bound=LinkStream)
 class ChangingLinks(ABC, Generic[S]):
     """Makes a network's streams on links that can change, and saves what lives on those links."""
 
-    moment: Moment | None = None
+    step_plan: StepPlan | None = None
     """Who takes part in this step, if a timetable says so."""
 
     def __init__(self, traffic: Traffic, can_close: bool) -> None:

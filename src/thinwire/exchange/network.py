@@ -24,7 +24,7 @@ from thinwire.exchange.timetabled import TimetableLinks
 from thinwire.exchange.traffic import NO_FAULT, Traffic
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
-from thinwire.graphs.timetable import Moment, Timetable
+from thinwire.graphs.timetable import StepPlan, Timetable
 from thinwire.kernels import random
 from thinwire.transport.collectives import Collectives
 
@@ -200,9 +200,9 @@ class Network:
         return self._changing is not None
 
     @property
-    def moment(self) -> Moment | None:
+    def step_plan(self) -> StepPlan | None:
         """Who takes part in this step, if a timetable says so."""
-        return self._changing.moment if self._changing else None
+        return self._changing.step_plan if self._changing else None
 
     def begin(self, step: int) -> None:
         """Get ready for this step, before the method takes it."""

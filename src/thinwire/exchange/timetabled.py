@@ -17,7 +17,7 @@ from thinwire.exchange.ends import LinkEnds, hand_over
 from thinwire.exchange.link_state import Debt, LinkState
 from thinwire.exchange.streams import NeedsFixedLinksError, StreamSpec
 from thinwire.exchange.traffic import Exchange, Traffic
-from thinwire.graphs.timetable import Moment, Timetable
+from thinwire.graphs.timetable import StepPlan, Timetable
 from thinwire.kernels.random import to_device
 from thinwire.kernels.rows import stacked
 
@@ -28,18 +28,18 @@ NEVER = 2**62
 class TimetableLinks(ChangingLinks["TimetableStream"]):
     """The local agents' links under a timetable. `links` has a row with two agents for each."""
 
-    moment: Moment
+    step_plan: StepPlan
 
     def __init__(self, traffic: Traffic, timetable: Timetable, links: np.ndarray) -> None:
         super().__init__(traffic, timetable.can_close)
         self.timetable = timetable
         self.ends = LinkEnds(links, traffic.placement)
-        self.moment = timetable.at(0)
+        self.step_plan = timetable.at(0)
 
     def begin(self, step: int) -> None:
         """Look this step up, and tell every stream of the links that close and the agents that join."""
-        self.moment = self.timetable.at(step)
-        events = self.moment.began
+        self.step_plan = self.timetable.at(step)
+        events = self.step_plan.began
         if not events:
             return
         self._traffic.settle()
@@ -73,7 +73,7 @@ class TimetableLinks(ChangingLinks["TimetableStream"]):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._saved = {name: rows for name, rows in saved.items() if name.startswith((BY_END, BY_AGENT))}
         del self._saved[OWNERS]
-        self.moment = self.timetable.at(saved["step"])
+        self.step_plan = self.timetable.at(saved["step"])
         for name in self._streams:
             self._load(name)
         self._make_saved_mixes()
@@ -144,7 +144,7 @@ class TimetableStream(LinkStream):
         self._state.apply(x, chosen, step * self._weights[chosen])
         self._due[chosen] = NEVER
         if self.debt.rows is not None:
-            is_active = self._links.moment.active[self._traffic.placement.local, None]
+            is_active = self._links.step_plan.active[self._traffic.placement.local, None]
             shares = is_active / self._links.timetable.conditions.forget
             self.debt.repay(x, self._on_device(shares).to(self.debt.rows.dtype))
 
@@ -171,14 +171,14 @@ class TimetableStream(LinkStream):
     def _schedule_rounds(self) -> np.ndarray:
         """Book a round at each end whose link is on and has none under way, and return those ends."""
         links = self._ends.links
-        weights = self._links.moment.weights[links]
+        weights = self._links.step_plan.weights[links]
         chosen = np.flatnonzero((weights > 0) & (self._due == NEVER))
         self._due[chosen] = self._traffic.step + self._links.timetable.delays[links[chosen]]
         self._weights[chosen] = weights[chosen]
         return chosen
 
     def _due_ends(self) -> np.ndarray:
-        is_live = self._links.moment.live[self._ends.links]
+        is_live = self._links.step_plan.live[self._ends.links]
         return np.flatnonzero((self._due <= self._traffic.step) & is_live)
 
     def _open(self, chosen: np.ndarray, x: Tensor) -> None:

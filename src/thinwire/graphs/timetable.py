@@ -47,7 +47,7 @@ class Phase(NamedTuple):
     """A row for each agent that joined as the phase began: the neighbour whose point it takes, and the agent."""
 
 
-class Moment(NamedTuple):
+class StepPlan(NamedTuple):
     """The network at one step."""
 
     present: np.ndarray
@@ -108,7 +108,7 @@ class Timetable:
             weights[turn.links] = np.maximum(weights[turn.links], turn.weights)
         return float(sums_by_agent(self.graph.links, weights, self.graph.agents).max())
 
-    def at(self, t: int) -> Moment:
+    def at(self, t: int) -> StepPlan:
         """Return the network at step `t`. Step 0 is the start, at which no agent sleeps."""
         phase = self._phases[bisect_right(self._phases, t, key=_step_of) - 1]
         active = phase.present
@@ -122,7 +122,7 @@ class Timetable:
         if self.conditions.link_up < 1:
             weights *= self._draws(t, random.LINK, len(weights)) < self.conditions.link_up
         began = phase if phase.step == t else None
-        return Moment(phase.present, active, live, weights * live, began)
+        return StepPlan(phase.present, active, live, weights * live, began)
 
     def _draws(self, t: int, purpose: int, count: int) -> np.ndarray:
         """Return uniform numbers that are the same in every process."""

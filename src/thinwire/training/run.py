@@ -273,8 +273,8 @@ class Run:
         return self.step % self.settings.interval(self.steps) == 0 or self.step == self.steps
 
     def _agents_present(self) -> int:
-        moment = self.network.moment
-        return int(moment.present.sum()) if moment else self.instance.reported_agents
+        step_plan = self.network.step_plan
+        return int(step_plan.present.sum()) if step_plan else self.instance.reported_agents
 
     def _weigh_gauge(self) -> None:
         """Tell the gauge if sites count by their rows, since a large site's moves are then longer by right."""

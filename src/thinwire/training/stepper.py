@@ -10,7 +10,7 @@ from thinwire.errors import InputError
 from thinwire.exchange.network import Network
 from thinwire.exchange.soundness import RUNAWAY
 from thinwire.exchange.traffic import NO_FAULT
-from thinwire.graphs.timetable import Moment
+from thinwire.graphs.timetable import StepPlan
 from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for, step_setting, value_for
 from thinwire.objectives.objective import Objective
@@ -45,8 +45,8 @@ class Stepper:
     def advance(self, t: int) -> None:
         """Take step `t`. Its last messages may still be under way afterwards."""
         self.network.begin(t)
-        if moment := self.network.moment:
-            self._step_with_some(t, moment)
+        if step_plan := self.network.step_plan:
+            self._step_with_some(t, step_plan)
         else:
             self._step(t)
 
@@ -74,8 +74,8 @@ class Stepper:
         self.objective.load_state_dict(saved)
         state.restore(self.state, state.under("state.", saved), self.objective.device)
         self._start_gauge(self.x)
-        if moment := self.network.moment:
-            self.objective.take_part(moment.present[self.network.local], moment.active[self.network.local])
+        if step_plan := self.network.step_plan:
+            self.objective.take_part(step_plan.present[self.network.local], step_plan.active[self.network.local])
 
     def _step(self, t: int) -> None:
         self.state = self.method.step(self.state, t, self.objective, self.network) or self.state
@@ -110,12 +110,12 @@ class Stepper:
             if is_like_point and not rows.equal(self.x):
                 self.network.gauge.note_tracker([rows])
 
-    def _step_with_some(self, t: int, moment: Moment) -> None:
+    def _step_with_some(self, t: int, step_plan: StepPlan) -> None:
         """Step all rows, as a method does, and then put back those of the agents that sleep or have left."""
-        present = moment.present[self.network.local]
-        active = moment.active[self.network.local]
-        if moment.began and len(moment.began.joins):
-            self._admit(moment.began.joins, present)
+        present = step_plan.present[self.network.local]
+        active = step_plan.active[self.network.local]
+        if step_plan.began and len(step_plan.began.joins):
+            self._admit(step_plan.began.joins, present)
         self.objective.take_part(present, active)
         if active.all():
             self._step(t)

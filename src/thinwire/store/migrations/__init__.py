@@ -7,6 +7,6 @@
 | `folders` | a results folder that has no record of which files are thinwire's |
 
 Two old forms cannot be rewritten from the file alone. A run that resumes must prepare its tables by the rules that it
-began with, so `data/released.py` keeps those. And a checkpoint of format 1 lacks the buffers that a module does not
+began with, so `data/agreement/exchange.py` keeps those. And a checkpoint of format 1 lacks the buffers that a module does not
 save, so the objective keeps its own.
 """
