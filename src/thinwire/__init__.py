@@ -2,6 +2,20 @@
 
 The public interface is the names below, `thinwire.report`, `thinwire.testing`, and what the docs teach of
 `thinwire.data`. The names load on first use, so that the command line starts without PyTorch.
+
+`docs/design.md` shows how the packages fit together, and `training/driver.py` is the place to start reading. These
+words are used throughout:
+
+| Word | Is |
+|---|---|
+| agent | one holder of data, with its own copy of the model. A process holds one or more, its *local* agents |
+| site | a machine with one agent, which reaches only its neighbours and may come and go |
+| point | a model's trained weights, as one vector of `d` values |
+| row | one agent's vector in a matrix `[agents, d]`. A table of data and `metrics.csv` have rows too |
+| link, round | a pair of neighbours, and one exchange of messages between them |
+| tracker | an agent's running estimate of the gradient over all agents' data |
+| statistics | a model's tensors that gradients do not train, such as BatchNorm's running mean |
+| part | what a front end hands the driver: the model, or with several optimizers one's share of it |
 """
 
 from importlib import import_module

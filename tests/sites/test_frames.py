@@ -16,7 +16,7 @@ import thinwire as tw
 from thinwire.sites import messages
 from thinwire.sites.connections import Closed, Connections, Opened, Received, Tried
 from thinwire.sites.frames import CHUNK, HEADER, BadFrameError, Decoder, Kind, chunks, frame_limits
-from thinwire.sites.model import Model
+from thinwire.sites.model import SiteModel
 from thinwire.transport.base import PROTOCOL
 from thinwire.transport.tensors import pack
 
@@ -104,7 +104,7 @@ def test_damaged_tensors_are_refused_or_keep_their_form(data):
     ],
 )
 def test_a_point_or_a_sum_must_be_sound_and_of_our_model(changes, words):
-    model = Model()
+    model = SiteModel()
     model.add(Point(torch.ones(2)), rejoin=print)
     fitting = {"0/w": torch.zeros(2), "0/b": torch.zeros(1)}
     model.require_fitting(fitting)

@@ -1,18 +1,20 @@
 """Compressors turn a row of `d` values into few bytes, and back. The bytes that a run reports are these.
 
-There are two ways to write one, both in `base`. A `Compressor` has `encode` and `decode` for one row, which is all that
-a user needs. A `Codec` is a compressor that takes the rows of all local agents at once. It first makes a `Packet`,
+There are two ways to write one, both in `base`. A `Compressor`, which is what users write, encodes and decodes one
+row. A `Codec` is a compressor that takes the rows of all local agents at once. It first makes a `Packet`,
 which holds the rows as their receivers will see them, and packs bytes only for the rows that leave the process. The
 built-in compressors are codecs, and `codec_of` makes a codec of any other, so `exchange/` deals with codecs alone.
 
 **To add a compressor:**
 
-1. Write a class in a file of its own: a `Compressor`, or for speed a `Codec` such as `identity` or `qsgd`. Give it a
-   `delta` or an `omega`, and a `__str__` that returns its name with its argument, as in "qsgd:4".
+1. Write a class in a file of its own: a `Compressor`, or for speed a `Codec` such as `identity` or `qsgd`. Give it
+   `max_bytes`, a `delta` or an `omega`, and a `__str__` that returns its name with its argument, as in "qsgd:4". If it
+   keeps a number of entries, hold that as a `Count` named `k`, where "per-tensor" and `Gossip` look for it.
 2. Add it to `COMPRESSORS` in `names`. Settings, experiment files and `thinwire list` all read that table. The list
    shows the first sentence of the class's docstring.
 3. Add its name to `NAMES` in `tests/network/test_compressors.py`, which holds a codec to the contract, and add a row
-   to `docs/compressors.md`.
+   to `docs/compressors.md` and to the table below.
+4. If `thinwire tune` is to search its level, extend `LEVEL` and `_add_compression` in `experiments/search.py`.
 
 One that lives outside thinwire needs only the class. Pass an object of it, or name it as "FILE.py:CLASS".
 

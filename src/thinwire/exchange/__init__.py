@@ -1,8 +1,8 @@
-"""What a method sees of the other agents, and all that travels in training.
+"""What a method sees of the other agents, and all that it sends them.
 
 A *stream* is one exchanged quantity, such as DoCoM's `X`. Each of its messages is a compressor's packet. That is
-applied as it is within a process, and packed into one frame for each other process that needs it. This is all that
-travels:
+applied as it is within a process, and packed into one frame for each other process that needs it. A method sends
+nothing else:
 
 | When | Stream | From, to | Holds |
 |---|---|---|---|
@@ -14,14 +14,14 @@ travels:
 | an agent joins | `join` | a neighbour, to it | its point, whole |
 
 `pull` sends nothing: it waits for the last `send`. So does `due_flow`, once that round is due. If links can change, a
-message goes only over those that are on and have no round under way. Nothing travels to say which those are, as the
-timetable tells both ends.
+message goes only over those that are on and have no round under way. In a simulation nothing travels to say which
+those are, as the timetable tells both ends. Real sites do tell each other more: see `sites/messages.py`.
 
 | File | Job |
 |---|---|
 | `network`, `gossip`, `uplink` | what a method calls |
 | `streams` | what a stream is, on any kind of links |
-| `link_state` | **a round on one link**: its copies, its ledger and a tracker's debt |
+| `link_state` | a round on a link that can change: its copies, its ledger and a tracker's debt |
 | `changing` | what its two schedulers share: `timetabled`, and `sites/streams.py` |
 | `timetabled`, `ends` | runs the rounds of simulated links as a timetable says, and numbers the links' ends |
 | `fixed` | the cheaper form for a graph that never changes: one copy for each agent |

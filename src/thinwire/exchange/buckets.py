@@ -10,7 +10,7 @@ from torch import Tensor
 from thinwire.kernels.quantise import BLOCK
 
 BUCKET = 2**20
-"""The most values in a row. Rows end where the blocks of `bits` do, so that gives the same as on the whole model."""
+"""The most values in a row. Rows end at the boundaries of `bits`' blocks, so that its result does not change."""
 
 
 class Piece(NamedTuple):

@@ -24,7 +24,7 @@ from thinwire.kernels.rows import Entries, finite_rows
 from thinwire.transport.base import Label
 
 LENGTH = struct.Struct("<I")
-"""Comes before each row whose length varies, and counts."""
+"""The length prefix of a row whose length varies. It counts among the bytes sent."""
 
 
 class Message(NamedTuple):

@@ -72,6 +72,7 @@ class FixedLinks:
         return Exchange(self.traffic, lambda: use(stacked([local_rows, *arrive()])))
 
     def extra_rows(self, is_sparse: bool) -> int:
+        """Allow for two streams' dense rows from other processes, each as bytes and as values."""
         return 0 if is_sparse else 4 * len(self.routes.heard)
 
 

@@ -1,4 +1,7 @@
-"""Soundness where nobody can leave: under `torchrun`, and at sites in lockstep."""
+"""Judges soundness where nobody can leave, so that an unsound model stops all.
+
+That is at sites in lockstep, and under `torchrun` for `Optimizer` and `Gossip`, whose ranks each run a user's own code.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 

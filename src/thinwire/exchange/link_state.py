@@ -1,4 +1,6 @@
-"""What a stream keeps on links that can change, and what a round does to it. **A round is applied here.**
+"""What a stream keeps on links that can change, and what a round does to it.
+
+**On such links, simulated or real, a round is applied here.** On a fixed graph that is done in `FixedStream.pull`.
 
 Each link has a public copy for either end, and both ends hold both.
 

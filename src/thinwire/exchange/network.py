@@ -50,8 +50,8 @@ class Network:
     """Mixes rows with the neighbours' or averages them at the server, and counts what is sent.
 
     A method gets one in `prepare`, `init` and `step`. It uses `agents`, `local`, `graph`, `mix`, `mix_later`,
-    `average`, `coin`, `uniform` and `normal`, or hands it to a `CompressedGossip` or an `Uplink`. The other members
-    serve those shared parts.
+    `average`, `coin`, `uniform`, `normal` and `require_fixed`, or hands it to a `CompressedGossip` or an `Uplink`. The
+    other members serve those shared parts.
 
     Args:
         processes: those that take every step together.
@@ -74,7 +74,7 @@ class Network:
         self.local = self.traffic.placement.local
         """The numbers of this process's agents, in the order of their rows."""
         self.gauge: Gauge | None = None
-        """Measures all that is sent, if the team judges soundness. The simulator has none."""
+        """Measures all that is sent, once a `Part` has put its team's gauge here. `Gossip` measures for itself."""
         if plan.timetable and not make_links:
             make_links = partial(TimetableLinks, timetable=plan.timetable, links=plan.timetable.graph.links)
         self._changing = make_links(self.traffic) if make_links else None
@@ -98,7 +98,7 @@ class Network:
     def mix_later(self, x: Tensor, *, tracker: bool | None = None) -> Callable[[], Tensor]:
         """Start `mix(x)`, so that other work can overlap it. Call the result to wait for it.
 
-        Each step's first call for a tracker is one stream, its second another, and so on. The same holds for the rest.
+        A step's first call for a tracker is one stream, its second another, and so on. Other calls count likewise.
         """
         kind = "tracker" if tracker else "mix"
         self._calls[kind] += 1

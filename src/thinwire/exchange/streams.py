@@ -36,7 +36,7 @@ class Stream(Protocol):
 
     @property
     def public(self) -> Tensor:
-        """Each local agent's one public copy. This and the last three methods need a fixed graph."""
+        """Each local agent's one public copy. It needs a fixed graph, as `mixed` and the increments do."""
 
     def send(self, x: Tensor, rate: float) -> None:
         """Start a round, without waiting for the neighbours."""
@@ -62,4 +62,4 @@ class Links(Protocol):
         """Send `x` whole. Calling the result waits for the neighbours, and gives `W x`."""
 
     def extra_rows(self, is_sparse: bool) -> int:
-        """Estimate how many rows of `d` values two streams hold at their peak, beyond a method's own count."""
+        """Estimate the rows of `d` values that links add to a method's peak memory. Most methods have two streams."""

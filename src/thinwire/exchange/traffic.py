@@ -31,8 +31,9 @@ class Traffic:
         self.bytes_down = 0
         """What the server has sent back."""
         self.rounds = 0
-        """How often an agent has had to wait for messages in a row. Those under way together count once."""
+        """How many exchanges have had to follow one after another. Those under way together count once."""
         self.rounds_done = 0
+        """How many of those the method has waited for. The next exchange counts as one more than this."""
         self.under_way: list[Exchange] = []
         self._streams = Counter[str]()
         self.begin(0)

@@ -6,12 +6,22 @@
 | `optimizer` | the user, who gives each step a closure | `closure_part` |
 | `gossip` | the user, whose own optimizer takes the steps | `gossip_part` |
 
-To add one, subclass `Part`, get a team from `meeting.meet`, and call a `Driver` around each step. `optimizer.py` is the
-shortest example. `predictor` is `thinwire.load`, which trains nothing.
+`predictor` is `thinwire.load`, which trains nothing.
+
+**To add a front end** for a user's loop, follow `optimizer.py` and `closure_part.py`, the simplest pair:
+
+1. Subclass `Part`, with `is_in_own_loop`. Its `start` gives the network the team's gauge, so that rounds are judged.
+2. Set up: get a team from `meeting.meet`, call `team.require_alike` with the settings and `team.start_alike` with the
+   model, make a `NetworkPlan`, and pass the method through `prepare_method`.
+3. Make a `Driver` of the team and the part, and call `team.join`.
+4. Call the driver's `take_step` for each step, and its `mean` at the end.
+5. Export it in `api.py` and in thinwire's `__all__`. A state that it saves gets a schema in `store/states.py`.
+
+The other files:
 
 - `result` is what `run` returns.
-- `meeting` finds the team for a user's loop. `torch_hooks` has all hooks into PyTorch. `loop_faults` refuses what would
-  spoil a method, such as DDP.
+- `meeting` finds the team for a user's loop. `torch_hooks` hooks into optimizers and `GradScaler`. `loop_faults`
+  refuses what would spoil a method, such as DDP.
 - `parameter_groups` reads an `Optimizer`'s parameter groups.
 - `model_rounds` runs a `Gossip`'s rounds, and `learning_rates` compares its sites' rates.
 - `wrappers`, `unseen_steps`, `point_copies`, `kept_tensors` and `rehearsal` let `Gossip` work with any optimizer: they

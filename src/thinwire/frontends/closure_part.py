@@ -18,7 +18,7 @@ class ClosurePart(Part):
     """Keeps the method's point and the model's weights equal between steps.
 
     Args:
-        begin_step: hands the objective this step's closure, and returns the method with this step's settings.
+        method_for_step: hands the objective this step's closure, and returns the method with this step's settings.
     """
 
     is_in_own_loop = True
@@ -30,14 +30,14 @@ class ClosurePart(Part):
         plan: NetworkPlan,
         gauge: Gauge | None,
         round_steps: int,
-        begin_step: Callable[[], Method],
+        method_for_step: Callable[[], Method],
     ) -> None:
         super().__init__(model, list(objective.parameters.tensors), round_steps)
         self._objective = objective
         self._parameters = objective.parameters
         self._plan = plan
         self._gauge = gauge if plan.agents > 1 else None
-        self._begin_step = begin_step
+        self._method_for_step = method_for_step
         self.stepper: Stepper | None = None
         self.has_failed_midway = False
         """Whether a step raised an error while other agents were counting on it."""
@@ -55,14 +55,14 @@ class ClosurePart(Part):
     def start(self, network: Network) -> None:
         network.gauge = self._gauge
         x = self.point()[None]
-        self.stepper = Stepper(self._begin_step(), self._objective, network, x)
+        self.stepper = Stepper(self._method_for_step(), self._objective, network, x)
         self._objective.undo()  # the first gradient is to leave no trace in the model's buffers
         self._objective.load(self.point())
 
     def advance(self, t: int) -> None:
         assert self.stepper
         self.take_edits()
-        self.stepper.method = self._begin_step()
+        self.stepper.method = self._method_for_step()
         self.has_failed_midway = self._plan.agents > 1
         self.stepper.advance(t)
         self.stepper.network.traffic.settle()

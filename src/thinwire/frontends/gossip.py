@@ -54,7 +54,8 @@ class Gossip:
     """Lets sites train one model, each with its own loop and optimizer. Every few steps, neighbours exchange a round.
 
     It hooks into the optimizer's `step`, so the loop needs no change. `LocalGossip` has the equations. Every rank must
-    make it, and take the same number of steps. With a `Site`, loop on its `step`. At the end, all call `finish`.
+    make it, and take the same number of steps. With a `Site`, loop `while site.step < steps`, as that jumps ahead after
+    an outage. At the end, all call `finish`.
 
     Args:
         model: its weights become rank 0's.
@@ -134,11 +135,11 @@ class Gossip:
             refuse_ddp_beyond(team.group.ranks, self._optimizer)
             if sum(x.numel() for x in parameters.values()) > buckets.BUCKET:
                 _require_share(self._given.compressor)
-            links = team.graph or graph_over(graph, sites, seed, "processes" if group is None else "groups")
-            self._plan = self._make_plan(links, parameters, options)
+            chosen_graph = team.graph or graph_over(graph, sites, seed, "processes" if group is None else "groups")
+            self._plan = self._make_plan(chosen_graph, parameters, options)
             method = prepare_as_founders(self._given, team, self._prepared)
         if not team.graph:
-            self._described |= {"sites": sites, "checksum of the graph": links.checksum}
+            self._described |= {"sites": sites, "checksum of the graph": chosen_graph.checksum}
         self._described["shape of"] = {name: list(parameter.shape) for name, parameter in parameters.items()}
         team.require_alike(self._described)
         warn_of_unlike_rates(self._optimizer, team.name, team.everyone)
@@ -226,13 +227,13 @@ class Gossip:
             self._has_stepped = True
         self._driver.begin_step()
 
-    def _make_plan(self, links: Graph, parameters: Tensors, options: _Options) -> NetworkPlan:
+    def _make_plan(self, graph: Graph, parameters: Tensors, options: _Options) -> NetworkPlan:
         # Even with no lag there is a timetable, for its copies on each link. Where neighbours are few, they take less
         # memory than a fixed graph's running sum.
-        timetable = Timetable(Conditions(delay=options.lag), links, options.seed)
+        timetable = Timetable(Conditions(delay=options.lag), graph, options.seed)
         forget = max(1, Conditions().forget / self._given.local_steps)  # a debt is paid once a round, not every step
         context = context_of(parameters)
-        return NetworkPlan(self._team.group.sites, links, context, torch.device("cpu"), options.seed, timetable, forget)
+        return NetworkPlan(self._team.group.sites, graph, context, torch.device("cpu"), options.seed, timetable, forget)
 
     def _prepared(self, method: LocalGossip) -> LocalGossip:
         """Work out the automatic settings. They follow from the compressor and the graph, and need no data."""

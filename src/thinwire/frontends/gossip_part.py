@@ -141,7 +141,8 @@ class GossipPart(Part):
     def take_mean(self, mean: Tensors) -> None:
         """Make the model the mean model. A rank that is not its site's head is given no tensors, and waits for it."""
         with self._copies.carrying():
-            if self._rounds:  # else this site has had to rejoin, and has taken the mean that way
+            # There are no rounds at a rank that is not a head, or at a site that has taken the mean by rejoining.
+            if self._rounds:
                 # A round that is still under way would push the equal models apart again.
                 self._rounds.pull(self.step + self._lag)
                 self._rounds.move_to([mean[name] for name in self._parameters])

@@ -44,7 +44,8 @@ class Optimizer(torch.optim.Optimizer):
 
     Some methods need the gradient at two points on one batch. So each step takes a closure, which computes the loss
     and calls `backward`. Every rank must make the optimizer, and step it the same number of times. With a `Site`,
-    loop on its `step`. To keep an optimizer of your own, use `Gossip` instead.
+    loop `while site.step < steps`, as that jumps ahead after an outage. To keep an optimizer of your own, use `Gossip`
+    instead.
 
     Args:
         model: its weights become rank 0's.
@@ -98,9 +99,9 @@ class Optimizer(torch.optim.Optimizer):
             for module in model.modules():
                 refuse_ddp(module, self)
             self._layout = self._trained_parameters()
-            links = self._choose_graph(graph, seed)
+            chosen_graph = self._choose_graph(graph, seed)
         self._described["parameters"] = list(self._layout.tensors)
-        ranks = {"ranks": team.everyone.size, "checksum of the graph": links and links.checksum}
+        ranks = {"ranks": team.everyone.size, "checksum of the graph": chosen_graph and chosen_graph.checksum}
         self._described["network"] = "sites" if team.graph else ranks
         team.require_alike(self._described)
         team.start_alike(model)
@@ -111,10 +112,10 @@ class Optimizer(torch.optim.Optimizer):
         self._objective = objective
         self._groups().settings(method)  # which refuses groups that do not suit it
         lag = lag_for(graph)
-        timetable = Timetable(Conditions(delay=lag), links, seed) if lag and links else None
+        timetable = Timetable(Conditions(delay=lag), chosen_graph, seed) if lag and chosen_graph else None
         context = Context(objective.shapes, objective.dtype)
-        plan = NetworkPlan(team.everyone.size, links, context, objective.device, seed, timetable)
-        self._part = ClosurePart(model, objective, plan, team.gauge, round_steps(method), self._begin_step)
+        plan = NetworkPlan(team.everyone.size, chosen_graph, context, objective.device, seed, timetable)
+        self._part = ClosurePart(model, objective, plan, team.gauge, round_steps(method), self._method_for_step)
         try:
             self._method = prepare_method(method, team, plan, objective, self._part.point()[None])
         except InputError as error:
@@ -230,7 +231,7 @@ class Optimizer(torch.optim.Optimizer):
     def _groups(self) -> ParameterGroups:
         return ParameterGroups(self.param_groups, self.defaults, self._layout, self._objective.dtype)
 
-    def _begin_step(self) -> Method:
+    def _method_for_step(self) -> Method:
         """Hand the objective this step's closure, and return the method with the groups' present settings."""
         method, sign, weight_decay = self._groups().settings(self._method)
         closure = self._closure
@@ -254,7 +255,7 @@ class Optimizer(torch.optim.Optimizer):
                 )
 
     def _check(self) -> None:
-        """Stop all ranks if one has diverged. A site that is free to rejoin takes a neighbour's model instead."""
+        """Stop all ranks if one has diverged. Sites that are free to rejoin need no check, as `keep_up` mends them."""
         stepper = self._part.stepper
         if not (stepper and self._team.is_in_lockstep):
             return

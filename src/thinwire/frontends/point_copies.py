@@ -20,7 +20,7 @@ CLOSE = 0.25
 """A copy's distance from the weights is at some time below this share of their length."""
 
 WATCHED_STEPS = 32
-"""In so many steps, and then only before each change, the optimizer's tensors are compared with the weights."""
+"""Copies are looked for in each of the first so many steps, and later only before we change the weights."""
 
 
 @dataclass

@@ -134,7 +134,9 @@ class Predictor:
         except Exception as error:
             raise InputError(f"the model gives no one answer a row. {type(error).__name__}: {error}") from error
         if answers is None or answers.classes != len(self.classes):
-            raise InputError("the loss does not show how the outputs stand for the classes. Use tw.load(RUN).model")
+            raise InputError(
+                "the loss does not show how the outputs stand for the classes. Use thinwire.load(RUN).model"
+            )
         answers = answers._replace(counted=torch.ones_like(answers.counted))
         return torch.column_stack([answers.predicted(), answers.probabilities()]).numpy()
 

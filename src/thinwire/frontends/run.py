@@ -83,10 +83,10 @@ def run(
             if isinstance(problem.model, nn.Module):
                 require_room(problem.model, agents, methods, team.everyone)
             task = make_task(problem, team.everyone, seed, run_settings.dtype and getattr(torch, run_settings.dtype))
-            links = team.graph or graph
-            if not isinstance(links, Graph | None):
-                links = Graph(links, agents, seed=seed)
-        return Instance(task, links, run_settings, seed, team, conditions)
+            chosen_graph = team.graph or graph
+            if not isinstance(chosen_graph, Graph | None):
+                chosen_graph = Graph(chosen_graph, agents, seed=seed)
+        return Instance(task, chosen_graph, run_settings, seed, team, conditions)
 
     folder = None if out is None else Path(out)
     keeper = StateKeeper(len(methods) * len(run_settings.seeds))

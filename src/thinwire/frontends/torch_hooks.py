@@ -1,4 +1,4 @@
-"""All of thinwire's hooks into PyTorch. Each comes off again when the optimizer or the call that needs it is gone."""
+"""Hooks into PyTorch's optimizers and its `GradScaler`. Each hook comes off again when what needs it is gone."""
 
 import traceback
 import weakref

@@ -12,6 +12,13 @@ The files here add those up over the agents and the processes.
 | `optimum` | the point at which the loss is least, to measure against |
 | `divergence` | whether the rows show that a run has blown up |
 
-To add a named metric, list it in `objectives/problem.py`, compute it in `tallies`, and give it a title in
-`report/columns.py`.
+**To add a named metric**, such as "f1":
+
+1. List it in `METRICS_OF_CLASSES` or `METRICS_OF_NUMBERS`, in `objectives/problem.py`.
+2. Compute it in `tallies`: in `_of_counts` if it follows from the counts of classes, and else in `Tally.metrics`.
+3. Give it a title in `_PREDICTION_METRICS`, in `report/columns.py`. If it is about the positive class, name it in
+   `report/notes.py` too.
+
+**To add a column that every run has**, compute it in `evaluation`, or for a cost in `Run._costs`. Then list it in
+`columns` here and in `report/columns.py`.
 """

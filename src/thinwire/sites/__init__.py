@@ -12,9 +12,14 @@ A *connection* to a neighbour carries frames. A *link* on it carries a method's 
 while the connection stays. Time and frames come only from the endpoint, so the tests can run all above it under seeded
 schedules.
 
-**A site rejoins** in four steps. `Connections` opens a connection. `Membership` sees that the neighbour is ahead, asks
-for its point, and takes it. `MembershipRunner.settle` hands that to `Model.rejoin`, which calls `Driver.rejoin` for
-each part. Then the links open with new public copies, in `streams.py`.
+**A site rejoins** in these steps. Sites in lockstep never do: all stop when one is lost.
+
+1. `Connections` dials until a connection opens. A process that has restarted is first given the run's `Facts`.
+2. `Membership` sees from the neighbour's status how far behind we are. After a short gap we skip ahead with our own
+   point. After a long one it asks for the neighbour's point, and takes it.
+3. `MembershipRunner.settle` hands that to `SiteModel.rejoin`, which calls `Driver._rejoin` for each part. The part
+   loads the point, and its method starts afresh.
+4. `Membership` opens the links, and `SiteStream` gives them new public copies.
 
 | File | Job |
 |---|---|

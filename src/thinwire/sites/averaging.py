@@ -13,7 +13,7 @@ from typing import NamedTuple
 from thinwire.sites.actions import Action, Send
 from thinwire.sites.frames import Kind
 from thinwire.sites.messages import Claim, Mean, PointFacts, Sum, Waiting, with_tensors
-from thinwire.sites.model import Model
+from thinwire.sites.model import SiteModel
 from thinwire.sites.neighbour import Neighbour
 from thinwire.sites.shares import View, merge
 from thinwire.transport.tensors import Tensors
@@ -27,7 +27,7 @@ class Result(NamedTuple):
 class Averaging:
     """One site's part in the means of a run. `fellows` are always the neighbours that it averages with."""
 
-    def __init__(self, site: str, process: str, model: Model, actions: list[Action]) -> None:
+    def __init__(self, site: str, process: str, model: SiteModel, actions: list[Action]) -> None:
         self._site = site
         self._process = process
         self._model = model

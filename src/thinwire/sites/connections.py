@@ -299,7 +299,8 @@ class Connections:
         self._open = connection
         self._opened_at = now
         call.phase = Phase.OPEN
-        call.sent_at = call.beat_at = now
+        call.sent_at = now
+        call.beat_at = now
         self._actions.append(Opened(self.neighbour, connection))
 
     def _holder(self) -> Hello | None:

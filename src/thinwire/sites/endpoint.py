@@ -152,7 +152,8 @@ class GrpcEndpoint:
             del self._talks[pipe]
 
         pipe = Pipe(hear=partial(self._apply, name, Connections.received))
-        task = self._talks[pipe] = asyncio.create_task(run())
+        task = asyncio.create_task(run())
+        self._talks[pipe] = task
         task.add_done_callback(forget)
         self._apply(name, Connections.connected, pipe, is_ours)
         return task

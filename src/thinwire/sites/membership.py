@@ -33,10 +33,11 @@ A *point* is a model's trained weights. The rules that this keeps:
 5. **After a mean all hold one model.** A site that is broken, or has come too late, has no share in it. It still
    relays the others' shares, and takes the result as its point.
 
-`connections` keeps the last rule, that one process is one site.
+A sixth rule, that one process is one site, is kept by `connections.py`.
 
-No cycle of sites can wait on each other. All come to the same `send`s in the same order, and a site's *position* is the
-last that it has come to. It waits only for a neighbour whose position is before its own, and tells its own first.
+No cycle of sites can wait on each other. All come to the same `send`s in the same order. A site's *position* is the
+last that it has come to, as a pair: the step, and the number of the `send` within it. A site waits only for a neighbour
+whose position is before its own, and tells its own first.
 """
 
 import math
@@ -77,7 +78,7 @@ from thinwire.sites.messages import (
     printable,
     with_tensors,
 )
-from thinwire.sites.model import Model, of_first_parts
+from thinwire.sites.model import SiteModel, of_first_parts
 from thinwire.sites.neighbour import Link, Neighbour, Told
 from thinwire.sites.shares import Share
 from thinwire.transport.tensors import Tensors, for_travel
@@ -103,7 +104,7 @@ class Phase(Enum):
     AVERAGING = auto()
 
 
-class Origin(Enum):
+class PointSource(Enum):
     """Where our point has come from."""
 
     NOWHERE = auto()
@@ -139,7 +140,7 @@ class Taken(NamedTuple):
 class Membership:
     """One site's state. `why_absent` words the reasons for which neighbours are not connected."""
 
-    def __init__(self, rules: Rules, model: Model, gauge: Gauge, why_absent: Callable[[], str]) -> None:
+    def __init__(self, rules: Rules, model: SiteModel, gauge: Gauge, why_absent: Callable[[], str]) -> None:
         self._rules = rules
         self._model = model
         self._gauge = gauge
@@ -166,7 +167,7 @@ class Membership:
         self._trained = 0
         """How many of the steps our point has had."""
         self.position: Position = (0, 0)
-        self._origin = Origin.NOWHERE
+        self._origin = PointSource.NOWHERE
         self._taken: Taken | None = None
         self._arrived_at: int | None = None
         """The step to which we last came without training up to it."""
@@ -200,7 +201,7 @@ class Membership:
 
     @property
     def has_point(self) -> bool:
-        return self._origin is not Origin.NOWHERE
+        return self._origin is not PointSource.NOWHERE
 
     @property
     def result(self) -> Result | None:
@@ -217,7 +218,7 @@ class Membership:
     def join(self, run: str) -> None:
         """Get a neighbour's point, but open no link yet."""
         self._run = run
-        self._origin = Origin.NOWHERE
+        self._origin = PointSource.NOWHERE
         self._enter(Phase.JOINING)
 
     def start_from(self, step: int, history: Mapping[str, Any] | None = None) -> None:
@@ -230,7 +231,7 @@ class Membership:
         self._trained = history["trained"] if history else step
         self._gauge.restart(Extremes(*history["extremes"]) if history else Extremes())
         self._yardsticks = {name: Reading(*each) for name, each in history["yardsticks"].items()} if history else {}
-        self._origin = Origin.GIVEN
+        self._origin = PointSource.GIVEN
         self._fault = ""
         self._arrived_at = None
         self._averaging.forget_last()
@@ -628,11 +629,11 @@ class Membership:
         is_settled = neighbour.settled_in == neighbour.status.generation and not neighbour.status.is_averaging
         if gap <= 0 or is_settled:
             return False
-        if self._origin is Origin.GIVEN and not neighbour.link:
+        if self._origin is PointSource.GIVEN and not neighbour.link:
             return True
         if gap <= self._allowed_gap(neighbour):
             return False
-        was_cut_off = self._origin is Origin.TRAINED and not self.links
+        was_cut_off = self._origin is PointSource.TRAINED and not self.links
         return was_cut_off or not self._may_skip_to(neighbour.step)
 
     def _allowed_gap(self, neighbour: Neighbour) -> int:
@@ -693,7 +694,7 @@ class Membership:
         had_broken = bool(self._fault) or bool(self._taken and self._taken.had_broken)
         self._taken = Taken(tensors, had_broken)
         self._donor = None
-        self._origin = Origin.TAKEN
+        self._origin = PointSource.TAKEN
         self._fault = ""
         self._gauge.restart(point.extremes)
         self._yardsticks[point.site] = point.reading
@@ -779,7 +780,7 @@ class Membership:
     def _answer_accusation(self, accuser: Neighbour) -> None:
         if accuser.stays_apart or not self.has_point:
             return
-        has_no_tries = self._count_breaks() >= TRIES and self._origin is Origin.TRAINED
+        has_no_tries = self._count_breaks() >= TRIES and self._origin is PointSource.TRAINED
         if has_no_tries and not self._is_wild_to_all() and len(self._fellows()) > 1:
             accuser.stays_apart = True  # another neighbour accepts our rounds, so the fault may be this one's
         else:
@@ -788,11 +789,11 @@ class Membership:
     def _break(self, fault: str) -> None:
         if not self.has_point:
             return
-        if self._origin is not Origin.TAKEN:
+        if self._origin is not PointSource.TAKEN:
             self._breaks = self._count_breaks() + 1
             self._broke_at = self.step
             self.actions.append(Report(self._rules.name, "broke", f"its {fault}"))
-        self._origin = Origin.NOWHERE
+        self._origin = PointSource.NOWHERE
         self._fault = fault
         self._last_fault = fault
         self._accused.clear()  # we have no point left for them to take
@@ -937,7 +938,7 @@ class Membership:
     def _note_training(self) -> None:
         self._averaging.result = None
         if self.has_point:
-            self._origin = Origin.TRAINED
+            self._origin = PointSource.TRAINED
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase

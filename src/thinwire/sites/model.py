@@ -10,7 +10,7 @@ from thinwire.teams.team import Rejoin
 from thinwire.transport.tensors import Tensors, checksum, travel_type
 
 
-class Model:
+class SiteModel:
     """All parts of a site's model. A tensor's name on the wire begins with its part's number.
 
     *Statistics* are the buffers and the frozen tensors that have changed. They travel with the weights, but bad ones

@@ -23,7 +23,7 @@ from thinwire.sites.messages import (
     Waiting,
     note_and_tensors,
 )
-from thinwire.sites.model import Model
+from thinwire.sites.model import SiteModel
 from thinwire.sites.neighbour import Link
 from thinwire.teams.team import IsStopped, never
 
@@ -58,7 +58,7 @@ class MembershipRunner:
         self.name = rules.name
         self.lag = rules.lag
         self.gauge = gauge
-        self.model = Model()
+        self.model = SiteModel()
         self.membership = Membership(rules, self.model, gauge, dispatcher.missing)
         self.on_event: Callable[[LinkEvent], None] = lambda event: None
         for kind in HEARERS:

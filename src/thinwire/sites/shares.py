@@ -12,7 +12,7 @@ from torch import Tensor
 from thinwire.exchange.soundness import Extremes
 from thinwire.exchange.statistics import layer_of, layers_left_out, running_mean_of
 from thinwire.sites.messages import Claim, PointFacts, Waiting
-from thinwire.sites.model import Model
+from thinwire.sites.model import SiteModel
 from thinwire.transport.tensors import Tensors, for_travel
 
 
@@ -46,7 +46,7 @@ class View:
         refuse_wild = any(claim.point.reading.refuses_wild for claim in self.claims.values())
         return layers_left_out(lengths, refuse_wild)
 
-    def share_of(self, site: str, model: Model) -> Share:
+    def share_of(self, site: str, model: SiteModel) -> Share:
         if site not in self.claims:
             return Share({}, {})
         statistics = {name for claim in self.claims.values() for name in claim.lengths}

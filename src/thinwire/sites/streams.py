@@ -1,4 +1,4 @@
-"""Schedules rounds on a site's real links: a round is due when it has arrived.
+"""Schedules rounds on a site's real links, by when the neighbours' messages arrive.
 
 A link sends a round whenever it has none under way. The site trains on for up to its lag, and then waits for the
 neighbour's. A round is checked before it is applied. `exchange/link_state.py` has what a round does.
@@ -67,6 +67,7 @@ class SiteLinks(ChangingLinks["SiteStream"]):
         raise NeedsFixedLinksError(reason)
 
     def extra_rows(self, is_sparse: bool) -> int:
+        """Allow, on each link, for two streams' pairs of copies and a ledger, and for dense messages both ways."""
         return (5 if is_sparse else 9) * self._runner.degree
 
     def state_dict(self) -> dict[str, Any]:
@@ -140,7 +141,7 @@ class End:
     """How many it has applied."""
     sent: RoundHeader | None = None
     """Set while a round is under way."""
-    due: int = 0
+    wait_from: int = 0
     """The step from which we wait for that round."""
     first_step_size: float | None = None
     """The γ of the first `pull` after that round was sent."""
@@ -201,6 +202,7 @@ class SiteStream(LinkStream):
 
     @property
     def is_due(self) -> bool:
+        """Whether `pull` may have anything to add: a debt, or a round that may arrive at any step."""
         return self._debt.rows is not None or not all(end.is_at_rest for end in self._ends.values())
 
     def send(self, x: Tensor, rate: float) -> None:
@@ -237,7 +239,7 @@ class SiteStream(LinkStream):
                 continue
             if end.first_step_size is None:
                 end.first_step_size = step
-            if self._traffic.step >= end.due:
+            if self._traffic.step >= end.wait_from:
                 self._runner.wait_for_round(link, self._number)
             if end.sent and link.inbox[self._number]:
                 self._apply(link, end, end.sent, x, step)
@@ -335,7 +337,7 @@ class SiteStream(LinkStream):
         end.sent = header._replace(number=end.rounds + 1)
         end.first_step_size = None
         # A site that is ahead gets less lag, or a quick one would leave a slow one ever further behind.
-        end.due = header.step + max(0, self._runner.lag + min(0, end.lead))
+        end.wait_from = header.step + max(0, self._runner.lag + min(0, end.lead))
         self._post(link, end.sent, outgoing.body)
 
     def _apply(self, link: Link, end: End, ours: RoundHeader, x: Tensor, step: float) -> None:
@@ -348,11 +350,14 @@ class SiteStream(LinkStream):
         except BadFrameError as error:
             self._membership.reject(link, str(error))
             return
-        # Flows must cancel, so both ends need one γ, though they may be at different steps of a schedule.
+        # Flows must cancel, so both ends need one γ, though they may be at different steps of a schedule. Each header
+        # has the γ that its sender used last, or a negative one if there was none. Ends that are at one step, with no
+        # lag, know that they agree, and take the method's present γ.
         step_size = min(ours.last_factor, theirs.last_factor)
         if step_size < 0 or (ours.step == theirs.step and not self._runner.lag):
             step_size = step if end.first_step_size is None else end.first_step_size
-        weight = 1 / (1 + max(ours.degree, theirs.degree, 1))  # Metropolis
+        # Real links always have Metropolis weights, as both ends can work them out from their degrees alone.
+        weight = 1 / (1 + max(ours.degree, theirs.degree, 1))
         end.state.add_to_copies(THEIRS, change)
         end.state.apply(x, OURS, np.array([step_size * weight]))
         end.rounds += 1

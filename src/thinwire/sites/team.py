@@ -68,7 +68,8 @@ class Founders(Collectives):
 class SiteTeam:
     """A `Team` of sites, each of which reaches only its neighbours. `Team` says what each call is for.
 
-    This class only passes the calls on. `Membership` decides when links open, who rejoins and who is in a mean.
+    This class runs the set-up: who is a founder, whose weights all start from, and whether a method needs lockstep.
+    In training it passes the calls on to `Membership`, which decides when links open, who rejoins and who is in a mean.
 
     Args:
         facts: the `shared_facts` of a run that is resumed.

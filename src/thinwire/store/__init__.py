@@ -1,4 +1,4 @@
-"""Every file that thinwire writes and reads again. Each has one module, with its schema, its writer and its reader.
+"""Writes and reads results and saved states. Each kind of file has one module, with its schema.
 
 | File | Format | Module |
 |---|---|---|
@@ -10,8 +10,8 @@
 | a `Gossip`'s `state_dict` | 2 | `states` |
 | `.thinwire/files.jsonl`, the record of which files are thinwire's | 1 | `folder` |
 
-A reader refuses a newer format, and upgrades an older one through `migrations/`. So the rest of the code sees only
-today's. To change a format, raise its number, add a migration, and store a sample of the old one among the tests.
+A reader refuses a newer format, and upgrades an older one through `migrations/`. That package lists the few
+exceptions. To change a format, raise its number, add a migration, and store a sample of the old one among the tests.
 
 `layout` has the files' names, `tensor_files` writes and reads safetensors, and `reading` has the errors that all share.
 Nothing is ever pickled.

@@ -1,4 +1,7 @@
-"""Who a process trains with. All training code talks to one protocol, `Team`, and never asks which kind it has.
+"""Who a process trains with, behind one protocol, `Team`.
+
+Only the code that makes a team knows its class: `Job`, and `frontends/meeting.py`. Where a site must act otherwise, the
+rest asks the team a question, such as `is_in_lockstep`.
 
 | Team | Is | If a member is lost |
 |---|---|---|

@@ -18,7 +18,7 @@ POINT = "trained weights"
 class Part(ABC):
     """The share of a model that one method trains. That is all of it, unless it has several optimizers.
 
-    Each front end has a subclass, and hands it to a `Driver`. Only the driver and the team call its methods.
+    Each front end has a subclass, and hands it to a `Driver`. The methods here are for the driver and the team.
 
     Args:
         module: the model. Its buffers and frozen tensors travel along with the weights.

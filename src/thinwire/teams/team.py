@@ -107,7 +107,11 @@ class Team(Protocol):
         """End the set-up, with a part of the model to train. The team sets its number and its step."""
 
     def join(self) -> None:
-        """Take a neighbour's model and step now, if we have come late."""
+        """Take a neighbour's model and step now, if we have come late.
+
+        A front end for a user's loop calls this, so that the model and `site.step` are right before the loop begins. A
+        `Run` has no need to, as it catches up in `open_links`.
+        """
 
     # Training
 

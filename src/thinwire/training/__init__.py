@@ -1,11 +1,13 @@
-"""Trains a method on a team. One `Driver` does that for every front end, and the rest here serves `run` and `tune`.
+"""Trains a method on a team. One `Driver` does that for every front end.
 
-    Job         every method with every seed, and the results folder
+    Job         every method with every seed, and the results folder          <- `run` begins here
       Instance    one seed's data, starting model and graph
       Loop        evaluates, saves and stops between the stretches of one run
-        Run         one method on one instance, with its metrics
-          Driver      starts, steps, rejoins and averages   <- `Optimizer` and `Gossip` begin here
-            Stepper     calls the method's `init` and `step`
+        Run         one method on one instance, with its metrics              <- each trial of `tune`
+          Driver      starts, steps, rejoins and averages a `Part`            <- `Optimizer` and `Gossip`
+
+The parts of `run` and `Optimizer` hold a `Stepper`, which calls the method's `init` and `step`. That of `Gossip` calls
+the pieces of `LocalGossip`'s step itself, around the user's optimizer.
 
 | File | Job |
 |---|---|

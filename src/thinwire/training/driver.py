@@ -5,7 +5,9 @@
 - a `Part`, which the front end supplies, holds the model and does the method's work;
 - a `Team` deals with the other processes or sites.
 
-The driver knows the order in which the two are called, and owns the step, the network and the counts.
+The front end does the set-up with the team, as `frontends/__init__.py` lists it. From then on the driver knows the
+order in which the two are called. It counts the part's steps, gives it a network at each start, and carries the byte
+counts over from one start to the next.
 """
 
 from collections.abc import Mapping

@@ -84,6 +84,7 @@ class Instance:
 
     @property
     def reports_all(self) -> bool:
+        """Whether the metrics are about all agents. They are not at a site, which measures only its own."""
         return self.reported_agents == self.task.agents
 
     @cached_property

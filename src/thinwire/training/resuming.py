@@ -36,10 +36,11 @@ class EarlierAttempts:
         self._settings = [origin.settings for _, origin in ours]
         self._automatic = {run: origin.automatic for run, origin in ours}
         self._began_in_format_one = any(origin.automatic is None for _, origin in ours)
+        """Checkpoints of format 1 did not record the values that automatic settings took."""
 
     @property
     def data_rules(self) -> int:
-        """The rules by which the data was first prepared. Version 0.2 had the first, and did not record them."""
+        """The version of the rules by which the data was prepared. A run that records none had `FIRST_RULES`."""
         return min((saved.get("problem", {}).get(DATA_RULES, FIRST_RULES) for saved in self._settings), default=RULES)
 
     def continued(self, run: str, method: Method, instance: Instance) -> Method:
@@ -127,7 +128,7 @@ def _with_servers_state(run: Run, saved: Flat | None) -> Flat | None:
 def _require_unchanged(
     saved: dict[str, Any], given: dict[str, Any], defaults: dict[str, Any], kept: dict[str, Any]
 ) -> None:
-    """Compare one set of saved settings. A key that they lack is newer than their run, which so had its default.
+    """Compare one set of saved settings. A key that they lack was added later, so their run had its default.
 
     `kept` has, by dotted key, the values of settings that `given` leaves open. To have had those is no change.
     """

@@ -32,8 +32,12 @@ FIRST_CHECK_EVERY = 5
 
 Wishes = Callable[[], Sequence[bool]]
 """Says, for each of some reasons to pause, whether this process has it."""
-Model = tuple[Tensor, Tensor]
+FlatModel = tuple[Tensor, Tensor]
 """A point, and its buffers as one row."""
+
+
+def no_wishes() -> Sequence[bool]:
+    return ()
 
 
 class Run:
@@ -71,8 +75,11 @@ class Run:
         self._evaluation_bytes = 0
         self._gradient_sum = 0.0
         self._last_checked: Flat | None = None
-        self._output: Model | None = None
-        """The model that the run ends with, if that is not the mean of the points that it holds."""
+        self._final_model: FlatModel | None = None
+        """The model that the run ends with, if that is not the mean of the points that it holds.
+
+        It is the one of `output_step` under `output = "random"`, or at a site the mean of all sites' models.
+        """
 
         self.objective.restart(method.batch_size)
         self._weigh_gauge()
@@ -84,7 +91,7 @@ class Run:
             self.driver.start()
 
         self.output_step: int | None = None
-        """The paper's other output rule takes the mean point of this step, which is drawn uniformly."""
+        """Under `output = "random"` the result is the mean point of this step, which is drawn uniformly."""
         if self.settings.output == "random":
             draw = random.uniform(random.make_keys(instance.seed, 0, 1, 0, random.OUTPUT), 1)[0, 0]
             self.output_step = int(draw * self.steps)
@@ -110,7 +117,7 @@ class Run:
     @property
     def step(self) -> int:
         """The steps that are done. A site that has taken the sites' mean is at its end, wherever that left it."""
-        if self._output and not self.instance.reports_all:
+        if self._final_model and not self.instance.reports_all:
             return self.steps
         return min(self.driver.step, self.steps)
 
@@ -133,13 +140,13 @@ class Run:
 
     # Training
 
-    def stretches(self, wishes: Wishes = tuple, pause_every: int | None = None) -> Iterator[list[bool]]:
+    def stretches(self, wishes: Wishes = no_wishes, pause_every: int | None = None) -> Iterator[list[bool]]:
         """Train to the end, and yield the result of `advance` after each stretch."""
         while not self.is_over:
             yield self.advance(wishes, pause_every)
 
     @torch.no_grad()
-    def advance(self, wishes: Wishes = tuple, pause_every: int | None = None) -> list[bool]:
+    def advance(self, wishes: Wishes = no_wishes, pause_every: int | None = None) -> list[bool]:
         """Train for one stretch, and return for each of the `wishes` whether any process has it.
 
         A stretch ends at the next evaluation, check for divergence or multiple of `pause_every`. A process that is
@@ -174,7 +181,7 @@ class Run:
     def evaluate(self) -> Metrics:
         """Add this step's row to `rows`, and return it."""
         is_last = self.step == self.steps
-        if is_last and not self.instance.reports_all and not self._output:
+        if is_last and not self.instance.reports_all and not self._final_model:
             self._take_mean_of_sites()
         traffic = self.team.reporters.transport.traffic
         self.rows.append(self._costs() | self._metrics(with_mean=self.settings.mean_model or is_last))
@@ -233,7 +240,7 @@ class Run:
         counts = self.counts()
         saved = {name: value for name, value in self.stepper.state_dict().items() if name not in counts}
         saved |= {"step": self.step, "history": self.team.history(), "facts": self.team.shared_facts()}
-        saved |= {f"output.{place}": tensor for place, tensor in enumerate(self._output or ())}
+        saved |= {f"output.{place}": tensor for place, tensor in enumerate(self._final_model or ())}
         saved |= {"rows": self.rows, "output_step": self.output_step, "gradient_sum": self._gradient_sum}
         return saved | {"counts": counts}
 
@@ -258,10 +265,11 @@ class Run:
         counts = {key: total if self.team.reporters.leads else 0 for key, total in saved["counts"].items()}
         self.driver.go_back_to(saved["step"], saved["history"])
         self.stepper.load_state_dict(saved | counts)
-        self._output = None
+        self._final_model = None
         # The sites' mean is of no use to a run that has been given more steps.
         if "output.0" in saved and (self.output_step is not None or saved["step"] == self.steps):
-            self._output = (saved["output.0"].to(self.objective.device), saved["output.1"].to(self.objective.device))
+            device = self.objective.device
+            self._final_model = (saved["output.0"].to(device), saved["output.1"].to(device))
         self._gradient_sum = saved["gradient_sum"]
         self._evaluation_bytes = counts["evaluation_bytes"]
         self.stopwatch.seconds = saved["counts"]["seconds"]
@@ -311,7 +319,7 @@ class Run:
 
     def _keep_as_output(self) -> None:
         point, buffers = self.evaluator.mean_model(self.x)
-        self._output = (point.clone(), buffers.clone())
+        self._final_model = (point.clone(), buffers.clone())
 
     def _add_gradient(self) -> None:
         """Add `|∇f|²` at the mean point to the running sum. A matrix step size `D` sets the norm."""
@@ -322,6 +330,8 @@ class Run:
         self._evaluation_bytes += self.team.reporters.transport.traffic - traffic
 
     def _check(self, wishes: Sequence[bool], seconds_per_step: float) -> list[bool]:
+        """Look for a divergence, and tell for each wish whether any process has it."""
+        # One exchange takes the maximum of each over the processes, and so also finds the slowest step.
         fault, (slowest, *granted) = self.stepper.check(self.step, [int(1000 * seconds_per_step), *wishes])
         self.divergence = fault or self.divergence
         if not self._is_alone:  # processes hear of a signal only here, and may be killed soon after it
@@ -337,12 +347,12 @@ class Run:
             self.driver.start()
         has_own_point = self.x.dim() == 2  # a server's point is the same at all sites
         point = mean[POINT].to(self.x) if has_own_point else self.x.clone()
-        self._output = (point, self._part.take_untrained(mean))
+        self._final_model = (point, self._part.take_untrained(mean))
 
-    def _result(self) -> Model:
+    def _result(self) -> FlatModel:
         """Return the run's model. Before the last step, the one that `output` has drawn may be yet to come."""
-        if self._output and self.step == self.steps:
-            return self._output
+        if self._final_model and self.step == self.steps:
+            return self._final_model
         return self.evaluator.mean_model(self.x)
 
     def _metrics(self, with_mean: bool) -> Metrics:
@@ -351,7 +361,7 @@ class Run:
             return metrics
         # A site measures its own model on its own data, and at the end the sites' mean.
         metrics.pop("consensus_gap", None)
-        return metrics | (self.evaluator.at(*self._output) if self._output else {})
+        return metrics | (self.evaluator.at(*self._final_model) if self._final_model else {})
 
     def _length_of_mean(self) -> float:
         point, _ = self.evaluator.mean_model(self.x)

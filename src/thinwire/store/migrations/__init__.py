@@ -1,4 +1,4 @@
-"""Brings what earlier releases stored up to today's formats. Nothing else in thinwire knows of the older ones.
+"""Brings what earlier releases stored up to today's formats.
 
 | Module | Upgrades |
 |---|---|
@@ -6,7 +6,11 @@
 | `automatic` | the automatic settings of format 1, which saved only the word "auto" |
 | `folders` | a results folder that has no record of which files are thinwire's |
 
-Two old forms cannot be rewritten from the file alone. A run that resumes must prepare its tables by the rules that it
-began with, so `data/agreement/exchange.py` keeps those. And a checkpoint of format 1 lacks the buffers that a module does not
-save, so the objective keeps its own.
+Some old forms cannot be upgraded from the file alone, so the code that goes on from them takes part:
+
+- A resumed run prepares its tables by the rules that it began with. `data/` keeps those under `FIRST_RULES`.
+- Format 1's automatic settings are worked out again from the problem, when `training/resuming.py` or an `Optimizer`
+  calls `automatic`.
+- A checkpoint of format 1 lacks the buffers that a module does not save, so the objective keeps its own.
+- An older site's state has no history, so its membership begins one.
 """
