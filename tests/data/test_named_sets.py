@@ -28,6 +28,13 @@ def test_digits(load):
     assert len(other.train.targets) + len(other.test.targets) == 1797
 
 
+@pytest.mark.parametrize("name", ["digits", "Digits"])
+def test_a_set_that_is_named_as_its_own_test_set_does_not_train_on_those_rows(load, name):
+    data = load("digits", test=name)
+    assert len(data.train.targets) + len(data.test.targets) == 1797
+    assert np.array_equal(data.test.inputs, load("digits").test.inputs)
+
+
 def test_breast_cancer(load):
     data = load("breast-cancer")
     assert (data.train.inputs.shape, data.train.inputs[0, 0], data.test) == ((569, 30), 17.99, None)

@@ -105,7 +105,8 @@ def _read_source(name: str, settings: DataSettings, folder: Path, for_test: bool
     path = folder / Path(name).expanduser()
     is_bare_name = name == Path(name).stem
     if is_named(name) and not path.is_file():
-        has_other_test = settings.test or settings.test_share
+        # A set that is its own test set too must keep those rows out of training.
+        has_other_test = settings.test_share or (settings.test and settings.test.lower() != name.lower())
         train, test = load_named(name, wants_test=for_test or not has_other_test)
     elif is_bare_name and not path.exists():
         raise InputError(f"{path} does not exist, and it is an {unknown('data set', name, NAMED_SETS)}")
