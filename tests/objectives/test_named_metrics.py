@@ -171,3 +171,12 @@ def test_either_of_two_classes_may_be_the_positive_one():
     assert result.metrics[-1]["f1"] != pytest.approx(theirs.f1_score(labels, predicted))
     with pytest.raises(tw.InputError, match="positive must be 0 or 1"):
         tw.Problem("logistic", None, shards, positive=2)
+
+
+def test_a_metric_that_has_no_value_at_one_agent_is_left_empty():
+    def share_of_ones(output, labels):
+        return labels.double().mean() if len(labels) > 1 else None
+
+    shards = one_class_each(*draw(60, 2))
+    problem = tw.Problem(nn.Linear(4, 2).double(), F.cross_entropy, shards, metrics={"ones": share_of_ones})
+    assert tw.run(problem, tw.DSGD(lr=0.1), "ring", steps=1).metrics[-1]["ones"] is None

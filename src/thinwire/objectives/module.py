@@ -169,9 +169,9 @@ class ModuleObjective(SampledObjective):
                 scores.sums["accuracy"][i] += is_right.sum().item() / copies
                 scores.labels[i] += is_right.numel() / copies
             for name, metric in self.task.metrics.items():
-                if (value := metric(output, targets)) is not None:
-                    sums = scores.sums.setdefault(name, np.zeros_like(scores.labels))
-                    sums[i] += float(value) * rows
+                value = metric(output, targets)
+                sums = scores.sums.setdefault(name, np.zeros_like(scores.labels))
+                sums[i] += math.nan if value is None else float(value) * rows  # a mean with a gap is no mean
         return loss
 
     def _outcome(self, output: Any, targets: Any, copies: int) -> Answers | Tensor | None:
