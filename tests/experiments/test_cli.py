@@ -4,6 +4,7 @@ import tomllib
 import pytest
 from support import ROOT, TINY, write_experiment
 
+from thinwire.experiments.search import _signed_log
 from thinwire.report import read_results
 
 DOCOM = {"name": "docom", "lr": 0.05}
@@ -130,6 +131,19 @@ def test_tuning_beats_the_files_settings_and_its_output_runs(cli, tmp_path, no_r
         rows[-1]["loss"] if "loss" in goal else next(r["bytes_per_agent"] for r in rows if r["loss"] <= 0.45)
     )
     assert cli("tune", path, "--out", tmp_path / "a" / "b")[0] == 2
+
+
+def test_tuning_moves_paths_and_leaves_other_text_alone(cli, tmp_path):
+    (tmp_path / "rows.csv").write_text("x,kind\n" + "1,test\n-1,source\n" * 10)
+    data = {"source": "rows.csv", "label_map": {"test": "yes", "source": "no"}}
+    assert cli("tune", write_experiment(tmp_path, data=data), "--out", tmp_path / "out", "--trials", 1)[0] == 0
+    tuned = tomllib.loads((tmp_path / "out" / "tuned.toml").read_text())["data"]
+    assert (tuned["source"], tuned["label_map"]) == ("../rows.csv", data["label_map"])
+
+
+def test_the_scores_of_tuning_keep_the_order_of_negative_losses():
+    scores = [_signed_log(loss) for loss in (-1e9, -2.0, -1.0, 0.0, 1e-20, 1.0, 1e9)]
+    assert scores == sorted(set(scores))
 
 
 def test_tuning_treats_divergence_as_a_result(cli, tmp_path):

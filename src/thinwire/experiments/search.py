@@ -1,7 +1,7 @@
 """Searches one method's step sizes with Optuna.
 
 Each trial is a `Run` with the settings that Optuna asks for, and gives it a *score* back: the logarithm of the cost,
-with a penalty if the target was missed. A trial that is cut short gives none.
+with a penalty if the target was missed. A trial gives none if time runs out, or if it is pruned for its loss.
 """
 
 import math
@@ -47,6 +47,7 @@ LEVEL = re.compile(r"(?<=-k:)[\d.]+%?|(?<=qsgd:)\d+|(?<=^bits:)\d+")
 MOST_BITS = 8
 WORST_SCORE = 1000.0
 """Scores are logarithms, so this is worse than any."""
+TINY = 1e-30
 HOPELESS = 1.25
 """A trial is stopped once it has cost this many times as much as the best."""
 
@@ -83,7 +84,10 @@ class Ending(NamedTuple):
 
 
 class Search:
-    """Holds one method's trials. The first has the file's own settings.
+    """Holds one method's trials.
+
+    The first has the file's own step sizes, to three digits. If compression is searched, a count such as "top-k:100"
+    starts at 5%, and bits at no more than 8.
 
     Args:
         table: the method's `[[method]]` table, from a file in `folder`.
@@ -229,7 +233,7 @@ def _measurements(run: Run, column: str, deadline: float) -> Iterator[Metrics]:
 def _lower_loss(run: Run, rows: Iterator[Metrics], asked: optuna.Trial) -> Ending | None:
     """Train to the last step, unless after a fifth of the steps the loss is worse than most trials' was."""
     for row in rows:
-        score = math.log(max(row["loss"], 1e-300))
+        score = _signed_log(row["loss"])
         asked.report(score, run.step)
         if run.is_over:
             return Ending("finished", score, row["loss"])
@@ -242,7 +246,12 @@ def _shortfall(value: float, target: Target) -> float:
     """Return how far a value is from the target, on the scale of a score."""
     if describe(target.column).unit == "fraction":
         return 5 * abs(value - target.value)
-    return abs(math.log(max(value, 1e-300) / max(target.value, 1e-300)))
+    return abs(_signed_log(value) - _signed_log(target.value))
+
+
+def _signed_log(value: float) -> float:
+    """Return the logarithm of a positive value. Below that it goes on falling, as a user's loss may be negative."""
+    return math.log(value) if value > TINY else math.log(TINY) - math.log1p(max(0, -value))
 
 
 def _rounded(value: float) -> float:

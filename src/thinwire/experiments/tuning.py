@@ -113,24 +113,25 @@ def _trials_csv(searches: list[Search], goal: Goal) -> bytes:
 
 
 def _with_paths_moved(value: Any, old: Path, new: Path, key: str = "") -> Any:
-    """Return a document whose paths lead to the same files from the folder `new` as they did from `old`."""
+    """Return a document whose paths lead to the same files from the folder `new` as they did from `old`.
+
+    `key` is the dotted key at which `value` stands, without the places in lists.
+    """
     if isinstance(value, dict):
-        return {name: _with_paths_moved(part, old, new, name) for name, part in value.items()}
+        return {name: _with_paths_moved(part, old, new, f"{key}.{name}".lstrip(".")) for name, part in value.items()}
     if isinstance(value, list):
-        return [_with_paths_moved(part, old, new) for part in value]
+        return [_with_paths_moved(part, old, new, key) for part in value]
     if isinstance(value, str) and _is_path(value, key, old) and not value.startswith("~"):
         return Path(os.path.relpath(old.resolve(), new.resolve()), value).as_posix()
     return value
 
 
 def _is_path(value: str, key: str, folder: Path) -> bool:
-    if key in ("label", "title"):
-        return False
-    if key in ("init", "optimum"):
+    if key in ("model.init", "model.optimum"):
         return value.lower() not in ("default", "unit", "solve")
-    if is_plugin(value):
-        return True
-    if key not in ("source", "test", "topology"):
-        return False
-    may_be_a_name = key == "topology" or value.lower().removesuffix(".t") in NAMED_SETS
-    return not may_be_a_name or (folder / value).is_file()
+    if key in ("data.source", "data.test"):
+        return value.lower().removesuffix(".t") not in NAMED_SETS or (folder / value).is_file()
+    if key == "network.topology":
+        return (folder / value).is_file()
+    may_name_code = key in ("model.name", "model.loss") or (key.startswith("method.") and key != "method.label")
+    return may_name_code and is_plugin(value)
