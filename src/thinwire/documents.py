@@ -9,10 +9,10 @@ from typing import Any
 from thinwire.data import read_text
 from thinwire.errors import InputError
 
-Table = dict[str, Any]
+TomlTable = dict[str, Any]
 
 
-def read_document(path: Path) -> Table:
+def read_document(path: Path) -> TomlTable:
     try:
         return lower_keys(tomllib.loads(read_text(path)))
     except tomllib.TOMLDecodeError as error:
@@ -36,7 +36,7 @@ def key_of(key: str) -> str:
     return "D" if key in ("d", "D") else key.lower()
 
 
-def tables(document: Table, key: str) -> list[Table]:
+def tables(document: TomlTable, key: str) -> list[TomlTable]:
     """Return the array of tables `[[key]]`. A lone `[key]` counts as one."""
     found = document.get(key, [])
     if isinstance(found, dict):

@@ -121,7 +121,8 @@ class Encoder:
         what = f"{samples.origin}, as {len(samples):,} rows of {width:,} inputs,"
         require_memory(16 * len(samples) * width, what, "List text columns with many values in data.ignore")
         columns = {column_key(name): column for name, column in samples.inputs.items()}
-        numbers = {}  # by the column's first input, as the next is too
+        # The key in both is the position of the column's first input.
+        numbers = {}
         category_positions = {}
         for name, place in self.schema.places().items():
             column = columns[column_key(name)]

@@ -60,7 +60,8 @@ class Schema:
     index_base: int | None = None  # the LIBSVM index of the first input
     mean: tuple[float, ...] | None = None  # standardised inputs are (x - mean) / scale
     scale: tuple[float, ...] | None = None
-    sites: tuple[str, ...] | None = None  # the users of the partition `by-user`, in the order of the agents
+    sites: tuple[str, ...] | None = None
+    """Under `by-user`, the values of the agent column, in the order in which they are dealt out to the agents."""
     fill: dict[str, float | str] = field(default_factory=dict)  # what takes the place of a column's missing values
     dictionary: dict[str, Entry] = field(default_factory=dict)  # the entries of `columns`, under those names
     has_other: bool = False  # whether text columns have an input for unnamed values, unless the dictionary lists theirs

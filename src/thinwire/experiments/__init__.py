@@ -13,6 +13,6 @@ A file goes through these steps, and only the last reads any data:
 | `jobs` | loads the data, builds the `Problem` and the graph, and makes the `Job` |
 | `inspection` | `thinwire inspect`: what can be said without training |
 | `tuning`, `search` | `thinwire tune`: the files that it writes, and one method's trials |
-| `catalogue` | `thinwire list`: every name that a file may use |
+| `catalogue` | `thinwire list`: the names of the built-in methods, models and so on |
 | `papers/` | the papers' experiments, and the verdicts on their claims |
 """

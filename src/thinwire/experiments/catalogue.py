@@ -1,4 +1,4 @@
-"""Lists every name that an experiment file may use."""
+"""Lists the built-in methods, compressors, graphs, models, data sets and partitions."""
 
 from thinwire.compressors import COMPRESSORS
 from thinwire.data import NAMED_SETS, PARTITIONS

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Sequence
 from typing import Any
 
-from thinwire.documents import Table, key_of, lower_keys, tables
+from thinwire.documents import TomlTable, key_of, lower_keys, tables
 from thinwire.errors import InputError, unknown
 
 CASE_NAME = re.compile(r"[a-z0-9][a-z0-9_-]*")
@@ -16,10 +16,10 @@ RESERVED_NAME = "figures"
 EXCLUDED_BY = {"seed": "seeds", "seeds": "seed"}
 
 
-def cases(document: Table, wanted: Sequence[str] = ()) -> dict[str, Table]:
+def cases(document: TomlTable, wanted: Sequence[str] = ()) -> dict[str, TomlTable]:
     """Return the document with each wanted `[[case]]` laid over it, by name. Without cases, its name is ""."""
     base = without(document, "case")
-    found: dict[str, Table] = {}
+    found: dict[str, TomlTable] = {}
     for case in tables(document, "case"):
         name = case.get("name")
         if not isinstance(name, str) or not CASE_NAME.fullmatch(name) or name in (*found, RESERVED_NAME):
@@ -35,11 +35,11 @@ def cases(document: Table, wanted: Sequence[str] = ()) -> dict[str, Table]:
     return {name: case for name, case in found.items() if name in wanted or not wanted}
 
 
-def without(table: Table, *keys: str) -> Table:
+def without(table: TomlTable, *keys: str) -> TomlTable:
     return {key: value for key, value in table.items() if key not in keys}
 
 
-def _merged(base: Table, changes: Table) -> Table:
+def _merged(base: TomlTable, changes: TomlTable) -> TomlTable:
     """Return `base` with the changes. A table is merged key by key, and anything else is replaced whole."""
     merged = copy.deepcopy(base)
     for key, value in changes.items():
@@ -50,7 +50,7 @@ def _merged(base: Table, changes: Table) -> Table:
     return merged
 
 
-def overridden(document: Table, assignments: Sequence[str]) -> Table:
+def overridden(document: TomlTable, assignments: Sequence[str]) -> TomlTable:
     """Return a copy of the document in which each `KEY=VALUE` holds.
 
     `method.KEY` sets a key of all methods, and `method.0.KEY` or `method.LABEL.KEY` that of one. In any other list, a
@@ -82,7 +82,7 @@ def _parse_assignment(assignment: str) -> tuple[str, Any]:
         return key, text
 
 
-def _chosen_methods(document: Table, key: str) -> tuple[list[Table], str]:
+def _chosen_methods(document: TomlTable, key: str) -> tuple[list[TomlTable], str]:
     """Return the methods that the start of `key` names by number or label, or else all, and the rest of the key."""
     methods = tables(document, "method")
     named = [(str(place), method) for place, method in enumerate(methods)]
@@ -96,7 +96,7 @@ def _chosen_methods(document: Table, key: str) -> tuple[list[Table], str]:
     return methods, key
 
 
-def _assign(parent: Table | list[Any], path: list[str], value: Any) -> None:
+def _assign(parent: TomlTable | list[Any], path: list[str], value: Any) -> None:
     """Set the value at the end of a path of keys, and make the tables on the way."""
     place: Any = _index(path[0], len(parent)) if isinstance(parent, list) else path[0]
     if len(path) == 1:

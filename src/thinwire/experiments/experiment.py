@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.data import DataSettings
-from thinwire.documents import Table, naming, read_document, tables
+from thinwire.documents import TomlTable, naming, read_document, tables
 from thinwire.errors import InputError, unknown
 from thinwire.experiments.document import cases, overridden, without
 from thinwire.experiments.sections import ModelSettings, NetworkSettings, ReportSettings
@@ -41,7 +41,7 @@ class Experiment:
 
     path: Path
     """The file. Paths in it are relative to its folder."""
-    document: Table
+    document: TomlTable
     title: str
     settings: RunSettings
     data: DataSettings
@@ -116,7 +116,7 @@ def load_experiments(
         return experiments
 
 
-def make_experiment(document: Table, path: Path, case: str = "", roster: Roster | None = None) -> Experiment:
+def make_experiment(document: TomlTable, path: Path, case: str = "", roster: Roster | None = None) -> Experiment:
     """Check one case's tables, in which only methods may still have sweeps."""
     _require_known_keys(document)
     settings = RunSettings(**without(document, *OWN_KEYS))
@@ -138,7 +138,7 @@ def make_experiment(document: Table, path: Path, case: str = "", roster: Roster 
     return Experiment(path, document, title, settings, data, model, network, report, methods, roster)
 
 
-def make_method(table: Table, folder: Path) -> Method:
+def make_method(table: TomlTable, folder: Path) -> Method:
     """Make the method of a `[[method]]` table. Users' own classes are looked for in `folder`."""
     kind = _method_class(str(table.get("name", "")), folder)
     settings = without(table, "name")
@@ -161,7 +161,7 @@ def _method_class(name: str, folder: Path) -> type[Method]:
     return kind
 
 
-def _supply_step_size(document: Table, lr: float) -> None:
+def _supply_step_size(document: TomlTable, lr: float) -> None:
     for table in tables(document, "method"):
         kind = METHODS.get(str(table.get("name")).lower(), Method)
         key = (USUAL_NAMES | kind.setting_roles)["step_size"]
@@ -170,7 +170,7 @@ def _supply_step_size(document: Table, lr: float) -> None:
             table.setdefault(key, lr)
 
 
-def _require_known_keys(document: Table) -> None:
+def _require_known_keys(document: TomlTable) -> None:
     known = [*RunSettings.model_fields, *OWN_KEYS]
     if strange := [key for key in document if key not in known]:
         raise unknown("key", strange[0], known)
@@ -186,7 +186,7 @@ def _require_measured(key: str, column: str, model: ModelSettings, settings: Run
         raise InputError(f'{key} needs worst_agent = ["{measure}"]')
 
 
-def _network(document: Table, roster: Roster | None) -> NetworkSettings | None:
+def _network(document: TomlTable, roster: Roster | None) -> NetworkSettings | None:
     """Check `[network]`. A sites file takes the place of its topology."""
     if not roster and "network" not in document:
         return None
@@ -200,7 +200,7 @@ def _network(document: Table, roster: Roster | None) -> NetworkSettings | None:
     return network.model_copy(update={"topology": None})
 
 
-def _section(kind: type[Section], document: Table, key: str) -> Section:
+def _section(kind: type[Section], document: TomlTable, key: str) -> Section:
     if key not in document:
         raise InputError(f"the table [{key}] is missing")
     if not isinstance(document[key], dict):

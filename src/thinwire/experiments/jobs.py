@@ -31,7 +31,7 @@ from thinwire.transport.collectives import Collectives
 log = logging.getLogger("thinwire")
 
 MANY_AGENTS = 1000
-"""Before a user's function is asked for the data of more than these, one agent's shows whether the job can fit."""
+"""With more agents and a `FILE.py:FUNCTION` source, one agent's data is loaded first, to check that the job fits."""
 
 
 def make_job(experiment: Experiment, ranks: Collectives, out: Path | None, **options: Any) -> Job:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import optuna
 from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
 
-from thinwire.documents import Table
+from thinwire.documents import TomlTable
 from thinwire.experiments.experiment import make_method
 from thinwire.methods.base import Method
 from thinwire.methods.roles import Role, name_for, value_for
@@ -66,7 +66,7 @@ class Goal(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    settings: Table
+    settings: TomlTable
     outcome: str
     steps: int
     cost: float | None
@@ -94,7 +94,7 @@ class Search:
         compression: whether to search the compressor's level too.
     """
 
-    def __init__(self, table: Table, folder: Path, instance: Instance, goal: Goal, compression: bool) -> None:
+    def __init__(self, table: TomlTable, folder: Path, instance: Instance, goal: Goal, compression: bool) -> None:
         self._table = table
         self._folder = folder
         self._instance = instance
@@ -134,7 +134,7 @@ class Search:
             self._record(Trial(settings, ending.outcome, run.step, ending.cost))
             del run  # before the next one allocates its state
 
-    def tuned_table(self) -> Table:
+    def tuned_table(self) -> TomlTable:
         """Return the method's table with the best settings, or unchanged if no trial met the goal."""
         return self._table_with(self.best.settings) if self.best else self._table
 
@@ -164,7 +164,7 @@ class Search:
             self._start["percent"] = percent
             self._space["percent"] = FloatDistribution(percent / 10, min(100, percent * 8), log=True)
 
-    def _table_with(self, settings: Table) -> Table:
+    def _table_with(self, settings: TomlTable) -> TomlTable:
         table = dict(self._table)
         for key, value in settings.items():
             if key in ("percent", "bits"):

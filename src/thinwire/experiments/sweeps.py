@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from thinwire.documents import Table, tables
+from thinwire.documents import TomlTable, tables
 from thinwire.errors import InputError
 from thinwire.experiments.document import without
 
@@ -24,14 +24,14 @@ Choice = dict[KeyPath, Any]
 
 
 class Case(NamedTuple):
-    document: Table
+    document: TomlTable
     origin: str
     """The name of its `[[case]]`, if it has one."""
     sweep: dict[str, Any] | None
     """Its `place`, `name` and `folder` among the cases, if a sweep made it."""
 
 
-def swept_methods(document: Table) -> list[Table]:
+def swept_methods(document: TomlTable) -> list[TomlTable]:
     """Return a table for each method and each combination of its swept values, which are added to its label."""
     variants = []
     for method in tables(document, "method"):
@@ -44,7 +44,7 @@ def swept_methods(document: Table) -> list[Table]:
     return variants
 
 
-def swept_cases(cases: Mapping[str, Table]) -> dict[str, Case]:
+def swept_cases(cases: Mapping[str, TomlTable]) -> dict[str, Case]:
     """Return a case for each combination of the values that are swept outside the methods, by its folder's name."""
     found: dict[str, Case] = {}
     for origin, document in cases.items():
@@ -60,7 +60,7 @@ def swept_cases(cases: Mapping[str, Table]) -> dict[str, Case]:
     return found
 
 
-def _combinations(table: Table, most: int, what: str) -> Iterator[tuple[Table, Choice]]:
+def _combinations(table: TomlTable, most: int, what: str) -> Iterator[tuple[TomlTable, Choice]]:
     """Yield a copy of the table for each combination of its swept values. Without a sweep there is one."""
     sweeps = dict(_find_sweeps(table, ()))
     count = math.prod(len(values) for values in sweeps.values())
@@ -89,7 +89,7 @@ def _find_sweeps(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, list[Any]
             yield from _find_sweeps(part, (*path, place))
 
 
-def _values_of(sweep: Table, path: KeyPath) -> list[Any]:
+def _values_of(sweep: TomlTable, path: KeyPath) -> list[Any]:
     values = sweep["sweep"]
     is_one_list = len(sweep) == 1 and isinstance(values, list) and len(values) > 0
     if not is_one_list or any(_find_sweeps(values, path)):

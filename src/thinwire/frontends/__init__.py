@@ -10,11 +10,12 @@
 
 **To add a front end** for a user's loop, follow `optimizer.py` and `closure_part.py`, the simplest pair:
 
-1. Subclass `Part`, with `is_in_own_loop`. Its `start` gives the network the team's gauge, so that rounds are judged.
-2. Set up: get a team from `meeting.meet`, call `team.require_alike` with the settings and `team.start_alike` with the
-   model, make a `NetworkPlan`, and pass the method through `prepare_method`.
+1. Subclass `Part`, and set `is_in_own_loop`. Its `start` gives the network the team's gauge, so that rounds are judged.
+2. Set up, in this order: a team from `meeting.meet`; `team.require_alike` with the settings; `team.start_alike` with
+   the model; an `Objective` and a `NetworkPlan`; the part; and `prepare_method`.
 3. Make a `Driver` of the team and the part, and call `team.join`.
-4. Call the driver's `take_step` for each step, and its `mean` at the end.
+4. Under `torch.no_grad()`, call the driver's `take_step` for each step. At the end, its `mean` returns the tensors to
+   load into the model.
 5. Export it in `api.py` and in thinwire's `__all__`. A state that it saves gets a schema in `store/states.py`.
 
 The other files:

@@ -97,7 +97,7 @@ class Graph:
 
     @property
     def spread(self) -> float:
-        """`ω = |W - I|`: the most that a round of gossip moves the agents, relative to their distance from the mean."""
+        """`|W - I|`: the most that a round of gossip moves the agents, relative to their distance from the mean."""
         return float(1 - self._extreme_eigenvalues.min(initial=1))
 
     @property

@@ -1,7 +1,7 @@
 """Gradients of a chain of layers under cross-entropy, by backpropagation.
 
 A thread takes one agent from its inputs to its gradient, so the work stays in that core's cache. It takes the batch
-LANES rows at a time, with one row in each lane. `objectives/chain.py` finds the layers of a PyTorch module.
+LANES rows at a time, with one row in each lane. `objectives/backends/chain.py` finds the layers of a PyTorch module.
 """
 
 import numpy as np

@@ -15,10 +15,11 @@ The files here add those up over the agents and the processes.
 **To add a named metric**, such as "f1":
 
 1. List it in `METRICS_OF_CLASSES` or `METRICS_OF_NUMBERS`, in `objectives/problem.py`.
-2. Compute it in `tallies`: in `_of_counts` if it follows from the counts of classes, and else in `Tally.metrics`.
-3. Give it a title in `_PREDICTION_METRICS`, in `report/columns.py`. If it is about the positive class, name it in
-   `report/notes.py` too.
+2. Compute it in `tallies`: in `_of_counts` if it follows from the counts of classes, and else in `Tally.metrics`. If it
+   needs a sum that `Tally` lacks, add that in `Tally.add`. For a regression, that is given only the errors.
+3. Give it a title in `_PREDICTION_METRICS`, in `report/columns.py`, with `is_score=True` if more is better. If it is
+   about the positive class, name it in `report/notes.py` too.
 
 **To add a column that every run has**, compute it in `evaluation`, or for a cost in `Run._costs`. Then list it in
-`columns` here and in `report/columns.py`.
+`columns` here and in `report/columns.py`. For `tune` to aim at it, `Evaluator.measure` must return it too.
 """

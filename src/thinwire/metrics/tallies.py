@@ -38,7 +38,7 @@ class Tally:
     confusion: np.ndarray = field(default_factory=_nothing)
     """By label, then by prediction."""
     errors: np.ndarray = field(default_factory=_nothing)
-    """For a regression: their number, the sum of their sizes, and that of their squares."""
+    """For a regression: the number of errors, the sum of their absolute values, and the sum of their squares."""
     ranked: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     """Scores and labels, which never travel."""
 
@@ -144,7 +144,7 @@ def sum_of(arrays: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def _of_counts(counts: np.ndarray, positive: int) -> dict[str, float]:
-    """Return the metrics of the `positive` class of two. Of more, take the mean over those that occur or are named."""
+    """Return the `positive` class's metrics. With over two classes, average over those that occur or are predicted."""
     labels, predicted, right = counts
     chosen = [positive] if len(labels) == 2 else labels + predicted > 0
     recall = right / labels.clip(1)

@@ -15,8 +15,8 @@ schedules.
 **A site rejoins** in these steps. Sites in lockstep never do: all stop when one is lost.
 
 1. `Connections` dials until a connection opens. A process that has restarted is first given the run's `Facts`.
-2. `Membership` sees from the neighbour's status how far behind we are. After a short gap we skip ahead with our own
-   point. After a long one it asks for the neighbour's point, and takes it.
+2. `Membership` sees from the neighbour's status how far behind we are. A site that has restarted, or was cut off from
+   all for more than a few steps, asks for a neighbour's point and takes it. `_is_outdated_by` has the cases.
 3. `MembershipRunner.settle` hands that to `SiteModel.rejoin`, which calls `Driver._rejoin` for each part. The part
    loads the point, and its method starts afresh.
 4. `Membership` opens the links, and `SiteStream` gives them new public copies.

@@ -12,6 +12,8 @@
 
 A reader refuses a newer format, and upgrades an older one through `migrations/`. That package lists the few
 exceptions. To change a format, raise its number, add a migration, and store a sample of the old one among the tests.
+The reader must call that migration. If the first bytes of the summary or of a CSV file change, update `OPENINGS` in
+`migrations/folders.py` too.
 
 `layout` has the files' names, `tensor_files` writes and reads safetensors, and `reading` has the errors that all share.
 Nothing is ever pickled.

@@ -12,7 +12,7 @@ from thinwire.store.migrations.headers import upgrade_gossip_state, upgrade_opti
 
 OPTIMIZER_FORMAT = 3
 GOSSIP_FORMAT = 2
-"""The widths of the buckets are part of it."""
+"""Raise this if `exchange/buckets.py` cuts the model otherwise, as a state is saved bucket by bucket."""
 
 
 class LoopState(TypedDict):

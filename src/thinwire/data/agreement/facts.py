@@ -1,7 +1,10 @@
-"""All that a site tells the others about its files.
+"""What a site tells the others about its files.
 
 The facts are worked out before anything is sent, and they travel in one message. So a site can be shown what it would
-send, and what is not in `FileFacts` stays at home. Each process then derives the same `Schema` from everyone's facts.
+send. Each process then derives the same `Schema` from everyone's facts.
+
+Beside `FileFacts`, a site may send its number of training rows, a checksum of the labels of a file that all read, and
+for balanced class weights its rows of each class. A `Dataset` sends a `torch_datasets.Summary` instead.
 """
 
 from collections import Counter
@@ -46,7 +49,7 @@ class ColumnFacts(BaseModel):
     size: float | None = None
 
     def values(self) -> list[str]:
-        """Return the categories that are values. None is, if all could stand for gaps."""
+        """Return the categories other than `MISSING`, or an empty list if every one could stand for a gap."""
         categories = self.categories or []
         if are_gaps(categories):
             return []

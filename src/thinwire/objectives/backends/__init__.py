@@ -20,5 +20,6 @@ The selector tries them in the order above.
 | `closed_form`, `chain`, `dense`, `vmap`, `loop` | the back ends |
 | `vmap_layers` | replacements for the layers that `torch.vmap` runs wrongly or slowly |
 
-To add a back end, subclass `StackedBackend`, write its `on_batch`, and list it in `selector`.
+To add a back end, subclass `StackedBackend`, give it a `name` and an `on_batch`, and try it in
+`BackendSelector._choose`.
 """

@@ -1,5 +1,8 @@
 """Brings what earlier releases stored up to today's formats.
 
+The first release wrote format 1 of everything. Version 0.2 wrote format 2 of checkpoints and `Optimizer` states, and
+the first `Gossip` states and folder records. Both prepared tables by `FIRST_RULES`.
+
 | Module | Upgrades |
 |---|---|
 | `headers` | the entries of checkpoints, models, and `Optimizer` and `Gossip` states |
