@@ -175,7 +175,7 @@ def test_either_of_two_classes_may_be_the_positive_one():
 
 def test_a_metric_that_has_no_value_at_one_agent_is_left_empty():
     def share_of_ones(output, labels):
-        return labels.double().mean() if len(labels) > 1 else None
+        return labels.double().mean() if labels.any() else None
 
     shards = one_class_each(*draw(60, 2))
     problem = tw.Problem(nn.Linear(4, 2).double(), F.cross_entropy, shards, metrics={"ones": share_of_ones})
