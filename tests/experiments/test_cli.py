@@ -134,7 +134,7 @@ def test_tuning_beats_the_files_settings_and_its_output_runs(cli, tmp_path, no_r
 
 
 def test_tuning_moves_paths_and_leaves_other_text_alone(cli, tmp_path):
-    (tmp_path / "rows.csv").write_text("x,kind\n" + "1,test\n-1,source\n" * 10)
+    (tmp_path / "rows.csv").write_text("x,y,z,kind\n" + "1,2,3,test\n-1,0,1,source\n" * 10)
     data = {"source": "rows.csv", "label": "kind", "label_map": {"test": "yes", "source": "no"}}
     assert cli("tune", write_experiment(tmp_path, data=data), "--out", tmp_path / "out", "--trials", 1)[0] == 0
     tuned = tomllib.loads((tmp_path / "out" / "tuned.toml").read_text())["data"]

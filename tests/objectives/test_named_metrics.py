@@ -173,10 +173,10 @@ def test_either_of_two_classes_may_be_the_positive_one():
         tw.Problem("logistic", None, shards, positive=2)
 
 
-def test_a_metric_that_has_no_value_at_one_agent_is_left_empty():
+def test_a_metric_that_has_no_value_at_one_agent_is_not_a_number():
     def share_of_ones(output, labels):
         return labels.double().mean() if labels.any() else None
 
     shards = one_class_each(*draw(60, 2))
     problem = tw.Problem(nn.Linear(4, 2).double(), F.cross_entropy, shards, metrics={"ones": share_of_ones})
-    assert tw.run(problem, tw.DSGD(lr=0.1), "ring", steps=1).metrics[-1]["ones"] is None
+    assert np.isnan(tw.run(problem, tw.DSGD(lr=0.1), "ring", steps=1).metrics[-1]["ones"])
