@@ -1,13 +1,16 @@
 """What a method may send, seen through the public interface."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from network.senders import Assorted, Interrupted, InTurn, Scribbling
-from support import timeless
+from support import make_instance, timeless
 
 import thinwire as tw
 from thinwire.compressors.cosine import Cosine
 from thinwire.compressors.per_tensor import PerTensor
+from thinwire.exchange.traffic import Exchange
 from thinwire.testing import check_processes
 from thinwire.testing.problem import shards
 
@@ -133,3 +136,13 @@ def test_processes_agree_on_all_of_these(no_report):
         processes=(2,),
         steps=20,
     )
+
+
+def test_messages_whose_arrival_has_failed_are_not_waited_for_again():
+    traffic = make_instance(PROBLEM).network().traffic
+    finish = Mock(side_effect=tw.RunError("unsound"))
+    with pytest.raises(tw.RunError, match="unsound"):
+        Exchange(traffic, finish)()
+    with pytest.raises(tw.RunError, match="unsound"):
+        traffic.settle()
+    assert finish.call_count == 1

@@ -1,5 +1,6 @@
 """Keeps track of a process's messages: which step they belong to, which are under way, and how much was sent."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thinwire.errors import RunError
 from thinwire.kernels import random
 from thinwire.transport.base import Transport
 from thinwire.transport.placement import Placement
@@ -80,13 +82,20 @@ class Exchange(Generic[T]):
         self._traffic = traffic
         self._round = traffic.rounds_done + 1
         self._finish: Callable[[], T] | None = finish
+        self._failure: RunError | None = None
         traffic.rounds = max(traffic.rounds, self._round)
         traffic.under_way.append(self)
 
     def receive(self) -> None:
         """Wait for the messages, without counting that as the method's own wait."""
+        if self._failure:  # its frames have been taken, so a second wait would last until the timeout
+            raise self._failure
         if self._finish is not None:
-            self._result = self._finish()
+            try:
+                self._result = self._finish()
+            except RunError as error:
+                self._failure = copy.copy(error)  # without the traceback, which would keep the model alive
+                raise
             self._finish = None
             self._traffic.under_way.remove(self)
 
