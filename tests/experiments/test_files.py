@@ -118,5 +118,5 @@ def test_the_examples_are_valid(path):
 
 
 @pytest.mark.slow
-def test_the_own_parts_example_keeps_the_contract(no_report):
+def test_the_own_parts_example_keeps_the_contract(new_interpreters):
     assert "Both keep the contract" in finish([sys.executable, ROOT / "examples" / "own_parts.py"])
