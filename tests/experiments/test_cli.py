@@ -1,4 +1,5 @@
 import json
+import logging
 import tomllib
 
 import pytest
@@ -138,6 +139,7 @@ def test_tuning_moves_paths_and_leaves_other_text_alone(cli, tmp_path):
     data = {"source": "rows.csv", "label": "kind", "label_map": {"test": "yes", "source": "no"}}
     assert cli("tune", write_experiment(tmp_path, data=data), "--out", tmp_path / "out", "--trials", 1)[0] == 0
     tuned = tomllib.loads((tmp_path / "out" / "tuned.toml").read_text())["data"]
+    assert not logging.getLogger("thinwire").filters  # which would swallow later runs' notes
     assert (tuned["source"], tuned["label_map"]) == ("../rows.csv", data["label_map"])
 
 

@@ -11,13 +11,14 @@ from thinwire.training.stepper import Stepper
 class Point(Part):
     """The weights "w", which a prepared method trains on an objective, and a buffer "b"."""
 
-    def __init__(self, start, method=None, objective=None, graph=None, context=None, forget=1):
+    def __init__(self, start, method=None, objective=None, graph=None, context=None, forget=1, gauge=None):
         module = nn.Module()
         module.w = nn.Parameter(start)
         module.register_buffer("b", start.new_ones(1))
         super().__init__(module, ["w"], round_steps(method) if method else 1)
         self.method = method
         self.objective = objective
+        self.gauge = gauge
         self._plan = graph and NetworkPlan(graph.agents, graph, context, start.device, 0, forget=forget)
         self.stepper = None
 
@@ -28,6 +29,7 @@ class Point(Part):
         return self._plan
 
     def start(self, network):
+        network.gauge = self.gauge
         self.stepper = Stepper(self.method, self.objective, network, self.module.w.data[None].clone())
 
     def advance(self, t):

@@ -101,7 +101,7 @@ class Schedule:
         rules = Rules(f"s{agent}", agent, self.conditions.delay, 30, PATIENCE)
         team = SiteTeam(dispatcher, Sites(self.names, self.names, self.graph), rules, Gauge())
         start = torch.full((3,), float(agent), dtype=torch.float64)
-        part = Point(start, self.method, Bowl(agent), self.graph, CONTEXT, self.conditions.forget)
+        part = Point(start, self.method, Bowl(agent), self.graph, CONTEXT, self.conditions.forget, team.gauge)
         team.start_alike(part.module)
         driver = Driver(team, part)
         self.began += 1

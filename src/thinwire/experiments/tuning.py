@@ -1,6 +1,5 @@
 """Runs `thinwire tune`: a search for each method, and the files that record what they found."""
 
-import logging
 import os
 import time
 from contextlib import suppress
@@ -54,8 +53,8 @@ def tune_experiment(
     base = experiment.path.parent
     searches = [Search(table, base, instance, aim, compression) for table in swept_methods(experiment.document)]
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    logging.getLogger("thinwire").addFilter(Notes(shown=True))  # so that each note is shown once, not at every trial
-    with locked(out, Collectives(), "tune"):
+    notes = Notes(shown=True)  # so that each note is shown once, not at every trial
+    with notes.listening(), locked(out, Collectives(), "tune"):
         folder = _free_folder(out, overwrite)  # again, as another search may have had it since
         with suppress(KeyboardInterrupt):  # keep what has been found
             for done, search in enumerate(searches):
