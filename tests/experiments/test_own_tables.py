@@ -11,7 +11,7 @@ from sites.setting import LINE, write_sites
 from support import THINWIRE, train_file, write_experiment
 
 import thinwire as tw
-from thinwire.cli.site_options import Place
+from thinwire.cli.site_options import SiteOptions
 from thinwire.experiments.experiment import load_experiments
 from thinwire.experiments.jobs import make_job
 from thinwire.transport.collectives import Collectives
@@ -106,7 +106,7 @@ def test_a_run_resumes_with_its_dictionary_and_no_other(tmp_path):
 def test_inspect_shows_a_sites_facts_before_it_tries_a_link(cli, tmp_path, monkeypatch):
     experiment = experiment_in(tmp_path, source="{site}.csv", agents=3, dictionary={})
     (tmp_path / "b.csv").write_text(RARE)
-    monkeypatch.setattr(Place, "try_links", lambda *_: print("trying the links") or True)
+    monkeypatch.setattr(SiteOptions, "try_links", lambda *_: print("trying the links") or True)
     arguments = "inspect", experiment, "--sites", write_sites(tmp_path, LINE), "--site"
     status, output, _ = cli(*arguments, "b", "--set", "model.class_weight=balanced")
     shown = " ".join(output.partition("trying the links")[0].split())
