@@ -300,7 +300,9 @@ def test_a_bad_frame_costs_only_its_link(world, tmp_path, damage, cause):
     assert cause in closed[0]["cause"]
 
 
-def test_sites_that_diverge_say_so(world, tmp_path):
+@pytest.mark.parametrize("seed", range(6))  # in some schedules the middle site stops before the ends do
+def test_sites_that_diverge_say_so(world, tmp_path, seed):
+    world.random.seed(seed)
     processes = Sites(world, tmp_path, LINE, tw.DSGD(lr=50), steps=400).start_all()
     world.run()
     for name, process in processes.items():

@@ -174,6 +174,7 @@ class Membership:
         """Why our point is broken, while it is."""
         self._yardsticks: dict[str, Reading] = {}
         """Each neighbour's last sound reading. By these we judge our own point before we give it."""
+        self._last_fault = ""
         self._breaks = 0
         self._broke_at = 0
         self._had_hope_at = 0.0
@@ -267,7 +268,8 @@ class Membership:
 
     def count_to(self, step: int) -> None:
         """In place of `reach` and `start_from`, for sites in lockstep, which are never behind."""
-        self.step = self._trained = step
+        self.step = step
+        self._trained = step
         self._averaging.result = None
 
     def come_to_send(self, step: int) -> None:
@@ -456,12 +458,15 @@ class Membership:
             self._advance_joining()
         if self.phase is Phase.STARTING:
             self._advance_starting()
-        if self.phase is Phase.CATCHING_UP:
+        was_catching_up = self.phase is Phase.CATCHING_UP
+        if was_catching_up:
             self._advance_catching_up()
         if self.phase is Phase.AVERAGING:
             self._advance_averaging()
         self._averaging.hand_on_result(self._fellows())
         self._give_points()
+        if was_catching_up and self.phase is Phase.TRAINING and not self.has_point and not self._failure:
+            self._enter(Phase.CATCHING_UP)  # giving our point has shown that it is broken
         self._offer_links()
         self._tell_statuses()
 
@@ -513,6 +518,9 @@ class Membership:
         is_late = self._now - self._waiting_since > self._rules.timeout
         if self._fault and (is_late or self._have_all_broken()):
             self._stop()
+        elif is_late and self._has_diverged_with_all():
+            self._break(self._last_fault)
+            self._stop()
         elif is_late:
             refused = [f"{name}'s {WILD}. {HOW_TO_ALLOW}" for name in sorted(self._accused - self._stopped_sites)]
             stopped = [f"{name} has broken. Mend and restart it, or link around it" for name in self._stopped_sites]
@@ -525,6 +533,10 @@ class Membership:
         """The neighbours that have given up, and have not come back."""
         stopped = {note.site for note in self._stopped.values()}
         return (stopped & self._ever_connected).difference(self._connected)
+
+    def _has_diverged_with_all(self) -> bool:
+        """Whether our model broke not long ago, and all who could have mended it have since diverged for good."""
+        return self._count_breaks() > 0 and bool(self._ever_connected) and self._ever_connected == self._stopped_sites
 
     def _have_all_broken(self) -> bool:
         """Whether every neighbour has been broken for `patience`, or has stopped. Then the run has diverged."""
@@ -635,7 +647,8 @@ class Membership:
         for neighbour in self._donors():
             is_ahead = neighbour.step - self.step > self._allowed_gap(neighbour)
             if neighbour.link and is_ahead and self._may_skip_to(neighbour.step):
-                self.step = self._arrived_at = neighbour.step
+                self.step = neighbour.step
+                self._arrived_at = neighbour.step
                 self.position = max(self.position, (self.step + 1, 0))
 
     def _ask_for_point(self) -> bool:
@@ -652,7 +665,8 @@ class Membership:
             donors = [each for each in donors if each.status.accuses] or donors
         if not donors:
             return False
-        self._donor = donor = max(donors, key=lambda each: each.step)
+        donor = max(donors, key=lambda each: each.step)
+        self._donor = donor
         for neighbour in self._donors():
             is_as_far = neighbour.step - donor.step <= self._allowed_gap(neighbour)
             is_settled = is_as_far and self.phase is not Phase.JOINING
@@ -677,7 +691,8 @@ class Membership:
         self._fault = ""
         self._gauge.restart(point.extremes)
         self._yardsticks[point.site] = point.reading
-        self.step = self._arrived_at = point.step
+        self.step = point.step
+        self._arrived_at = point.step
         self._trained = point.trained
         self.position = (point.step + 1, 0)
         self._has_missed_round = True
@@ -767,6 +782,7 @@ class Membership:
             self.actions.append(Report(self._rules.name, "broke", f"its {fault}"))
         self._origin = Origin.NOWHERE
         self._fault = fault
+        self._last_fault = fault
         self._accused.clear()  # we have no point left for them to take
         self._close_links(f"{self._rules.name}'s {fault}")
 
