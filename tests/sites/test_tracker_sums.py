@@ -69,7 +69,10 @@ class Schedule:
         for _ in range(world.random.randint(1, 4)):
             fault = world.random.choice([self.cut, self.cut, self.freeze, self.restart, self.restart, self.lose])
             world.at(world.now + world.random.uniform(0, 2), fault, world.random.uniform(0, 2 * PATIENCE))
-        world.at(world.now + 4 + CALM, lambda: setattr(self, "last_step", max(self.steps.values()) + LAST_STEPS))
+        world.at(world.now + 4 + CALM, self.set_last_step)
+
+    def set_last_step(self):
+        self.last_step = max(self.steps.values(), default=0) + LAST_STEPS  # the faults may have let nobody start
 
     def cut(self, seconds):
         if self.links.edges:

@@ -29,6 +29,7 @@ class World:
         self.tamper = lambda sender, receiver, kind, payload: payload
         self._agenda, self._order, self._mended_at = [], itertools.count(), {}
         self._done = threading.Event()
+        self._failure = None
 
     def at(self, time, action, *arguments):
         heapq.heappush(self._agenda, (max(time, self.now), next(self._order), action, arguments))
@@ -50,6 +51,8 @@ class World:
         stuck = [process.name for process in self.processes if not process.has_ended]
         for process in self.processes:
             process.end()
+        if self._failure:
+            raise self._failure
         assert not stuck, f"{stuck} still ran after {limit} seconds"
 
     def pass_on(self, process):
@@ -60,7 +63,12 @@ class World:
                 self._done.set()
                 return False
             self.now, _, action, arguments = heapq.heappop(self._agenda)
-            action(*arguments)
+            try:
+                action(*arguments)
+            except Exception as error:  # which would else be taken for the caller's, and leave nobody running
+                self._failure = error
+                self._done.set()
+                return False
         if self.running is process:
             return True
         self.running.turn.put(None)
