@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import doctest
 import os
 import shutil
 import subprocess
@@ -64,6 +65,13 @@ def make_instance(problem, graph="ring", dtype=torch.float64, seed=0, conditions
 
 def start_run(method, instance):
     return Run(instance.prepare(method), instance)
+
+
+def assert_example_runs(documented, names):
+    """The docstring has an example, which passes with these global names."""
+    example = doctest.DocTestParser().get_doctest(documented.__doc__, names, documented.__name__, None, None)
+    outcome = doctest.DocTestRunner().run(example)
+    assert outcome.attempted > outcome.failed == 0
 
 
 def timeless(rows):

@@ -1,9 +1,8 @@
 """The examples in the docstrings of the public names run as they stand."""
 
-import doctest
-
 import pytest
 import torch
+from support import assert_example_runs
 
 import thinwire
 
@@ -15,6 +14,4 @@ WITH_EXAMPLES = [name for name, thing in PUBLIC.items() if ">>>" in (thing.__doc
 def test_the_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = PUBLIC | {"thinwire": thinwire, "torch": torch}
-    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, None)
-    outcome = doctest.DocTestRunner().run(example)
-    assert outcome.attempted > outcome.failed == 0
+    assert_example_runs(PUBLIC[name], names)

@@ -4,6 +4,7 @@ import doctest
 
 import pytest
 import torch
+from support import assert_example_runs
 
 import thinwire
 from thinwire.methods import METHODS
@@ -22,6 +23,4 @@ def test_a_method_has_an_example_that_uses_it(name):
 def test_the_example_runs(documented):
     name = documented.__name__
     names = {name: documented, "thinwire": thinwire, "torch": torch}
-    example = doctest.DocTestParser().get_doctest(documented.__doc__, names, name, None, None)
-    outcome = doctest.DocTestRunner().run(example)
-    assert outcome.attempted > outcome.failed == 0
+    assert_example_runs(documented, names)

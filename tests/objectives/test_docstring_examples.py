@@ -1,9 +1,8 @@
 """The examples of the built-in models and of `Problem`'s methods, which are not among the public names."""
 
-import doctest
-
 import pytest
 import torch
+from support import assert_example_runs
 
 import thinwire
 from thinwire.objectives import models
@@ -14,6 +13,4 @@ DOCUMENTED = [*(model.build for model in models.MODELS.values()), thinwire.Probl
 @pytest.mark.parametrize("function", DOCUMENTED, ids=lambda function: function.__name__)
 def test_the_example_runs(function):
     names = vars(models) | {"thinwire": thinwire, "torch": torch}
-    example = doctest.DocTestParser().get_doctest(function.__doc__, names, function.__name__, None, None)
-    outcome = doctest.DocTestRunner().run(example)
-    assert outcome.attempted > outcome.failed == 0
+    assert_example_runs(function, names)
