@@ -1,6 +1,5 @@
 """The built-in compressors: their contract, their lengths, their names, and the examples in their docstrings."""
 
-import doctest
 import math
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import assert_example_runs
 
 import thinwire as tw
 from thinwire.compressors import COMPRESSORS, make_compressor
@@ -47,10 +47,7 @@ def test_every_built_in_compressor_is_among_the_names():
 @pytest.mark.parametrize("kind", [*COMPRESSORS.values(), PerTensor, Cosine])
 def test_the_example_in_the_docstring_runs(kind):
     names = {kind.__name__: kind, "Context": tw.Context, "make_compressor": make_compressor, "torch": torch}
-    example = doctest.DocTestParser().get_doctest(kind.__doc__, names, kind.__name__, None, None)
-    outcome = doctest.DocTestRunner().run(example)
-    assert outcome.attempted > 0
-    assert outcome.failed == 0
+    assert_example_runs(kind, names)
 
 
 @pytest.mark.parametrize("option", ["", ",per-tensor"])
