@@ -34,6 +34,11 @@ def test_every_schedule_keeps_the_rules(files, first):
         tell(seed, files)
 
 
+def test_a_point_that_is_handed_on_past_a_mean_does_not_call_it_off(files):
+    """In this story one site waits at step 312, and three that restart take the point from each other, up to 314."""
+    tell(1122, files)
+
+
 def skip_ahead_with_any_point(patch):
     patch.setattr(Membership, "_is_outdated_by", lambda self, neighbour: False)
     patch.setattr(Membership, "_may_skip_to", lambda self, step: True)

@@ -5,9 +5,11 @@ Each process is a thread, and only one runs at a time, so a seed fixes the whole
 
 import heapq
 import itertools
+import os
 import random
 import threading
 from collections import deque
+from functools import cache
 from queue import SimpleQueue
 
 from thinwire.sites.connections import Connections, Dial, HangUp, Send
@@ -16,6 +18,14 @@ from thinwire.sites.frames import chunks, frame_limits
 from thinwire.sites.roster import Roster
 
 TICK = 0.25
+
+
+def keep_to_one_core():
+    """Threads that only take turns hand over much faster on one core. Each of pytest's workers has its own."""
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+        os.sched_setaffinity(0, {cores[worker % len(cores)]})
 
 
 class Killed(BaseException):
@@ -83,11 +93,14 @@ class World:
         """Let `thinwire.Site` connect here."""
 
         def start_dispatcher(site, hello):
-            def read_file():
-                roster = Roster(site._roster.path)
+            path = site._roster.path
+
+            @cache
+            def parse(contents):
+                roster = Roster(path)
                 return roster.names, {name: bool(roster.address(name)) for name in roster.neighbour_names(site.name)}
 
-            return self.dispatcher(read_file, hello)
+            return self.dispatcher(lambda: parse(path.read_bytes()), hello)
 
         monkeypatch.setattr("thinwire.sites.site.start_dispatcher", start_dispatcher)
         monkeypatch.setattr("atexit.register", lambda close: None)
@@ -162,6 +175,7 @@ class Process:
         self._thread.join()
 
     def _live(self, program):
+        keep_to_one_core()
         self.turn.get()
         try:
             self.result = None if self.is_killed else program()

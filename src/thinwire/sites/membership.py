@@ -63,6 +63,7 @@ from thinwire.sites.actions import Action, HangUp, Report, Send
 from thinwire.sites.averaging import Averaging, Result
 from thinwire.sites.frames import BadFrameError, Kind
 from thinwire.sites.messages import (
+    MOST_ARRIVALS,
     AskPoint,
     Claim,
     Mean,
@@ -169,8 +170,8 @@ class Membership:
         self.position: Position = (0, 0)
         self._origin = PointSource.NOWHERE
         self._taken: Taken | None = None
-        self._arrived_at: int | None = None
-        """The step to which we last came without training up to it."""
+        self._arrivals: tuple[int, ...] = ()
+        """The steps, since the last mean, to which we or those whom we have followed came without training."""
         self._fault = ""
         """Why our point is broken, while it is."""
         self._yardsticks: dict[str, Reading] = {}
@@ -233,7 +234,7 @@ class Membership:
         self._yardsticks = {name: Reading(*each) for name, each in history["yardsticks"].items()} if history else {}
         self._origin = PointSource.GIVEN
         self._fault = ""
-        self._arrived_at = None
+        self._arrivals = ()
         self._averaging.forget_last()
         self._enter(Phase.SETTING_UP)
 
@@ -404,7 +405,7 @@ class Membership:
             self._close_link(donor, f"{name}'s {WILD}")
             self._stop_asking()
         else:
-            self._take(point, self._without_bad_statistics(tensors))
+            self._take(point, self._without_bad_statistics(tensors), donor.status.arrivals)
             for neighbour in self.neighbours.values():
                 if neighbour.status.accuses:  # each accuser wants us to have its own point
                     self._answer_accusation(neighbour)
@@ -654,9 +655,13 @@ class Membership:
         for neighbour in self._donors():
             is_ahead = neighbour.step - self.step > self._allowed_gap(neighbour)
             if neighbour.link and is_ahead and self._may_skip_to(neighbour.step):
-                self.step = neighbour.step
-                self._arrived_at = neighbour.step
+                self._jump_to(neighbour.step, neighbour.status.arrivals)
                 self.position = max(self.position, (self.step + 1, 0))
+
+    def _jump_to(self, step: int, earlier_arrivals: tuple[int, ...]) -> None:
+        """Come to a step without training up to it. `_must_relay_mean` says why that is remembered."""
+        self.step = step
+        self._arrivals = (*earlier_arrivals, step)[-MOST_ARRIVALS:]
 
     def _ask_for_point(self) -> bool:
         """Ask the best neighbour for its point, if we need one. Returns whether we wait for an answer."""
@@ -689,7 +694,7 @@ class Membership:
             for neighbour in self.neighbours.values():
                 neighbour.settled_in = None
 
-    def _take(self, point: PointFacts, tensors: Tensors) -> None:
+    def _take(self, point: PointFacts, tensors: Tensors, earlier_arrivals: tuple[int, ...] = ()) -> None:
         self._close_links("it has taken a neighbour's point")
         had_broken = bool(self._fault) or bool(self._taken and self._taken.had_broken)
         self._taken = Taken(tensors, had_broken)
@@ -698,8 +703,7 @@ class Membership:
         self._fault = ""
         self._gauge.restart(point.extremes)
         self._yardsticks[point.site] = point.reading
-        self.step = point.step
-        self._arrived_at = point.step
+        self._jump_to(point.step, earlier_arrivals)
         self._trained = point.trained
         self.position = (point.step + 1, 0)
         self._has_missed_round = True
@@ -842,7 +846,7 @@ class Membership:
             self._take(result.mean.point, result.tensors)
         self._averaging.end(result, self._fellows())
         self._accused -= self.neighbours.keys()  # they get this result too
-        self._arrived_at = None
+        self._arrivals = ()
         self._enter(Phase.TRAINING)
 
     @property
@@ -854,17 +858,16 @@ class Membership:
         """Whether others wait for a mean to which our user's loop will not come, through no fault of its own.
 
         Say the others wait at step 500, and we restart and take their point. Our loop then goes on to step 501, without
-        the call that it would have made at the end of step 500. A site with no point has no loop running at all.
+        the call that it would have made at the end of step 500. So does the loop of a site that takes our point in
+        turn, at whatever step. A site with no point has no loop running at all.
         """
         earliest = self._averaging.earliest_claim(self._fellows())
         if not earliest:
             return False
         if not self.has_point:
             return True
-        if self._arrived_at is None:
-            return False
-        has_arrived_at_the_mean = earliest.step <= self._arrived_at <= earliest.step + self._tolerance
-        return has_arrived_at_the_mean and self.step > self._arrived_at
+        steps_of_the_mean = range(earliest.step, earliest.step + self._tolerance + 1)
+        return any(arrival in steps_of_the_mean and arrival < self.step for arrival in self._arrivals)
 
     def _call_off_if_uneven(self) -> bool:
         earliest = self._averaging.earliest_claim(self._fellows())
@@ -916,6 +919,7 @@ class Membership:
             timeout=self._rules.timeout,
             step=self.step,
             position=self.position,
+            arrivals=self._arrivals,
             has_point=self.has_point and self.phase not in (Phase.SETTING_UP, Phase.JOINING),
             is_broken=bool(self._fault),
             heaviest=float(self._gauge.heaviest),

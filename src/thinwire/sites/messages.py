@@ -15,6 +15,7 @@ Number = Annotated[int, Field(ge=0, lt=2**31)]
 Step = Annotated[int, Field(ge=0, lt=2**48)]
 Position = tuple[int, int]
 """The last `send` that a site has come to: its step, and its place among that step's messages."""
+MOST_ARRIVALS = 16
 N = TypeVar("N", bound="Note")
 
 
@@ -78,6 +79,8 @@ class Status(Note):
     timeout: float = Field(gt=0)
     step: Step
     position: tuple[Step, Number]
+    arrivals: tuple[Step, ...] = Field(max_length=MOST_ARRIVALS)
+    """The last steps to which it, or those whom it has followed, came without training up to them."""
     has_point: bool
     """Whether it has a sound point to train from, and to give."""
     is_broken: bool
