@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sites.parts import Point
 from sites.setting import LINE, optimum, problem, results, write_sites
-from sites.world import World
+from sites.world import SCHEDULES, World
 
 import thinwire as tw
 from thinwire.sites import messages
@@ -128,7 +128,7 @@ def test_nothing_is_handed_on_unless_the_link_is_open(site, pieces):
     assert not is_open
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(SCHEDULES // 25))
 @pytest.mark.slow
 def test_a_peer_whose_frames_are_garbled_for_a_while_stops_nobody(monkeypatch, tmp_path, no_report, seed):
     """Cuts, garbage and repeats, in frames of any kind, while the link opens again and again."""

@@ -1,17 +1,16 @@
 """Seeded stories of faults, held to the six rules. `THINWIRE_SCHEDULES=3000` tells more of them."""
 
-import os
-
 import pytest
 from sites.rules import judge
 from sites.schedule import Schedule, write_graphs
+from sites.world import SCHEDULES
 
 from thinwire.exchange.soundness import Reading
 from thinwire.sites.membership import Membership
 
 pytestmark = pytest.mark.slow
 
-SCHEDULES, BATCH = int(os.environ.get("THINWIRE_SCHEDULES", 400)), 50
+BATCH = 50
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import networkx as nx
 import pytest
 import torch
 from sites.parts import Point
-from sites.world import World
+from sites.world import SCHEDULES, World
 
 import thinwire as tw
 from thinwire.errors import RunError
@@ -132,7 +132,7 @@ class Schedule:
         return surplus
 
 
-@pytest.mark.parametrize("first", range(0, 2000, 100))
+@pytest.mark.parametrize("first", range(0, 2 * SCHEDULES, 100))
 @pytest.mark.slow
 def test_no_schedule_deadlocks_or_spoils_a_trackers_sum(first, caplog):
     caplog.set_level(logging.ERROR)

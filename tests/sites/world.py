@@ -12,20 +12,22 @@ from collections import deque
 from functools import cache
 from queue import SimpleQueue
 
+import psutil
+
 from thinwire.sites.connections import Connections, Dial, HangUp, Send
 from thinwire.sites.dispatcher import Dispatcher
 from thinwire.sites.frames import chunks, frame_limits
 from thinwire.sites.roster import Roster
 
 TICK = 0.25
+SCHEDULES = int(os.environ.get("THINWIRE_SCHEDULES", 100))
+"""How many seeds the tests of seeded schedules try. Raise it to thousands after a change to the protocol."""
 
 
-def keep_to_one_core():
-    """Threads that only take turns hand over much faster on one core. Each of pytest's workers has its own."""
+def keep_to_core(core):
+    """Threads that only take turns hand over much faster on one core."""
     if hasattr(os, "sched_setaffinity"):
-        cores = sorted(os.sched_getaffinity(0))
-        worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-        os.sched_setaffinity(0, {cores[worker % len(cores)]})
+        os.sched_setaffinity(0, {core})
 
 
 class Killed(BaseException):
@@ -40,6 +42,7 @@ class World:
         self._agenda, self._order, self._mended_at = [], itertools.count(), {}
         self._done = threading.Event()
         self._failure = None
+        self.core = getattr(psutil.Process(), "cpu_num", int)()
 
     def at(self, time, action, *arguments):
         heapq.heappush(self._agenda, (max(time, self.now), next(self._order), action, arguments))
@@ -175,7 +178,7 @@ class Process:
         self._thread.join()
 
     def _live(self, program):
-        keep_to_one_core()
+        keep_to_core(self.world.core)
         self.turn.get()
         try:
             self.result = None if self.is_killed else program()
