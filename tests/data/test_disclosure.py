@@ -1,6 +1,7 @@
 """What leaves a site that has its own file."""
 
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -28,6 +29,22 @@ def test_a_value_that_no_site_names_becomes_other_and_its_site_is_told(load_site
     assert column_sent(load_sites, 1, "ward") == {"name": "ward", "categories": ["east"]}
     (note,) = caplog.messages
     assert "site-1.csv, column 'ward': 4 of 14 rows have a value that no site named" in note
+
+
+@pytest.mark.parametrize(
+    ("further_rows", "keys", "is_refused"),
+    [
+        ({}, {}, True),
+        ({}, {"text_columns": ["ward"]}, False),
+        ({"30,east,no": 30}, {}, False),
+        ({"30,?,no": 30}, {}, True),
+    ],
+)
+def test_people_with_many_rows_each_are_not_named(load_sites, further_rows, keys, is_refused):
+    visits = repeated(HEADER, {f"40,Smith {initial},yes": 6 for initial in "ABCDEFGHIJKLMNOP"} | further_rows)
+    with pytest.raises(InputError, match="may identify people who have several rows") if is_refused else nullcontext():
+        load_sites(visits, visits, missing="fill", classes=["no", "yes"], **keys)
+    assert ("Smith" in str(load_sites.sent)) != is_refused
 
 
 def test_spellings_count_together_and_only_the_commonest_is_sent(load_sites):

@@ -99,5 +99,6 @@ def _note_gaps(files: list[Samples], source: str, settings: DataSettings) -> Non
     if dropped and settings.missing == "fill":
         outcome += ", for want of a label or site. All other gaps are filled"
     if is_own(source):
-        source = files[0].origin if len(files) == 1 else f"{files[0].origin} to {files[-1].origin}"
+        origins = [samples.origin for samples in files if samples.gaps]
+        source = origins[0] if len(origins) == 1 else f"{origins[0]} to {origins[-1]}"
     note_own(f"{source} lacks {counts.total():,} values ({columns}). {outcome}", is_only_ours=settings.has_own_files)

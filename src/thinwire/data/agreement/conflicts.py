@@ -63,7 +63,7 @@ def _require_shared_values(name: str, reports: ColumnReports) -> None:
             raise InputError(
                 f"{file.origin}, column {name!r}: it has {_listed(ours)}, and shares none with the other sites, which "
                 f"have {_listed(theirs)}. In data.dictionary, give the column a map if these mean the same, or else "
-                "list all its categories"
+                "list all its categories. If it names people, list it in data.ignore"
             )
 
 

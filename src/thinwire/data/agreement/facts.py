@@ -27,6 +27,8 @@ from thinwire.memory import require_memory
 TABLE = "a table"
 LIBSVM = "LIBSVM rows"
 _OUTLIER_FACTOR = 10  # by how much a few values may raise a column's deviation
+_MOST_EVEN_CATEGORIES = 15  # more, with no common one among them, look like people who each have several rows
+_COMMON_SHARE = 0.2
 
 Moments = tuple[int, list[float], list[float]]
 """The number of rows, and the mean and the variance of each feature."""
@@ -209,6 +211,8 @@ def _describe_columns(
         if rules == FIRST_RULES:
             return ColumnFacts(name=name, categories=sorted(cells.names))
         categories = _common_categories(name, cells, file)
+        if file.min_rows > 1 and column_key(name) not in map(column_key, settings.text_columns):
+            _require_no_people(name, cells, categories, file)
         column = ColumnFacts(name=name, categories=categories)
         if wants_scaling and measured_rows is not None:
             column.counts = _category_counts(cells[measured_rows], categories, file.min_rows)
@@ -260,6 +264,17 @@ def _common_categories(name: str, cells: Categories, file: DataFile) -> list[str
             "its categories in data.dictionary, or lower data.min_rows"
         )
     return sorted(text for text, count in counts.items() if count >= file.min_rows)
+
+
+def _require_no_people(name: str, cells: Categories, categories: list[str], file: DataFile) -> None:
+    """Refuse a column of many values, of which none is common. `min_rows` hides no patient who has many visits."""
+    counts = [count for text, count in _count_values(cells).items() if not are_gaps([text])]
+    if len(categories) > _MOST_EVEN_CATEGORIES and max(counts, default=0) < _COMMON_SHARE * sum(counts):
+        raise InputError(
+            f"{file.samples.origin}, column {name!r}: the other sites would learn {len(categories):,} of its values, "
+            "and as none of them is common, they may identify people who have several rows. List it in data.ignore. "
+            "If its values may be known, list it in data.text_columns"
+        )
 
 
 def _category_counts(cells: Categories, categories: list[str], min_rows: int) -> dict[str, int]:
