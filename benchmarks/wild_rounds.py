@@ -103,7 +103,7 @@ def of_experiments(experiments, watch):
         experiment.settings.__dict__["seeds"] = experiment.settings.seeds[:1]
         with closing(make_job(experiment, Collectives(), None)) as job:
             job.check_start()
-            for label, _, model in job.train():
+            for _, label, _, model in job.train():
                 yield f"{experiment.path.stem} {case} {label}", model is not None, watch.newest.closeness
 
 

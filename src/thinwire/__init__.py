@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from thinwire.api import *  # noqa: F403
 
 __all__ = [  # noqa: F405
-    "BEER", "CEDAS", "CFGD1", "CFGD2", "DAGGT", "DMFW", "DSGD", "EF21", "GNSD", "GTHSGD", "ChocoSGD",
+    "BEER", "CEDAS", "CFGD1", "CFGD2", "DAGGT", "DMFW", "DSGD", "EF21", "GNSD", "GTHSGD", "Alone", "ChocoSGD",
     "CompressedGossip", "Compressor", "Conditions", "Context", "DeTAG", "DetCGD1", "DetCGD2", "DetMARINA", "DoCoM",
     "FedAvg", "Gossip", "Graph", "InputError", "LocalGossip", "Method", "MoTEF", "Network", "Objective",
     "Optimizer", "Problem", "Result", "RunError", "Schedule", "Site", "State", "Uplink", "combine",

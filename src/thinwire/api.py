@@ -25,6 +25,7 @@ from thinwire.methods import (
     EF21,
     GNSD,
     GTHSGD,
+    Alone,
     ChocoSGD,
     DeTAG,
     DetCGD1,

@@ -17,6 +17,13 @@ class RunError(ThinwireError, RuntimeError):
     """A run with good settings could not go on: a peer was lost, say, or the disk is full."""
 
 
+class StoppedError(RunError):
+    """A job was asked to stop, and has saved what it could."""
+
+    by_sigterm = False
+    """Whether a service manager or a scheduler asked for that. Then it is no failure."""
+
+
 def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
     """Make the error for a name that is not among the valid ones. It suggests the nearest."""
     names = list(valid)

@@ -371,6 +371,22 @@ def groups():
     return found
 
 
+def unlike():
+    """The sites differ in their weights, and in the shapes of their heads."""
+    torch.manual_seed(RANK)
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 1 + RANK)).double()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    gossip = tw.Gossip(model, optimizer, weight=10**RANK, personal=["2.*", "3.*"])
+    model(torch.randn(8, 2, dtype=torch.float64)).square().mean().backward()
+    before = model[1].weight.grad.clone(), model[3].weight.grad.clone()
+    optimizer.step()
+    factors = [float(model[place].weight.grad.norm() / old.norm()) for place, old in zip((1, 3), before, strict=True)]
+    own = copy.deepcopy(model.state_dict())
+    gossip.finish()
+    sums = gossip.pool({"rank": RANK, "ones": torch.ones(2), f"only {RANK}": 0.5})
+    return {"factors": factors, "own": own, "mean": model.state_dict(), "sums": dict(sums), "sites": sums.sites}
+
+
 if __name__ == "__main__":
     folder, *names = sys.argv[1:]
     torch.backends.cudnn.deterministic = True

@@ -167,3 +167,17 @@ def test_one_ranks_mistake_spoils_no_other_model(tmp_path):
         for (_, refuses_wild), (message, largest) in found["steps"].items():
             assert ("1's weights or gradients moved wildly" in str(message)) == refuses_wild
             assert rank == 1 or (largest < 5) == refuses_wild
+
+
+def test_weights_personal_tensors_and_sums(tmp_path):
+    ranks = [rank["unlike"] for rank in on_three_ranks(tmp_path, "unlike")]
+    weights = [1, 10, 100]
+    for weight, found in zip(weights, ranks, strict=True):
+        assert found["factors"] == pytest.approx([weight / 37, 1])
+        for name in ("1.weight", "0.running_mean"):
+            expected = sum(each * rank["own"][name] for each, rank in zip(weights, ranks, strict=True)) / 111
+            torch.testing.assert_close(found["mean"][name], expected, **CLOSE)
+        assert all(found["mean"][name].equal(found["own"][name]) for name in found["own"] if name[0] in "23")
+        assert found["sums"].pop("ones").tolist() == [3, 3]
+        assert found["sums"] == {"rank": 3, "only 0": 0.5, "only 1": 0.5, "only 2": 0.5}
+        assert found["sites"] == ["0", "1", "2"]

@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -93,3 +94,53 @@ def test_from_nothing_to_three_sites(tmp_path):
     torch.testing.assert_close(north, trial, rtol=0, atol=0.01)  # top-k amplifies float32's round-off
     assert read_results(runs / "trial").rows[-1]["accuracy"] > 0.9
     assert events(runs / "north")[-1]["time"][:10] in (runs / "north" / "report.html").read_text()
+
+
+HOSPITALS = ["cleveland", "hungarian", "switzerland", "va"]
+
+
+def make_up_hearts(folder):
+    """Tables in the form of the real ones, in which age, `exang` and `oldpeak` bring disease."""
+    draws = np.random.default_rng(0)
+    lowest = [30, 0, 1, 100, 100, 0, 0, 80, 0, 0, 1, 0, 3]
+    highest = [75, 1, 4, 180, 400, 1, 2, 190, 1, 4, 3, 3, 7]
+    for hospital in HOSPITALS:
+        table = pd.DataFrame(draws.integers(lowest, highest, (100, 13), endpoint=True))
+        risk = (table[0] - 52) / 10 + 2 * table[8] + table[9] - 3 + draws.normal(size=100)
+        table = table.astype(object).mask(draws.random(table.shape) < 0.05, "?")
+        table[13] = risk.clip(0, 4).apply(np.ceil).astype(int)
+        table.to_csv(folder / f"processed.{hospital}.data", header=False, index=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tables", ["made up", "real"])
+def test_from_four_raw_files_to_a_consortiums_results(tmp_path, request, tables):
+    page = (ROOT / "docs" / "consortium.md").read_text()
+    if tables == "real":
+        request.getfixturevalue("real_data")
+        raw = Path(os.environ["THINWIRE_DATA"], "heart")
+        if not raw.exists():
+            pytest.skip("THINWIRE_DATA has no heart/")
+        for hospital in HOSPITALS:
+            shutil.copy(raw / f"processed.{hospital}.data", tmp_path)
+    else:
+        make_up_hearts(tmp_path)
+    output = follow(re.sub(r"127\.0\.0\.1:740\d", lambda _: free_address(), page), tmp_path)
+
+    best = [read_results(tmp_path / "runs" / hospital, "loss").series for hospital in HOSPITALS]
+    first, *others = ({label: series.pooled for label, series in each.items()} for each in best)
+    assert others == [first] * 3
+    (together,), (alone,) = first.values()
+    assert together["sites"] == alone["sites"] == HOSPITALS
+    assert together["test_auc"] > 0.85
+    assert all(hospital in output for hospital in HOSPITALS)
+    assert "What each site gains" in (tmp_path / "runs" / "va" / "report.html").read_text()
+    answers = pd.read_csv(tmp_path / "answers.csv", dtype=str)
+    assert answers[["id", "prediction"]].to_numpy().tolist() == [["0017", "yes"], ["0342", "no"]]
+    if tables == "real":
+        (shown,) = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
+        assert numbers_in(output)[: len(numbers_in(shown))] == pytest.approx(numbers_in(shown), abs=0.002)
+
+
+def numbers_in(text):
+    return [float(number) for number in re.findall(r"[-+]?\d+\.\d+", text[text.index("Results over all sites") :])]

@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -204,3 +205,45 @@ def test_the_command_writes_no_formula_and_replaces_nothing_unasked(cli, tmp_pat
     assert cli(*arguments, "--set", "data.missing=drop")[1].count("\n,,,") == 2
     assert "data.decimal" in cli(*arguments, "--set", "steps=3")[2]
     assert "Name a .csv file" in cli(*arguments, "--out", tmp_path / "answers.xlsx")[2]
+
+
+def test_kept_columns_come_first_and_as_they_were_written(cli, run, tmp_path):
+    (tmp_path / "new.csv").write_text(
+        'ID,size,colour\n007,1.50,red\n,,\n=1+1,2,red\n,3,red\n"9007199254740993",4,red\n'
+    )
+    status, output, _ = cli("predict", run, tmp_path / "new.csv", "--keep", "id", "--keep", "size")
+    header, *rows = csv.reader(output.splitlines())
+    assert (status, header[:3]) == (0, ["ID", "size", "prediction"])
+    assert [row[:2] for row in rows] == [
+        ["007", "1.50"],
+        ["", ""],
+        ["'=1+1", "2"],
+        ["", "3"],
+        ["9007199254740993", "4"],
+    ]
+    assert [row[2:] for row in rows] == list(csv.reader(cli("predict", run, tmp_path / "new.csv")[1].splitlines()))[1:]
+
+
+def test_kept_numbers_stay_whole_beside_a_gap(cli, run, tmp_path):
+    ids = pd.array([2**53 + 1, None], "Int64")
+    rows = pd.DataFrame({"id": ids, "size": [1.0, 2.0], "colour": "red"}, index=[7, 3])
+    pd.testing.assert_series_equal(tw.load(run).predict(rows, keep="id")["id"], rows["id"])
+    rows.to_parquet(tmp_path / "new.parquet", index=False)
+    output = cli("predict", run, tmp_path / "new.parquet", "--keep", "id")[1]
+    assert [row[0] for row in csv.reader(output.splitlines())] == ["id", str(2**53 + 1), ""]
+
+
+@pytest.mark.parametrize(("keep", "words"), [("di", "unknown column 'di'"), ("prediction", "have one of that name")])
+def test_a_column_that_cannot_be_kept_is_named(run, keep, words):
+    with pytest.raises(tw.InputError, match=words):
+        tw.load(run).predict(pd.DataFrame({"prediction": [0], "size": [1], "colour": ["red"]}), keep=[keep])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_refused"),
+    [([440], True), ([0.05, 0.04, 0.05, 0.06, 0.05], True), ([0.05], False), ([4, 5, 440], False), ([40], False)],
+)
+def test_a_column_in_other_units_is_refused(run, sizes, is_refused):
+    rows = pd.DataFrame({"size": sizes, "colour": "red"})
+    with pytest.raises(tw.InputError, match="'size': it seems to be in other units") if is_refused else nullcontext():
+        assert len(tw.load(run).predict(rows)) == len(sizes)

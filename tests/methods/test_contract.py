@@ -16,7 +16,7 @@ from thinwire.testing.methods import UNRELIABLE
 
 
 def test_every_registered_method_has_a_case():
-    assert CONTRACT.keys() == METHODS.keys()
+    assert CONTRACT.keys() == METHODS.keys() - {"alone"}  # which is not meant to reach the common optimum
 
 
 @pytest.mark.parametrize("name", CONTRACT)
@@ -37,6 +37,7 @@ def test_one_two_and_three_processes_agree():
         *(method for method, _ in CONTRACT.values()),
         *(tw.DoCoM(lr=0.05, compressor=compressor) for compressor in compressors),
         tw.EF21(lr=0.05, compressor=Ragged()),
+        tw.Alone(lr=0.05),
         tw.DetMARINA(compressor="rand-k:2", order=0.5),
         tw.CFGD1(compressor="rand-k:2", delta=0.1),
         tw.CFGD2(compressor="rand-k:2", adaptive=True, loss_every=3),
@@ -52,7 +53,7 @@ def test_contract_on_changing_links(name):
 @pytest.mark.parametrize(
     "method",
     [
-        *(CONTRACT[name][0] for name in METHODS if name not in ON_CHANGING_LINKS),
+        *(CONTRACT[name][0] for name in CONTRACT if name not in ON_CHANGING_LINKS),
         tw.DMFW(radius=2.0),
         tw.DeTAG(lr=0.1, kappa=0.1),
     ],

@@ -10,9 +10,10 @@ import pytest
 
 from thinwire.errors import InputError
 from thinwire.report import read_results, tables
+from thinwire.report.latex import to_latex
 from thinwire.report.notes import cautions
-from thinwire.report.result_tables import assessment_tables
-from thinwire.report.table import to_csv, to_latex
+from thinwire.report.pooled_tables import assessment_tables
+from thinwire.report.table import to_csv
 
 ODD_LABELS = ["=1+1", r"\input{x} 5% & $a_b^c$ #~", "[β] *<|>"]
 

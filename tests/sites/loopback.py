@@ -12,6 +12,7 @@ from thinwire.sites.endpoint import GrpcEndpoint
 from thinwire.sites.frames import Kind, frame_limits
 from thinwire.sites.keys import make_keys
 from thinwire.sites.messages import Hello
+from thinwire.sites.proxy import Proxy
 from thinwire.sites.roster import Roster, host_and_port
 
 PAIR = {"a": [], "b": ["a"]}
@@ -80,12 +81,14 @@ class Pair:
             self.key_file(name, f"{name}.{kind}").unlink()
         make_keys(name, self.folder / name / "keys", days)
 
-    def start(self, name, listen=None, **hello):
+    def start(self, name, listen=None, proxy=None, **hello):
         roster = Roster(self.folder / name / "sites.toml")
         key = self.key_file(name, f"{name}.key").read_bytes()
         hello = Hello(**{"settings": {"lr": 0.1}, "patience": 30} | hello)
         limits = frame_limits() | {DATA: 2**26}
-        endpoint = GrpcEndpoint(roster, name, key, listen or roster.address(name), hello, limits)
+        endpoint = GrpcEndpoint(
+            roster, name, key, listen or roster.address(name), hello, limits, proxy and Proxy.parse(proxy)
+        )
         self.stack.callback(endpoint.close, "")
         return Running(endpoint)
 

@@ -2,7 +2,7 @@
 
 import csv
 import socket
-from contextlib import closing
+from contextlib import ExitStack
 
 import networkx as nx
 import tomli_w
@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 
 import thinwire as tw
 from thinwire.experiments.experiment import load_experiments
-from thinwire.experiments.jobs import make_site_job
+from thinwire.experiments.jobs import make_site_jobs
 from thinwire.sites.keys import make_keys
 from thinwire.sites.roster import Roster
+from thinwire.training.at_site import train_at_site
 
 LINE = {"a": [], "b": ["a"], "c": ["b"]}
 STAR = {"b": [], "a": ["b"], "c": ["b"]}
@@ -66,17 +67,20 @@ def optimum(agents):
     return torch.linalg.lstsq(inputs, targets).solution.T
 
 
-def site_job(file, sites, name, out, *assignments, **options):
-    (experiment,) = load_experiments(file, assignments, roster=Roster(sites)).values()
-    return make_site_job(experiment, name, None, None, out=out, **options)
+def train_cases_at_site(file, sites, name, out, *assignments, **options):
+    """As `thinwire run --site` does."""
+    site, jobs = make_site_jobs(load_experiments(file, assignments, roster=Roster(sites)), name, out, {}, **options)
+    with ExitStack() as open_jobs:
+        for job in jobs.values():
+            open_jobs.callback(job.close)
+            job.check_start()
+        return list(train_at_site(site, list(jobs.values()), out))
 
 
 def train_site(*arguments, **options):
-    """As `thinwire run --site` does. Returns the saved model."""
-    with closing(site_job(*arguments, **options)) as job:
-        job.check_start()
-        list(job.train())
-    return saved_model(job.out)
+    """Returns the saved model of the only run."""
+    (ended,) = train_cases_at_site(*arguments, **options)
+    return saved_model(ended.job.out)
 
 
 def saved_model(folder):

@@ -16,12 +16,13 @@ import pytest
 import tomli_w
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from sites.loopback import Pair, until
+from sites.loopback import PAIR, Pair, until
+from sites.setting import write_sites
 from support import write_experiment
 
 import thinwire as tw
 from thinwire.sites import endpoint
-from thinwire.sites.connections import Closed, NameTaken, Opened
+from thinwire.sites.connections import Closed, Contact, FileChanged, NameTaken, Opened
 from thinwire.sites.frames import CHUNK
 from thinwire.sites.grpc_calls import grpc
 from thinwire.sites.keys import TLS_NAME, Certificate, make_keys
@@ -273,6 +274,26 @@ def test_a_new_certificate_closes_the_link_and_then_opens_it(pair):
     renewed = pair.start("a")
     until(lambda: renewed.is_linked and b.is_linked)
     assert_carries(renewed, b)
+
+
+def test_each_end_knows_who_the_other_is_and_what_changes_in_the_file(pair):
+    a, b = linked(pair)
+    old, of_b = (Certificate.read(pair.key_file(name, f"{name}.crt")).fingerprint for name in "ab")
+    assert a.endpoint.contact("b", a.seen(Opened)[0].connection) == Contact(of_b, pair.address)
+    caller = b.endpoint.contact("a", b.seen(Opened)[0].connection)
+    assert (caller.fingerprint, host_and_port(caller.address)[0]) == (old, "127.0.0.1")
+
+    pair.renew("a")
+    pair.hand_over("a", "b")
+    until(lambda: b.seen(FileChanged))
+    new = b.endpoint.contact("a").fingerprint
+    write_sites(pair.folder / "b", PAIR | {"c": ["b"]}, {"b": pair.address})
+    until(lambda: len(b.seen(FileChanged)) == 3)
+    assert b.seen(FileChanged) == [
+        ("a", f"its certificate in the sites file: {old} -> {new}"),
+        ("b", "its neighbours in the sites file: a -> a c"),
+        ("c", "it is new in the sites file"),
+    ]
 
 
 def test_a_half_written_sites_file_changes_no_link(pair, caplog):

@@ -1,6 +1,8 @@
 """Each site in a process of its own."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 import time
@@ -9,11 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from sites.loopback import until
 from sites.setting import LINE, RING, STAR, events, free_address, graph_of, optimum, problem, saved_model, write_sites
 from sites.site_script import METHODS
-from support import finish, linked_hosts, wait_for
+from support import THINWIRE, finish, linked_hosts, wait_for, write_experiment
 
 import thinwire as tw
+from thinwire.sites.keys import Certificate, make_keys
 
 pytestmark = pytest.mark.slow
 
@@ -109,3 +113,44 @@ def test_one_site_is_lost_one_comes_back_and_one_is_added(processes, tmp_path):
     (tmp_path / "slow").unlink()
     assert (processes.one_model(sites) - optimum([0, 2, 3, 4])).abs().max() < 1e-8
     assert all(int(event["step"]) for event in events(tmp_path / "e") if event["event"] == "opened")
+
+
+def test_a_site_is_stopped_and_changes_its_key_as_the_manual_says(processes, tmp_path):
+    """Each site has its own copy of the keys. The run is too long to end, so at last all are stopped."""
+    neighbours = {"a": ["c"], "b": ["a"], "c": ["b"]}
+    sites_file = write_sites(tmp_path, neighbours)
+    for name in neighbours:
+        shutil.copytree(tmp_path / "keys", tmp_path / f"at-{name}" / "keys")
+        shutil.copy(sites_file, tmp_path / f"at-{name}")
+    experiment = write_experiment(tmp_path, steps=10**7, eval_every=10**6, data={"agents": 3})
+
+    def start(name):
+        where = ["--sites", tmp_path / f"at-{name}" / "sites.toml", "--site", name, "--out", tmp_path / name]
+        return processes.spawn(*THINWIRE, "run", experiment, *where, "--resume")
+
+    def stop(*sites):
+        for process in sites:
+            process.terminate()
+        for status, errors in wait_for(sites):
+            assert status == 143, errors
+            assert re.fullmatch(r"\S+\+00:00 on SIGTERM, .*", errors.splitlines()[-1])
+
+    sites = {name: start(name) for name in neighbours}
+    processes.await_links("a", 2)
+    until(lambda: (tmp_path / "a" / "summary.json").exists())
+    key, certificate = make_keys("a", tmp_path / "new-keys", days=1)
+    stop(sites["a"])
+    shutil.copy(key, tmp_path / "at-a" / "keys")
+    for name in neighbours:
+        shutil.copy(certificate, tmp_path / f"at-{name}" / "keys")
+    sites["a"] = start("a")
+    processes.await_links("a", 4)
+    processes.await_links("b", 3)
+    stop(*sites.values())
+
+    old, new = (Certificate.read(path).fingerprint for path in (tmp_path / "keys" / "a.crt", certificate))
+    about_a = [row for row in events(tmp_path / "b") if row["neighbour"] == "a" and row["event"] != "failed"]
+    story = [(row["event"], row["fingerprint"]) for row in about_a[:6]]
+    assert story[:3] == [("connected", old), ("opened", old), ("closed", old)]
+    assert story[3:] == [("changed", new), ("connected", new), ("opened", new)]
+    assert about_a[2]["cause"] == 'it hung up, saying "it was told to stop"'

@@ -53,8 +53,11 @@ def make_method(kind):
     return kind(**{key: value for key, value in settings.items() if key in kind.model_fields})
 
 
+WITH_A_MEAN = [kind for kind in METHODS.values() if kind is not tw.Alone]
+
+
 @pytest.mark.parametrize(
-    "method", [*map(make_method, METHODS.values()), tw.CFGD1(compressor="rand-k:2")], ids=lambda method: method.name
+    "method", [*map(make_method, WITH_A_MEAN), tw.CFGD1(compressor="rand-k:2")], ids=lambda method: method.name
 )
 def test_every_method_gets_the_simulators_weights(world, tmp_path, method):
     neighbours = STAR if method.family == "server" else RING | {"e": ["a"]}
@@ -132,7 +135,7 @@ def test_a_site_that_is_cut_off_waits_and_then_takes_a_point(world, tmp_path, la
     world.at(4, world.cut, "a", "b", 6)
     world.run()
     assert_at(processes.values(), optimum(range(3)), 1e-7)
-    closed, opened = [event for event in events(tmp_path / "a") if event["event"] != "failed"][1:3]
+    closed, opened = [event for event in events(tmp_path / "a") if event["event"] in ("opened", "closed")][1:3]
     assert closed["cause"] == "nothing arrived for 2 seconds"
     assert int(opened["step"]) > int(closed["step"]) + 20
     samples = [process.result.metrics[-1]["samples_per_agent"] for process in processes.values()]
@@ -228,8 +231,6 @@ def test_methods_in_lockstep_stop_on_a_loss_and_resume_exactly(world, tmp_path, 
     [
         (LINE, {"method": tw.EF21(lr=0.1)}, "first site, a, which c does not have as a neighbour"),
         (STAR, {"method": tw.EF21(lr=0.1), "lag": 1}, "cannot run with a lag"),
-        (LINE, {"method": [EXACT, tw.DSGD(lr=0.1)]}, "one method with one seed"),
-        (LINE, {"seeds": [0, 1]}, "one method with one seed"),
         (LINE, {"conditions": tw.Conditions(link_up=0.5)}, "link_up is for simulated links"),
         (LINE, {"output": "random"}, "may miss the step"),
         (LINE, {"problem_": problem(range(2))}, "2 agents, and the sites file 3"),

@@ -68,7 +68,7 @@ def test_a_site_with_a_huge_learning_rate_stops_and_all_are_told(world, tmp_path
     world.run()
     error = str(processes.pop("d").error)
     assert all(words in error for words in ("3 times", "learning rate", "refuse_wild"))
-    assert caplog.text.count("d has stopped, and the others go on without its data") == 3
+    assert caplog.text.count("d has stopped, and sites that still have a link go on without its data") == 3
     for sites, weight in results(*processes.values()):
         assert sites == ["a", "b", "c"]
         assert (weight - optimum(range(3))).abs().max() < 1e-3

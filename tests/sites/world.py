@@ -14,7 +14,7 @@ from queue import SimpleQueue
 
 import psutil
 
-from thinwire.sites.connections import Connections, Dial, HangUp, Send
+from thinwire.sites.connections import Connections, Contact, Dial, HangUp, Send
 from thinwire.sites.dispatcher import Dispatcher
 from thinwire.sites.frames import chunks, frame_limits
 from thinwire.sites.roster import Roster
@@ -210,6 +210,9 @@ class Host:
 
     def now(self):
         return self.world.now
+
+    def contact(self, neighbour, connection=None):
+        return Contact(f"{neighbour}'s fingerprint", f"{neighbour}'s address")
 
     def poll(self, seconds):
         if not self._events:

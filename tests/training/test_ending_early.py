@@ -109,7 +109,7 @@ def test_a_folder_stands_for_its_best_setting(tmp_path):
 
 
 def test_a_warm_start_keeps_the_meaning_of_inputs_and_classes(trained, tmp_path):
-    rows = ["red,100,c", "green,,b", "red,90,b", "green,95,c"]
+    rows = ["red,40,c", "green,,b", "red,30,b", "green,35,c"]
     new = write_table(tmp_path / "new.csv", rows, "Colour,size,label")
     job = train_file(trained[0], "model.init=first", f"data.source={new}", "model.l2=0")
     answers = tw.load(tmp_path / "first").predict(new)

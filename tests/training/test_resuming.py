@@ -73,13 +73,36 @@ class Rising(Falling):
         return 1 - super().factor(t)
 
 
-@pytest.mark.parametrize("rates", [[0.1], [0.1, 0.2, 0.3], [0.05, 0.1, 0.2]])
-def test_a_sweep_that_gains_or_loses_a_value_is_refused_as_such(tmp_path, rates):
-    path = write_experiment(tmp_path, method=[{"name": "dsgd", "lr": {"sweep": [0.1, 0.2]}}])
-    train_file(path, out=tmp_path / "out")
-    write_experiment(tmp_path, method=[{"name": "dsgd", "lr": {"sweep": rates}}])
-    with pytest.raises(tw.InputError, match=f"with each swept value, were 2 and are now {len(rates)}"):
-        train_file(path, out=tmp_path / "out", resume=True)
+def write_sweep(folder, rates, **changes):
+    methods = [{"name": "dsgd", "lr": {"sweep": rates}}, {"name": "gnsd", "lr": 0.1}]
+    return write_experiment(folder, method=methods, **changes)
+
+
+@pytest.mark.parametrize(
+    ("rates", "words"), [([0.1], "with each swept value, were 3 and are now 2"), ([0.1, 0.3, 0.4], "method.1.l")]
+)
+def test_a_sweep_that_loses_a_value_is_refused(tmp_path, rates, words):
+    train_file(write_sweep(tmp_path, [0.1, 0.2]), out=tmp_path / "out")
+    with pytest.raises(tw.InputError, match=words):
+        train_file(write_sweep(tmp_path, rates), out=tmp_path / "out", resume=True)
+
+
+@pytest.mark.parametrize("keeps_summary", [True, False])
+@pytest.mark.parametrize("rates", [[0.1, 0.2, 0.3], [0.05, 0.1, 0.15, 0.2]])
+def test_a_sweep_may_gain_values_and_seeds_and_trains_only_those(tmp_path, rates, keeps_summary):
+    out = tmp_path / "out"
+    first = train_file(write_sweep(tmp_path, [0.1, 0.2]), out=out)
+    models = {path.name: path.read_bytes() for path in (out / "models").iterdir()}
+    if not keeps_summary:
+        (out / "summary.json").unlink()
+    wider = write_sweep(tmp_path, rates, seeds=[0, 1])
+    for _ in range(2):
+        resumed = train_file(wider, out=out, resume=True)
+        assert all(row in resumed.rows for row in first.rows)  # with the very same seconds
+    assert timeless(resumed.rows) == timeless(train_file(wider).rows)
+    assert list(resumed.summary["methods"]) == [*(f"dsgd lr={rate}" for rate in rates), "gnsd"]
+    assert {name: (out / "models" / name).read_bytes() for name in models} == models
+    assert len(list((out / "models").iterdir())) == 2 * (len(rates) + 1)
 
 
 def test_a_schedule_of_ones_own_is_recorded_and_compared(tmp_path):

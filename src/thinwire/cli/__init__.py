@@ -1,7 +1,8 @@
 """The command line, `thinwire`. It reads options and prints, and leaves the work to `experiments` and `report`.
 
-`main` runs the command, and turns an error into one line and an exit status: 2 for bad input, and 1 for a run that
-failed. Each command imports what it needs only when it runs, so that `--help` answers without loading PyTorch.
+`main` runs the command, and turns an error into one line and an exit status: 2 for bad input, 1 for a run that
+failed, and 143 after SIGTERM. Each command imports what it needs only when it runs, so that `--help` answers without
+loading PyTorch.
 
 | File | Job |
 |---|---|
@@ -14,12 +15,17 @@ failed. Each command imports what it needs only when it runs, so that `--help` a
 
 import logging
 import os
+import signal
 import sys
 
 from thinwire.cli.commands import app
 from thinwire.cli.printing import print_error, print_note
-from thinwire.errors import InputError, RunError
+from thinwire.errors import InputError, RunError, StoppedError
+from thinwire.log_lines import print_line
 from thinwire.transport.launch import end_with_launcher, is_launched
+
+STOPPED_BY_SIGTERM = 128 + signal.SIGTERM
+"""The exit status that a shell would report, had the signal ended the process."""
 
 
 class _NoteHandler(logging.Handler):
@@ -43,5 +49,8 @@ def main() -> None:
             print_error(error)
         sys.exit(2)
     except (RunError, OSError) as error:
+        if isinstance(error, StoppedError) and error.by_sigterm:
+            print_line(str(error))
+            sys.exit(STOPPED_BY_SIGTERM)
         print_error(error)
         sys.exit(1)

@@ -5,6 +5,7 @@ Imports that take long stand inside the commands, so that `--help` answers at on
 
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -41,6 +42,7 @@ Sites = Annotated[Path | None, typer.Option(metavar="FILE", help="A sites file, 
 SiteName = Annotated[str | None, typer.Option("--site", metavar="NAME", help="Be this site. Else all are simulated.")]
 Key = Annotated[Path | None, typer.Option(metavar="FILE", help="The site's key, if it is not beside its certificate.")]
 Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Listen here, and not on the site's address.")]
+ProxyAddress = Annotated[str | None, typer.Option("--proxy", metavar="HOST:PORT", help="Dial through this HTTP proxy.")]
 TargetText = Annotated[str | None, typer.Option("--target", metavar="TEST", help="Such as 'test_accuracy>=0.9'.")]
 
 
@@ -91,11 +93,13 @@ def run(
     site: SiteName = None,
     key: Key = None,
     listen: Listen = None,
+    proxy: ProxyAddress = None,
+    no_report: Annotated[bool, typer.Option("--no-report", help="Print the tables, but draw no report.")] = False,
 ) -> None:
     """Run an experiment file. Under torchrun, join the job. With --site, be one site of a run."""
     from thinwire.experiments.experiment import load_experiments
 
-    site_options = SiteOptions(sites, site, key, listen)
+    site_options = SiteOptions(sites, site, key, listen, proxy)
     # The file is read before any process starts, so that a bad one is refused once.
     experiments = load_experiments(file, assignments or (), case or (), roster=site_options.read_roster())
     if site and processes > 1:
@@ -103,17 +107,19 @@ def run(
     if processes > 1 and not is_launched():
         raise typer.Exit(_run_again_in_processes(processes))
 
-    from thinwire.cli.training import clear_other_results, is_sweep, train_cases
+    from thinwire.cli.training import clear_other_results, is_sweep, remove_reports, train_cases
 
     def make_room() -> None:
         clear_other_results(experiments, out, resume=resume, overwrite=overwrite, all_cases=not case)
 
     def finish() -> None:
         folders = [out / name for name in experiments]
+        if no_report:
+            remove_reports([out] if is_sweep(experiments) else folders)
         if is_sweep(experiments):
-            write_and_print_report(folders, out)
+            write_and_print_report(folders, out, draws=not no_report)
         else:
-            write_and_print_each_report(folders)
+            write_and_print_each_report(folders, draws=not no_report)
 
     finished = train_cases(
         experiments, out, site_options, resume=resume, overwrite=overwrite, finish=finish, make_room=make_room
@@ -137,12 +143,15 @@ def predict(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="data.columns, data.decimal, data.encoding or data.missing."),
     ] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column, such as an id, into the answers.")
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
 ) -> None:
     """Write a trained model's prediction, and each class's probability, for every row of a file."""
     from thinwire.cli.predicting import write_answers
 
-    write_answers(model, file, out, assignments or (), overwrite)
+    write_answers(model, file, out, assignments or (), keep or (), overwrite)
 
 
 @app.command()
@@ -154,6 +163,7 @@ def inspect(
     site: SiteName = None,
     key: Key = None,
     listen: Listen = None,
+    proxy: ProxyAddress = None,
 ) -> None:
     """Train nothing; show the shards, the graph, bytes, memory, and the step sizes that theory allows.
 
@@ -163,7 +173,7 @@ def inspect(
     from thinwire.experiments.experiment import load_experiments
     from thinwire.experiments.inspection import inspect_experiment, inspect_roster
 
-    site_options = SiteOptions(sites, site, key, listen)
+    site_options = SiteOptions(sites, site, key, listen, proxy)
     roster = site_options.read_roster()
     experiments = load_experiments(file, assignments or (), case or (), roster=roster)
     if roster:
@@ -204,15 +214,19 @@ def tune(
     budget: Annotated[str, typer.Option(metavar="TIME", help="For all methods together, such as 90s or 1h.")] = "10m",
     trials: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop each method's search after N.")] = None,
     goal: Annotated[
-        str | None, typer.Option(metavar="loss|bytes|seconds", help="By default bytes if there is a target, else loss.")
+        str | None,
+        typer.Option(
+            metavar="COLUMN|bytes|seconds", help="Such as test_auc. By default bytes if there is a target, else loss."
+        ),
     ] = None,
     target: TargetText = None,
     compression: Annotated[bool, typer.Option("--compression", help="Search the compression level too.")] = False,
     assignments: Set = None,
     case: Case = None,
+    sites: Sites = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Search step sizes, and write DIR/tuned.toml."""
+    """Search step sizes in a simulation, and write DIR/tuned.toml."""
     from thinwire.documents import naming
     from thinwire.experiments.experiment import load_experiments
     from thinwire.experiments.tuning import tune_experiment
@@ -221,13 +235,15 @@ def tune(
     assignments = list(assignments or ())
     if target:
         assignments.append(f"report.target={target}")
-    experiment, *others = load_experiments(file, assignments, case or (), lr=TUNING_START_LR).values()
+    roster = SiteOptions(sites).read_roster()
+    experiment, *others = load_experiments(file, assignments, case or (), TUNING_START_LR, roster).values()
     if others:
         raise InputError(f"{file} has several cases. Choose one with --case, or fix what is swept with --set")
     with naming(file):
         table = tune_experiment(experiment, out, seconds, trials, goal, compression, overwrite)
     print_table(table.title, table.header, table.rows)
-    print(f"Next: thinwire run {out / 'tuned.toml'} --out {out / 'run'}")
+    with_sites = ["--sites", str(sites)] if sites else []
+    print("Next:", shlex.join(["thinwire", "run", str(out / "tuned.toml"), *with_sites, "--out", str(out / "run")]))
 
 
 def _parse_budget(text: str) -> float:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from thinwire.errors import InputError
 from thinwire.experiments.document import overridden
 from thinwire.frontends.predictor import READING_KEYS, load
@@ -12,15 +14,18 @@ from thinwire.spreadsheets import as_cell
 from thinwire.writing import replacing
 
 
-def write_answers(model: Path, file: Path, out: Path | None, assignments: Sequence[str], overwrite: bool) -> None:
+def write_answers(
+    model: Path, file: Path, out: Path | None, assignments: Sequence[str], keep: Sequence[str], overwrite: bool
+) -> None:
     """Predict for each row of `file`, and write the answers as CSV to `out`, or else to the standard output."""
     reading_options = _reading_options(assignments)
     if out:
         _check_output(out, inputs=(file, model), overwrite=overwrite)
-    answers = load(model).predict(file, **reading_options)
-    are_numbers = answers["prediction"].dtype.kind in "if"
-    if not are_numbers:  # a spreadsheet must not take a class's name for a formula
-        answers["prediction"] = answers["prediction"].map(as_cell)
+    answers = load(model).predict(file, keep, **reading_options)
+    for name, cells in answers.items():
+        if cells.dtype.kind not in "if":  # a spreadsheet must not take a class's name or an id for a formula
+            answers[name] = np.fromiter(map(as_cell, cells), object)
+    answers.columns = [as_cell(name) for name in answers.columns]
 
     if out is None:
         answers.to_csv(sys.stdout, index=False)

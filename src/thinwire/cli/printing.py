@@ -10,6 +10,9 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
+from thinwire.errors import InputError
+from thinwire.log_lines import print_line
+
 if TYPE_CHECKING:
     from thinwire.report import Link, Table, Target
 
@@ -19,11 +22,15 @@ MAX_COLUMNS_OF_NARROW_TABLE = 6
 
 
 def print_note(text: str) -> None:
-    print(f"note: {text}", file=sys.stderr)
+    print_line(f"note: {text}")
 
 
 def print_error(error: Exception) -> None:
-    print(f"error: {error}", file=sys.stderr)
+    """Print an error. Bad input is refused at once, and so needs no time."""
+    if isinstance(error, InputError):
+        print(f"error: {error}", file=sys.stderr)
+    else:
+        print_line(f"error: {error}")
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -52,14 +59,15 @@ def write_and_print_report(
     link: "Link | None" = None,
     best: str | None = None,
     with_findings: bool = True,
+    draws: bool = True,
 ) -> None:
-    """Write one report of these folders into `out`, and then print its tables, its notes and its path."""
+    """Write one report of these folders into `out` if it `draws`, and then print its tables, its notes and its path."""
     from thinwire.report import tables, write_report
     from thinwire.report.notes import cautions, run_messages
     from thinwire.report.reading import read_for_report
     from thinwire.report.result_tables import findings_tables
 
-    page = write_report(folders, out, target, link, best)
+    page = write_report(folders, out, target, link, best) if draws else None
     results = read_for_report(folders, best)
     left_out = [] if with_findings else findings_tables(results)
     for table in tables(results, target, link):
@@ -70,13 +78,14 @@ def write_and_print_report(
             print_note(f"{message.label}: {message.text}")
     for caution in cautions(results):
         print_note(caution)
-    print(f"Report: {page}")
+    if page:
+        print(f"Report: {page}")
 
 
-def write_and_print_each_report(folders: Sequence[Path]) -> None:
+def write_and_print_each_report(folders: Sequence[Path], draws: bool = True) -> None:
     """Give each case a report in its own folder. A paper's findings, which the cases share, are printed once."""
     for folder in folders:
-        write_and_print_report([folder], folder, with_findings=folder == folders[-1])
+        write_and_print_report([folder], folder, with_findings=folder == folders[-1], draws=draws)
 
 
 def _rows_with_spreads(table: "Table") -> list[list[str]]:

@@ -5,8 +5,7 @@ whose folder is `out` itself. Importing this file loads PyTorch.
 """
 
 import logging
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,14 +14,18 @@ from thinwire.documents import naming
 from thinwire.errors import InputError
 from thinwire.experiments.experiment import Experiment
 from thinwire.experiments.jobs import make_job
+from thinwire.log_lines import print_line
 from thinwire.report.file_names import report_files
 from thinwire.report.reading import list_cases, subfolders_with
+from thinwire.sites.site import Site
 from thinwire.store.folder import Folder
-from thinwire.store.layout import METRICS, RESULTS, SUMMARY
+from thinwire.store.layout import METRICS, REPORT, RESULTS, SUMMARY
 from thinwire.store.summary import find_summary
+from thinwire.training.at_site import train_at_site
 from thinwire.training.job import Job
 from thinwire.training.locks import locked
 from thinwire.training.progress import make_display
+from thinwire.training.stopping import stopping_on_sigterm
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect
 from thinwire.transport.remote import wait_for_lead
@@ -52,35 +55,49 @@ def train_cases(
     ranks = Collectives() if site_options.site else Collectives(connect(first_experiment.settings.timeout))
 
     options = {"resume": resume, "overwrite": overwrite, "display": make_display(ranks.leads)}
-    jobs: dict[str, Job] = {}
-    for name, experiment in experiments.items():
-        if site_options.site:
-            jobs[name] = site_options.make_job(experiments, out=out / name, **options)
-        else:
-            jobs[name] = make_job(experiment, ranks, out / name, **options)
+    site = None
+    if site_options.site:
+        site, jobs = site_options.make_jobs(experiments, out, **options)
+    else:
+        jobs = {name: make_job(experiment, ranks, out / name, **options) for name, experiment in experiments.items()}
     for job in jobs.values():
         job.check_start()
 
     if make_room:
-        if not site_options.site:
+        if not site:
             _rehearse(jobs, experiments, out, ranks)
         with ranks.barrier():
             if ranks.leads:
                 make_room()
 
-    all_finished = True
     with ExitStack() as open_jobs:
-        for name, job in jobs.items():
+        for job in jobs.values():
             open_jobs.callback(job.close)
-            if name and ranks.leads:
-                print(f"Case {name}", file=sys.stderr)
-            with naming(experiments[name].path):
-                for _label, _seed, model in job.train():
-                    if model is None:  # the run diverged
-                        all_finished = False
+        with naming(first_experiment.path):
+            if site:
+                _train_at_site(site, jobs, out)
+            else:
+                _train_in_turn(jobs, ranks)
         # A launcher ends every rank once one has failed, so none may leave before the report is written.
         wait_for_lead(ranks, finish)
-    return all_finished
+    return not any(job.has_diverged for job in jobs.values())
+
+
+def _train_in_turn(jobs: Mapping[str, Job], ranks: Collectives) -> None:
+    for name, job in jobs.items():
+        if name and ranks.leads:
+            print_line(f"Case {name}")
+        for _ in job.train():
+            pass
+
+
+def _train_at_site(site: Site, jobs: Mapping[str, Job], out: Path) -> None:
+    """Train, and print each model's SHA-256, by which the sites can check that they hold the same."""
+    with stopping_on_sigterm():
+        for job, label, seed, _ in train_at_site(site, list(jobs.values()), out):
+            entry = job.entry_of(label, seed)
+            if job.out and entry.get("status") == "finished":
+                print_line(f"SHA-256 {entry['model_sha256']}  {job.out / entry['model']}")
 
 
 def _rehearse(jobs: Mapping[str, Job], experiments: Experiments, out: Path, ranks: Collectives) -> None:
@@ -92,6 +109,12 @@ def _rehearse(jobs: Mapping[str, Job], experiments: Experiments, out: Path, rank
     for name, job in jobs.items():
         with naming(experiments[name].path):
             job.rehearse()
+
+
+def remove_reports(folders: Iterable[Path]) -> None:
+    """Remove the reports that an earlier attempt drew, where no new ones take their place."""
+    for folder in filter(Path.exists, folders):
+        Folder(folder).clear(REPORT)
 
 
 def is_sweep(experiments: Experiments) -> bool:

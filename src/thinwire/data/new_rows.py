@@ -1,8 +1,9 @@
 """Preparing rows for `predict`, from a file or from memory, with the encoder that a saved model was trained with."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,27 +15,41 @@ from thinwire.data.libsvm import parse_libsvm
 from thinwire.data.npz import read_npz_inputs
 from thinwire.data.rows import Schema
 from thinwire.data.settings import DataSettings
-from thinwire.data.tables.prediction import prediction_samples
+from thinwire.data.tables.prediction import cells_of, prediction_samples
 from thinwire.data.tables.readers import read_table, table_from_frame
 from thinwire.data.tables.table import Table
 from thinwire.data.text import read_text
 from thinwire.errors import InputError
 
 
-def prepare_rows(given: Any, schema: Schema, settings: DataSettings) -> tuple[Any, np.ndarray]:
-    """Return the inputs of the rows that can be answered, and for every row whether it is one of them.
+class NewRows(NamedTuple):
+    inputs: Any
+    """Of the rows that can be answered."""
+    is_answered: np.ndarray
+    """For every row, whether it is one of those."""
+    kept: dict[str, Any]
+    """Every row's cell in each of the columns to keep."""
 
-    `given` is a file's path, a DataFrame, or a dense or sparse array.
-    """
+
+def prepare_rows(given: Any, schema: Schema, settings: DataSettings, keep: Sequence[str] = ()) -> NewRows:
+    """Encode a file's path, a DataFrame, or a dense or sparse array. Of a table, the columns in `keep` come along."""
     encoder = Encoder(schema, settings)
     if schema.columns:
-        samples, is_answered = prediction_samples(_as_table(given, schema, settings), schema, settings)
-        return encoder.fill_and_scale(encoder.encode_inputs(samples)), is_answered
+        # A column that counts as text is not converted as it is read, so an id such as 007 keeps its spelling.
+        table = _as_table(given, schema, settings.model_copy(update={"text_columns": tuple(keep)}))
+        kept = cells_of(table, keep)
+        if isinstance(given, pd.DataFrame):
+            by_name = {str(name): cells.array for name, cells in given.items()}
+            kept = {name: by_name[name] for name in kept}
+        samples, is_answered = prediction_samples(table, schema, settings)
+        return NewRows(encoder.fill_and_scale(encoder.encode_inputs(samples)), is_answered, kept)
+    if keep:
+        raise InputError(f"the model was not trained on a table, so its rows have no column {keep[0]!r} to keep")
     if isinstance(given, Path):
         inputs = _checked_array(_read_array(given, encoder), schema, origin=str(given))
     else:
         inputs = _checked_array(given, schema, origin="rows")
-    return encoder.fill_and_scale(inputs), np.ones(inputs.shape[0], bool)
+    return NewRows(encoder.fill_and_scale(inputs), np.ones(inputs.shape[0], bool), {})
 
 
 def _as_table(given: Any, schema: Schema, settings: DataSettings) -> Table:

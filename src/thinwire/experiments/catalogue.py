@@ -12,6 +12,7 @@ def catalogue() -> dict[str, dict[str, str]]:
     return {
         "Methods without a server": _methods_of("gossip"),
         "Methods with a server": _methods_of("server"),
+        "Methods that send nothing": _methods_of("alone"),
         "Compressors": {name: _first_sentence(compressor) for name, compressor in COMPRESSORS.items()},
         "Graphs": {name: description for name, (_, description) in TOPOLOGIES.items()},
         "Models": {name: _first_sentence(model.build) for name, model in MODELS.items()},

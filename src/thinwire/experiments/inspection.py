@@ -3,7 +3,7 @@
 import json
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -51,11 +51,24 @@ def inspect_roster(roster: Roster) -> Facts:
     return facts
 
 
-def inspect_disclosure(experiment: Experiment, site: str) -> Iterator[tuple[str, Facts]]:
-    """Yield the facts that a site would send about its data, under a heading for each file. Only its own are read."""
+def inspect_disclosure(experiments: Collection[Experiment], site: str) -> Iterator[tuple[str, Facts]]:
+    """Yield what a site would send about its data, under a heading for each file. Only its own are read.
+
+    A further case or seed may hold out other rows, and so adds the facts that differ.
+    """
+    shown: list[tuple[str, Facts]] = []
+    for experiment in experiments:
+        for seed in experiment.settings.seeds:
+            for title, facts in _disclosure(experiment, seed, site):
+                if (title, facts) not in shown:
+                    is_further = any(title == earlier for earlier, _ in shown)
+                    yield f"{title}, for {experiment.title} with seed {seed}" if is_further else title, facts
+                    shown.append((title, facts))
+
+
+def _disclosure(experiment: Experiment, seed: int, site: str) -> Iterator[tuple[str, Facts]]:
     assert experiment.roster
     saved = experiment.start.schema if experiment.start else None
-    seed = experiment.settings.seeds[0]
     preview = preview_facts(experiment.data, experiment.path.parent, seed, experiment.roster.names, site, saved)
     for sent in preview.facts:
         part = "test" if sent.get("is_test") else "training"
@@ -68,8 +81,15 @@ def inspect_disclosure(experiment: Experiment, site: str) -> Iterator[tuple[str,
     if experiment.model.class_weight == "balanced":
         rows = preview.class_rows
         further["rows of each class"] = _as_json(dict(sorted(rows.items()))) if rows else "their numbers"
+    if experiment.settings.pool:
+        further["after each run"] = _pooled_in_words(experiment)
     if further:
         yield f"What else {site} would send about its data", further
+
+
+def _pooled_in_words(experiment: Experiment) -> str:
+    histogram = ", and a histogram of each class's scores" if "auc" in experiment.model.metrics else ""
+    return f"its own results, and its sums of losses and of right and wrong answers{histogram}, unless pool = false"
 
 
 def _as_lines(sent: dict[str, Any]) -> Facts:
@@ -77,7 +97,7 @@ def _as_lines(sent: dict[str, Any]) -> Facts:
     lines = {key.replace("_", " "): _as_json(value) for key, value in sent.items() if key != "columns"}
     for column in sent.get("columns", []):
         facts = [f"{key.replace('_', ' ')} {_as_json(value)}" for key, value in column.items() if key != "name"]
-        lines[f"column {column['name']!r}"] = "; ".join(facts) or "no value and no statistic"
+        lines[f"column {column['name']!r}"] = "; ".join(facts) or "nothing but its name"
     return lines
 
 

@@ -1,12 +1,11 @@
 """Searches one method's step sizes with Optuna.
 
 Each trial is a `Run` with the settings that Optuna asks for, and gives it a *score* back: the logarithm of the cost,
-with a penalty if the target was missed. A trial gives none if time runs out, or if it is pruned for its loss.
+with a penalty if the target was missed. A trial gives none if time runs out, or if it is pruned for lagging.
 """
 
 import math
 import re
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from optuna.distributions import BaseDistribution, FloatDistribution, IntDistrib
 
 from thinwire.documents import TomlTable
 from thinwire.experiments.experiment import make_method
+from thinwire.log_lines import print_line
 from thinwire.methods.base import Method
 from thinwire.methods.roles import Role, name_for, value_for
 from thinwire.methods.schedule import Schedule
@@ -45,6 +45,9 @@ RANGES: dict[Role, Range] = {
 LEVEL = re.compile(r"(?<=-k:)[\d.]+%?|(?<=qsgd:)\d+|(?<=^bits:)\d+")
 """Finds the number in a compressor's name that says how much it keeps."""
 MOST_BITS = 8
+L2 = "l2"
+L2_FACTOR = 100
+"""`model.l2` is searched up to so many times above and below its value."""
 WORST_SCORE = 1000.0
 """Scores are logarithms, so this is worse than any."""
 TINY = 1e-30
@@ -54,9 +57,15 @@ HOPELESS = 1.25
 
 class Goal(NamedTuple):
     cost: str
-    """The column to make small."""
+    """The column to make small, unless `more_is_better`."""
     target: Target | None
     """The cost is read when this is first met, or without one, after the last step."""
+    more_is_better: bool = False
+    searches_l2: bool = False
+
+    def score(self, value: float) -> float:
+        """Return what the sampler is to make small."""
+        return -value if self.more_is_better else _signed_log(value)
 
     @property
     def watched(self) -> str:
@@ -109,11 +118,15 @@ class Search:
         self._add_step_sizes(method)
         if compression:
             self._add_compression()
+        if goal.searches_l2:
+            l2 = instance.task.l2
+            self._start[L2] = l2
+            self._space[L2] = FloatDistribution(l2 / L2_FACTOR, l2 * L2_FACTOR, log=True)
 
     @property
     def best(self) -> Trial | None:
         successes = [trial for trial in self.trials if trial.cost is not None]
-        return min(successes, key=lambda trial: trial.cost or 0, default=None)
+        return min(successes, key=lambda trial: self._goal.score(trial.cost or 0), default=None)
 
     def run(self, deadline: float, most_trials: int | None) -> None:
         """Make trials until there are enough, or `time.monotonic()` has reached the deadline."""
@@ -125,7 +138,8 @@ class Search:
             asked = study.ask(self._space)
             settings = {key: _rounded(value) for key, value in asked.params.items()}
             method = make_method(self._table_with(settings), self._folder)
-            run = Run(self._instance.prepare(method), self._instance)
+            instance = self._instance.with_task(l2=settings[L2]) if self._goal.searches_l2 else self._instance
+            run = Run(instance.prepare(method), instance)
             ending = self._follow(run, asked, deadline)
             if ending.score is None:
                 study.tell(asked, state=optuna.trial.TrialState.PRUNED)
@@ -167,6 +181,8 @@ class Search:
     def _table_with(self, settings: TomlTable) -> TomlTable:
         table = dict(self._table)
         for key, value in settings.items():
+            if key == L2 and self._goal.searches_l2:  # which is the model's
+                continue
             if key in ("percent", "bits"):
                 level = f"{value}%" if key == "percent" else str(value)
                 table[self._compressor_key] = LEVEL.sub(level, self._compressor)
@@ -183,7 +199,9 @@ class Search:
         rows = _measurements(run, self._goal.watched, deadline)
         target = self._goal.target
         try:
-            ending = self._reach_target(run, rows, target) if target else _lower_loss(run, rows, asked)
+            ending = (
+                self._reach_target(run, rows, target) if target else _train_to_the_end(run, rows, asked, self._goal)
+            )
         except TimeoutError:
             return Ending("out of time")
         return ending or Ending("diverged", WORST_SCORE)
@@ -209,7 +227,7 @@ class Search:
         told = f"{trial.settings_text}: {trial.outcome} at step {trial.steps}"
         if trial.cost is not None:
             told += f", {describe(self._goal.cost).format(trial.cost)}"
-        print(f"{self.label}, trial {len(self.trials)}: {told}", file=sys.stderr)
+        print_line(f"{self.label}, trial {len(self.trials)}: {told}")
 
 
 def _measurements(run: Run, column: str, deadline: float) -> Iterator[Metrics]:
@@ -230,13 +248,13 @@ def _measurements(run: Run, column: str, deadline: float) -> Iterator[Metrics]:
         yield row
 
 
-def _lower_loss(run: Run, rows: Iterator[Metrics], asked: optuna.Trial) -> Ending | None:
-    """Train to the last step, unless after a fifth of the steps the loss is worse than most trials' was."""
+def _train_to_the_end(run: Run, rows: Iterator[Metrics], asked: optuna.Trial, goal: Goal) -> Ending | None:
+    """Train to the last step, unless after a fifth of the steps the goal's column is worse than most trials' was."""
     for row in rows:
-        score = _signed_log(row["loss"])
+        score = goal.score(row[goal.cost])
         asked.report(score, run.step)
         if run.is_over:
-            return Ending("finished", score, row["loss"])
+            return Ending("finished", score, row[goal.cost])
         if run.step >= run.steps / 5 and asked.should_prune():
             return Ending("stopped early")
     return None

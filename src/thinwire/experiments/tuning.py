@@ -10,13 +10,19 @@ import optuna
 import tomli_w
 
 from thinwire.data import NAMED_SETS
+from thinwire.documents import TomlTable
 from thinwire.errors import InputError, RunError, unknown
+from thinwire.experiments.document import without
 from thinwire.experiments.experiment import FORMAT, Experiment
 from thinwire.experiments.jobs import make_instance
-from thinwire.experiments.search import Goal, Search
+from thinwire.experiments.search import L2, Goal, Search
 from thinwire.experiments.sweeps import swept_methods
+from thinwire.metrics.columns import COSTS as COST_COLUMNS
+from thinwire.metrics.columns import columns_with, require_column
+from thinwire.objectives.problem import NAMED_METRICS
 from thinwire.plugins import is_plugin
 from thinwire.report import Table, Target
+from thinwire.report.best_settings import parse_best
 from thinwire.report.columns import describe
 from thinwire.spreadsheets import as_text, csv_lines
 from thinwire.store.folder import Folder
@@ -25,8 +31,8 @@ from thinwire.training.locks import locked
 from thinwire.training.progress import Notes
 from thinwire.transport.collectives import Collectives
 
-COSTS = {"loss": "loss", "bytes": "bytes_per_agent", "seconds": "seconds"}
-"""For each goal, the column that it makes small."""
+COSTS = {"bytes": "bytes_per_agent", "seconds": "seconds"}
+"""For each goal that needs a target, the column that it makes small."""
 
 
 def tune_experiment(
@@ -65,7 +71,7 @@ def tune_experiment(
             raise RunError(
                 f"no trial met the goal; see {out / 'trials.csv'}. Raise --budget or steps, or ease the target"
             )
-        tuned = {"format": FORMAT} | experiment.document | {"method": [search.tuned_table() for search in searches]}
+        tuned = {"format": FORMAT} | _tuned_document(experiment, searches, aim)
         folder.write("tuned.toml", tomli_w.dumps(_with_paths_moved(tuned, base, out)).encode())
     return _best_settings(searches, aim)
 
@@ -73,14 +79,39 @@ def tune_experiment(
 def _goal_of(experiment: Experiment, name: str | None) -> Goal:
     target = Target.parse(experiment.report.target) if experiment.report.target else None
     default = "bytes" if target else "loss"
-    name = (name or default).lower()
-    if name not in COSTS:
-        raise unknown("goal", name, COSTS)
-    if name == "loss":
-        return Goal(COSTS[name], target=None)
-    if not target:
+    name = (name or default).strip().lower()
+    if name in COSTS and not target:
         raise InputError(f"the goal {name} needs a target to reach, such as --target 'accuracy>=0.9'")
-    return Goal(COSTS[name], target)
+    if name in COSTS:
+        return Goal(COSTS[name], target)
+
+    column, more_is_better = parse_best(name)
+    model = experiment.model
+    measured = [each for each in columns_with(model.metrics, model.optimum is not None) if each not in COST_COLUMNS]
+    if column not in measured[2:] and column.removeprefix("test_") not in NAMED_METRICS:
+        raise unknown("goal", column, [*COSTS, *measured[2:]])
+    require_column("--goal", column, measured)
+    # The training loss includes the penalty, and so would always ask for the least.
+    judges_predictions = column.removeprefix("test_") in ("accuracy", *model.metrics) or column == "test_loss"
+    return Goal(column, None, more_is_better, searches_l2=model.l2 > 0 and judges_predictions)
+
+
+def _tuned_document(experiment: Experiment, searches: list[Search], goal: Goal) -> TomlTable:
+    """Return the experiment with the best settings. Methods whose best `l2` differs get a case for each value."""
+    by_l2: dict[float, list[TomlTable]] = {}
+    for search in searches:
+        l2 = search.best.settings[L2] if goal.searches_l2 and search.best else experiment.model.l2
+        by_l2.setdefault(l2, []).append(search.tuned_table())
+    document = experiment.document
+    if len(by_l2) > 1:
+        cases = [
+            {"name": f"case-{number}", "model": {"l2": l2}, "method": tables}
+            for number, (l2, tables) in enumerate(by_l2.items(), 1)
+        ]
+        return without(document, "method") | {"case": cases}
+    ((l2, tables),) = by_l2.items()
+    model = document["model"] | {"l2": l2} if goal.searches_l2 else document["model"]
+    return document | {"model": model, "method": tables}
 
 
 def _free_folder(out: Path, overwrite: bool) -> Folder:
@@ -126,6 +157,7 @@ def _with_paths_moved(value: Any, old: Path, new: Path, key: str = "") -> Any:
 
 
 def _is_path(value: str, key: str, folder: Path) -> bool:
+    key = key.removeprefix("case.")
     if key in ("model.init", "model.optimum"):
         return value.lower() not in ("default", "unit", "solve")
     if key in ("data.source", "data.test"):

@@ -25,6 +25,7 @@ The other files:
   refuses what would spoil a method, such as DDP.
 - `parameter_groups` reads an `Optimizer`'s parameter groups.
 - `model_rounds` runs a `Gossip`'s rounds, and `learning_rates` compares its sites' rates.
+- `personal` finds the tensors that a `Gossip` leaves with its site, and `pooling` converts what its `pool` adds up.
 - `wrappers`, `unseen_steps`, `point_copies`, `kept_tensors` and `rehearsal` let `Gossip` work with any optimizer: they
   find the one that really steps, and move its own copies of the weights along with each round.
 """

@@ -2,10 +2,11 @@
 
 import json
 import logging
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import torch
-from pydantic import StrictBool
+from pydantic import Field, StrictBool
 from torch import nn
 
 from thinwire import kernels
@@ -21,8 +22,10 @@ from thinwire.frontends.gossip_part import GossipPart, context_of, naming_uneven
 from thinwire.frontends.learning_rates import warn_of_unlike_rates
 from thinwire.frontends.loop_faults import refuse_ddp_beyond, refuse_sharding
 from thinwire.frontends.meeting import graph_over, lag_for, meet_for_gossip
+from thinwire.frontends.personal import Personal, read_patterns
 from thinwire.frontends.point_copies import Findings, PointCopies
-from thinwire.frontends.rehearsal import refuse_self_tuning, rehearse
+from thinwire.frontends.pooling import Pooled, as_given, as_tensors
+from thinwire.frontends.rehearsal import refuse_self_tuning, refuse_undoing_weights, rehearse
 from thinwire.frontends.torch_hooks import StepHooks, require_hookable
 from thinwire.frontends.wrappers import has_groups, innermost, optimized_by, parameters_of
 from thinwire.graphs.conditions import Conditions, Steps
@@ -31,7 +34,7 @@ from thinwire.graphs.timetable import Timetable
 from thinwire.methods.automatic import automatic_values, pinned
 from thinwire.methods.gossip.local_gossip import LocalGossip
 from thinwire.methods.schedule import Schedule
-from thinwire.parameters import require_usable, saved_buffers, trained_parameters
+from thinwire.parameters import require_usable, trained_parameters
 from thinwire.settings import Settings
 from thinwire.store.states import GOSSIP_FORMAT, GossipState, read_gossip_state
 from thinwire.training.driver import Driver
@@ -48,6 +51,7 @@ class _Options(Settings):
     seed: Seed
     timeout: Timeout
     refuse_wild: StrictBool
+    weight: Annotated[float, Field(ge=1e-12, le=1e12)] | None
 
 
 class Gossip:
@@ -62,6 +66,8 @@ class Gossip:
         optimizer: any `torch.optim.Optimizer`, or a wrapper of one. The parameters that it trains are exchanged.
         graph: a `Graph` over the sites, or anything that `Graph` takes. By default a ring. Or a `Site`.
         local_steps, compressor, consensus_step, tracking, outer_momentum: as in `LocalGossip`.
+        weight: how much this site's data counts, such as its number of rows. By default all count alike.
+        personal: the names of parameters and buffers that stay with this site, in which `*` stands for anything.
         lag: the steps that training runs on while a round travels.
         group: this site's process group, if it is a DDP job of its own.
         offload: keep the links' state in host memory, though the model is on a GPU.
@@ -92,6 +98,8 @@ class Gossip:
         consensus_step: Schedule | float | str = "auto",
         tracking: bool = True,
         outer_momentum: float = 0.0,
+        weight: float | None = None,
+        personal: Sequence[str] | str = (),
         lag: int = 0,
         group: Any = None,
         offload: bool = False,
@@ -108,7 +116,8 @@ class Gossip:
         }
         self._given = LocalGossip(**keys, lr=Schedule(value=1.0))  # the optimizer has its own
         lag = lag_for(graph, lag)
-        options = _Options(lag=lag, offload=offload, seed=seed, timeout=timeout, refuse_wild=refuse_wild)
+        options = _Options(lag=lag, offload=offload, seed=seed, timeout=timeout, refuse_wild=refuse_wild, weight=weight)
+        patterns = read_patterns(personal)
         if not isinstance(model, nn.Module) or not has_groups(optimizer):
             raise InputError("Gossip takes the model, then its optimizer, such as torch.optim.AdamW")
         if lag >= local_steps:
@@ -119,6 +128,10 @@ class Gossip:
         self._described = self._given.model_dump(mode="json", include=set(keys))
         """The settings that all sites must share, and that a saved state must fit."""
         self._described |= {"lag": options.lag, "seed": options.seed}
+        if options.weight:
+            self._described["weight"] = "given"
+        if patterns:
+            self._described["personal"] = patterns
         team = meet_for_gossip(graph, self._described, timeout, refuse_wild, group, parameters_of(self._optimizer))
         self._team = team
         kernels.share_threads()
@@ -127,11 +140,14 @@ class Gossip:
         has_rounds = sites > 1 or outer_momentum > 0
         with team.everyone.barrier():
             refuse_sharding(model, self._optimizer)
-            parameters, foreign = _split_parameters(model, self._optimizer)
+            self._personal = Personal(model, patterns)
+            parameters, foreign = _split_parameters(model, self._optimizer, self._personal.names)
             require_hookable(self._optimizer)
             copies = PointCopies(optimizer, rehearse(self._optimizer) if has_rounds else Findings())
             if sites > 1:
                 refuse_self_tuning(self._optimizer, copies.findings, tracking)
+            if sites > 1 and options.weight and not tracking:
+                refuse_undoing_weights(self._optimizer)
             refuse_ddp_beyond(team.group.ranks, self._optimizer)
             if sum(x.numel() for x in parameters.values()) > buckets.BUCKET:
                 _require_share(self._given.compressor)
@@ -144,12 +160,15 @@ class Gossip:
         team.require_alike(self._described)
         warn_of_unlike_rates(self._optimizer, team.name, team.everyone)
 
-        self._finite_buffers = finite_names(saved_buffers(model).tensors)
         self._part = GossipPart(
             model, self._optimizer, parameters, foreign, copies, method, team, self._plan, options.lag, offload
         )
+        self._part.keep_personal(self._personal)
+        if options.weight:
+            self._part.weigh(options.weight, self._weights_of_sites(options.weight))
+        self._finite_buffers = finite_names(self._part.buffers())
         with copies.carrying_the_start():
-            team.start_alike(model, foreign)
+            team.start_alike(model, self._part.foreign)
             self._driver = Driver(team, self._part)
             team.join()
         self._part.unseen.note_weights()
@@ -181,6 +200,17 @@ class Gossip:
         return mean.sites
 
     @torch.no_grad()
+    def pool(self, values: Mapping[str, Any]) -> Pooled:
+        """Return the sums of some numbers and tensors over all sites, as a dict whose `sites` names those in it.
+
+        Every rank must call this, at the same step. A name that a site does not give counts as zero there.
+        """
+        with naming_uneven_steps():
+            with self._team.in_step.barrier():
+                tensors = as_tensors(values)
+            return as_given(self._driver.pool(tensors), values)
+
+    @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """Return this site's state, with its trained weights and buffers. Like PyTorch's, it refers to live tensors."""
         part = self._part
@@ -191,7 +221,7 @@ class Gossip:
             settings=json.dumps(self._described),
             automatic=automatic_values(self._given, part.method),
             site=self._team.group.site,
-            model={name: tensor.detach() for name, tensor in (part.weights() | part.buffers()).items()},
+            model={name: tensor.detach() for name, tensor in part.saved_tensors().items()},
             tracker=part.tracker_state(),
             rounds=part.rounds_state(),
         )
@@ -227,6 +257,14 @@ class Gossip:
             self._has_stepped = True
         self._driver.begin_step()
 
+    def _weights_of_sites(self, ours: float) -> list[float]:
+        """Return the weight of each site that starts the run."""
+        by_site: dict[int, float] = {}
+        for site, weight in self._team.everyone.gather([self._team.group.site, ours]):
+            if by_site.setdefault(site, weight) != weight:
+                raise InputError(f"the ranks of site {site} give different weights. Give each the whole site's")
+        return list(by_site.values())
+
     def _make_plan(self, graph: Graph, parameters: Tensors, options: _Options) -> NetworkPlan:
         # Even with no lag there is a timetable, for its copies on each link. Where neighbours are few, they take less
         # memory than a fixed graph's running sum.
@@ -259,17 +297,22 @@ class Gossip:
             raise InputError("this state lacks the links. Load the one that the site's first rank saved")
 
 
-def _split_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[Tensors, list[str]]:
-    """Return the parameters that the optimizer trains, and the names of those that something else may."""
+def _split_parameters(
+    model: nn.Module, optimizer: torch.optim.Optimizer, personal: Sequence[str]
+) -> tuple[Tensors, list[str]]:
+    """Return the parameters to exchange, and the names of those that something else may train."""
     require_usable(model.parameters(), "the model")
     optimized = optimized_by(optimizer)
     trainable = trained_parameters(model).tensors
     if not optimized or optimized - set(trainable.values()):
         raise InputError("the optimizer must train parameters of this model, and no others")
-    named = model.named_parameters(remove_duplicate=False)
+    named = [pair for pair in model.named_parameters(remove_duplicate=False) if pair[0] not in personal]
     if foreign := [name for name, parameter in named if parameter.requires_grad and parameter not in optimized]:
         log.warning("%r is trainable but not in the optimizer, so this Gossip leaves it out", foreign[0])
-    return {name: parameter for name, parameter in trainable.items() if parameter in optimized}, foreign
+    shared = {name: weights for name, weights in trainable.items() if weights in optimized and name not in personal}
+    if not shared:
+        raise InputError("personal covers all that this optimizer trains, so it needs no Gossip")
+    return shared, foreign
 
 
 def _require_share(compressor: Any) -> None:

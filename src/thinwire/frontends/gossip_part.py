@@ -13,6 +13,7 @@ from thinwire.errors import InputError, RunError
 from thinwire.exchange import buckets
 from thinwire.exchange.network import Network, NetworkPlan
 from thinwire.frontends.model_rounds import ModelRounds
+from thinwire.frontends.personal import Personal
 from thinwire.frontends.point_copies import PointCopies
 from thinwire.frontends.unseen_steps import UnseenSteps
 from thinwire.frontends.wrappers import optimized_by
@@ -64,9 +65,30 @@ class GossipPart(Part):
         """The method's "x", "c" and "a", once it has started. They are on the model's devices."""
         self._rounds: ModelRounds | None = None
         self._is_corrected = False
+        self._gradient_factor = 1.0
+        self._personal = Personal(model, patterns=())
+
+    def keep_personal(self, personal: Personal) -> None:
+        """Leave these tensors out of all that is sent. They are none of `parameters`."""
+        self._personal = personal
+        self.personal = personal.names
+        self.foreign = [*self.foreign, *personal.names]
+
+    def weigh(self, weight: float, of_all_sites: list[float]) -> None:
+        """Let this site's gradients, and its share in a mean, count by its weight among those of all sites."""
+        self.weight = weight
+        self._gradient_factor = weight * len(of_all_sites) / sum(of_all_sites)
+        gauge = self._team.gauge
+        assert gauge
+        gauge.weight = weight
+        gauge.heaviest = max(gauge.heaviest, weight, *of_all_sites)
 
     def weights(self) -> Tensors:
         return self._parameters
+
+    def saved_tensors(self) -> Tensors:
+        """Return all of the model that a state holds."""
+        return self._parameters | self.buffers() | self._personal.tensors()
 
     def plan(self) -> NetworkPlan:
         """Describe the network for the model as it is now. Frameworks move it to its device, and cast it, late."""
@@ -99,6 +121,10 @@ class GossipPart(Part):
                 if weights.grad is not None:  # it belongs to the old weights, and may yet be used
                     weights.grad.zero_()
         if had_broken:
+            self._personal.mend()
+            for tensor in self._personal.tensors().values():
+                if tensor.grad is not None:
+                    tensor.grad.zero_()
             self._copies.reset_optimizer()
         self.unseen.note_weights()
         torch.clear_autocast_cache()
@@ -111,7 +137,11 @@ class GossipPart(Part):
         self._copies.before_step()
 
     def correct_gradients(self) -> None:
-        """With tracking, turn this site's gradients towards the mean of all sites', before the optimizer uses them."""
+        """Weigh this site's gradients, and with tracking turn them towards all sites' mean, before they are used."""
+        if self._gradient_factor != 1:
+            for x in self._parameters.values():
+                if x.grad is not None:
+                    x.grad *= self._gradient_factor
         if not self.method.tracking:
             return
         if self._is_corrected:
@@ -164,7 +194,7 @@ class GossipPart(Part):
         return self._rounds.state_dict() if self._rounds else None
 
     def load_model(self, saved: GossipState) -> None:
-        for name, tensor in (self._parameters | self.buffers()).items():
+        for name, tensor in self.saved_tensors().items():
             tensor.copy_(saved["model"][name])
         self._copies.take_back_the_start()
         self.unseen.note_weights()
@@ -189,7 +219,7 @@ class GossipPart(Part):
             self._team.group.share(tensor)
 
     def _refuse_new_parameters(self) -> None:
-        if optimized_by(self._optimizer) - set(self._parameters.values()):
+        if optimized_by(self._optimizer) - {*self._parameters.values(), *self._personal.tensors().values()}:
             raise InputError(
                 "a parameter was unfrozen, or added to the optimizer, after the Gossip was made, so neighbours hold "
                 "no copy of it. Make the Gossip with all of them trainable, and freeze some then"

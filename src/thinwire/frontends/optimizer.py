@@ -300,6 +300,8 @@ def _require_suited(model: nn.Module, method: Method) -> None:
         raise InputError(
             "Optimizer takes the model itself (groups go in params=), then a method such as DoCoM(lr=0.01)"
         )
+    if method.family == "alone":
+        raise InputError(f"{method.name} sends nothing, so in your own loop a torch.optim optimizer does the same")
     require_usable(model.parameters(), "the model")
     if batch_keys := method.model_fields_set & {"batch_size", name_for(method, "first_batch")}:
         raise InputError(

@@ -1,7 +1,7 @@
 """`thinwire.load`: a trained model, ready for new rows."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from thinwire.plugins import is_plugin
 from thinwire.report.reading import model_file
 from thinwire.settings import explain
 from thinwire.store.models import SavedModel
+from thinwire.store.summary import find_summary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,11 +68,12 @@ class Predictor:
         self._loss = built.loss
         self._data = saved.recipe.get("data") or {}
 
-    def predict(self, rows: Any, **reading: Any) -> "pd.DataFrame":
+    def predict(self, rows: Any, keep: Sequence[str] | str = (), **reading: Any) -> "pd.DataFrame":
         """Return a table that has, for each row, the `prediction`, and for each class the `probability_CLASS`.
 
         Args:
             rows: a file's path, a DataFrame, or for a model that was not trained on a table, an array.
+            keep: columns of a table, such as an id, to put before the answers.
             reading: `columns`, `decimal`, `encoding` and `missing`, where the run's `[data]` does not suit the rows.
         """
         import pandas as pd
@@ -82,7 +84,8 @@ class Predictor:
             rows = Path(rows).expanduser()
         elif isinstance(rows, Tensor):
             rows = rows.detach().cpu()
-        inputs, answered = prepare_rows(rows, self._schema, self._settings(reading))
+        keep = [keep] if isinstance(keep, str) else list(keep)
+        inputs, answered, kept = prepare_rows(rows, self._schema, self._settings(reading), keep)
         columns = ["prediction", *(f"probability_{name}" for name in self._schema.classes or ())]
         values = np.full((len(answered), len(columns)), np.nan)
         if answered.any():
@@ -96,6 +99,10 @@ class Predictor:
         if self.classes:
             places = np.nan_to_num(values[:, 0], nan=-1).astype(int)
             table["prediction"] = pd.array(self.classes).take(places, allow_fill=True)
+        for place, (name, cells) in enumerate(kept.items()):
+            if name in columns:
+                raise InputError(f"the column {name!r} cannot be kept, as the answers have one of that name. Rename it")
+            table.insert(place, name, cells)
         return table
 
     def _settings(self, reading: Mapping[str, Any]) -> DataSettings:
@@ -144,7 +151,9 @@ class Predictor:
 def _folder_of_code(saved: SavedModel, *names: str | None) -> Path:
     """Find the folder that has the files of a user's model and loss: the experiment file's, or the current one."""
     files = [name.rpartition(":")[0] for name in names if name and is_plugin(name)]
-    folders = [saved.path.resolve().parent / saved.recipe["folder"]] if "folder" in saved.recipe else []
+    models = saved.path.resolve().parent
+    way = saved.recipe.get("folder") or find_summary(models.parent).get("folder")
+    folders = [models / way] if way else []
     for folder in (*folders, Path()):
         if all((folder / file).is_file() for file in files):
             return folder

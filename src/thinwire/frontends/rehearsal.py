@@ -85,6 +85,32 @@ def refuse_self_tuning(optimizer: Optimizer, findings: Findings, tracking: bool)
         raise InputError(f"{name} estimates its own step size, which explodes under tracking. Set tracking=False")
 
 
+def refuse_undoing_weights(optimizer: Optimizer) -> None:
+    """Refuse an optimizer whose steps do not grow in proportion to the gradients, as Adam's do not.
+
+    Without tracking, a site's weight acts only through that proportion.
+    """
+    try:
+        growth = _distance_moved(optimizer, gradient=100.0) / _distance_moved(optimizer, gradient=10.0)
+        is_proportional = 9 < growth < 11
+    except Exception:  # we cannot build a stand-in, and so cannot vouch for it
+        is_proportional = False
+    if not is_proportional:
+        raise InputError(
+            f"weight scales this site's gradients, and without tracking {type(optimizer).__name__} would undo that. "
+            "Leave tracking on, or use SGD"
+        )
+
+
+def _distance_moved(optimizer: Optimizer, gradient: float) -> float:
+    with _leaving_no_trace(optimizer):
+        stand_in = _StandIn(optimizer, Findings(), seed=0)
+        stand_in.set_learning_rates(1.0)  # the user's may be too small to move weights in half precision
+        start = [weight.detach().clone() for weight in stand_in.weights]
+        stand_in.run(STEPS_BEFORE, gradient)
+    return _distance(stand_in.weights, start)
+
+
 def _grown_settings(optimizer: Optimizer, turn: int) -> set[str]:
     """Return the settings of a group that grow tenfold if each gradient is `turn` times the last."""
     with _leaving_no_trace(optimizer):
@@ -142,6 +168,10 @@ class _StandIn:
     def settings(self) -> dict[str, Any]:
         """Those of the first group."""
         return _settings(self._optimizer.param_groups[0])
+
+    def set_learning_rates(self, lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
 
     def run(self, steps: int, gradient: float) -> None:
         """Take steps down a plane, whose slopes are up to `gradient`."""

@@ -34,13 +34,16 @@ class Result:
         """The mean model of the first method and seed, in eval mode."""
         label, first = self._first()
         if (label, first["seed"]) not in self.models:
-            raise RunError(f"{label!r} left no model: {first['message']}")
+            cause = first.get("message") or "its agents trained alone. Their own weights are in `points`"
+            raise RunError(f"{label!r} left no model: {cause}")
         return self.models[label, first["seed"]]
 
     @property
     def state(self) -> dict[str, Any]:
         """Of the first method and seed, by dotted names. A matrix has a row for each agent."""
         label, first = self._first()
+        if first["status"] == "missed":
+            raise RunError(f"{label!r} left no state: {first['message']}")
         if (label, first["seed"]) not in self.states:
             raise RunError(f"the state of {label!r} was too large to keep while others trained. Run it by itself")
         return self.states[label, first["seed"]]

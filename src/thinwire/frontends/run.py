@@ -17,8 +17,9 @@ from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
 from thinwire.objectives.problem import Functions, Problem, count_agents
-from thinwire.sites.site import Site, conditions_at_site, lag_of
+from thinwire.sites.site import Site, conditions_at_site, lag_of, names_of
 from thinwire.teams.team import Team
+from thinwire.training.at_site import train_at_site
 from thinwire.training.instance import Instance, require_room
 from thinwire.training.job import Job
 from thinwire.training.progress import make_display
@@ -58,8 +59,8 @@ def run(
         progress: show a progress bar.
         callback: called at rank 0 with each new row of metrics. If it returns True, that run ends there.
         settings: the top-level keys of an experiment file: `seed` or `seeds`, `eval_every`, `checkpoint_every`,
-            `dtype`, `device`, `sampling`, `worst_agent`, `mean_model`, `average_gradient`, `stop_at`, `output` and
-            `timeout`.
+            `dtype`, `device`, `sampling`, `worst_agent`, `mean_model`, `average_gradient`, `stop_at`, `output`, `pool`
+            and `timeout`.
 
     Example:
         >>> losses = [lambda x: (x - 1).square().sum(), lambda x: (x - 5).square().sum()]
@@ -86,7 +87,7 @@ def run(
             chosen_graph = team.graph or graph
             if not isinstance(chosen_graph, Graph | None):
                 chosen_graph = Graph(chosen_graph, agents, seed=seed)
-        return Instance(task, chosen_graph, run_settings, seed, team, conditions)
+        return Instance(task, chosen_graph, run_settings, seed, team, conditions, names_of(site) if site else ())
 
     folder = None if out is None else Path(out)
     keeper = StateKeeper(len(methods) * len(run_settings.seeds))
@@ -106,13 +107,13 @@ def run(
     )
     with closing(job):
         job.check_start()
-        ended = {(label, seed): model for label, seed, model in job.train()}
+        ended = list(train_at_site(site, [job], folder) if site else job.train())
         if folder:
             from thinwire.report import write_report
 
             wait_for_lead(ranks, lambda: write_report([folder], folder))
-    models = {key: model for key, model in ended.items() if model is not None}
-    status = "finished" if len(models) == len(ended) else "diverged"
+    models = {(label, seed): model for _, label, seed, model in ended if model is not None}
+    status = "diverged" if job.has_diverged else "finished"
     return Result(job.rows, job.summary, models, status, keeper.states)
 
 

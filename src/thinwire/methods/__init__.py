@@ -12,6 +12,7 @@ To add a method, subclass `Method` in a file of its own. To make it a built-in o
 | `base` | `Method` and `State`. **Start here** |
 | `gossip/` | the methods without a server |
 | `server/` | the methods with one |
+| `alone` | the baseline that sends nothing |
 | `local` | the SGD, momentum or AdamW update that some methods take between exchanges |
 | `schedule` | settings that change over a run, such as a decaying step size |
 | `roles` | how other code finds, say, the step size of a method that calls it `eta` |
@@ -19,6 +20,7 @@ To add a method, subclass `Method` in a file of its own. To make it a built-in o
 | `theory` | what the papers' theorems say of a method on a problem, for `thinwire inspect` |
 """
 
+from thinwire.methods.alone import Alone
 from thinwire.methods.base import Method
 from thinwire.methods.gossip.beer import BEER
 from thinwire.methods.gossip.cedas import CEDAS
@@ -39,6 +41,7 @@ from thinwire.methods.server.fedavg import FedAvg
 
 _GOSSIP: list[type[Method]] = [DoCoM, LocalGossip, ChocoSGD, BEER, MoTEF, CEDAS, DSGD, GNSD, GTHSGD, DeTAG, DAGGT, DMFW]
 _SERVER: list[type[Method]] = [CFGD1, CFGD2, DetCGD1, DetCGD2, DetMARINA, EF21, FedAvg]
+_SILENT: list[type[Method]] = [Alone]
 
-METHODS: dict[str, type[Method]] = {method.name: method for method in _GOSSIP + _SERVER}
+METHODS: dict[str, type[Method]] = {method.name: method for method in _GOSSIP + _SERVER + _SILENT}
 """The built-in methods, by the names that experiment files give them."""

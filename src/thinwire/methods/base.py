@@ -78,8 +78,8 @@ class Method(Settings):
 
     name: ClassVar[str]
     """What experiment files and messages call the method. It defaults to the name of the class."""
-    family: ClassVar[Literal["gossip", "server"]] = "gossip"
-    """Whether the agents talk to their neighbours in a graph, or to a server."""
+    family: ClassVar[Literal["gossip", "server", "alone"]] = "gossip"
+    """Whether the agents talk to their neighbours in a graph, to a server, or to nobody."""
     copies: ClassVar[int] = 6
     """About how many copies of the model it holds for each agent at its peak. Runs check their memory by this."""
     setting_roles: ClassVar[Roles] = {}

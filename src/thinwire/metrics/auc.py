@@ -3,6 +3,8 @@
 The area is the share of (negative, positive) pairs of rows whose scores are in the right order. Sites pool a histogram
 of their scores, which settles all pairs that lie in different bins. A bin that holds many of both classes is cut up,
 and pooled again. So the error has a bound however the scores are spread.
+
+Real sites have slow links, so they first try one histogram with fixed bins, which as a rule is close enough.
 """
 
 import math
@@ -18,6 +20,43 @@ TOLERANCE = 4e-4
 BITS = 4
 """Each pass looks at so many more bits of the scores."""
 PARTS = 2**BITS
+
+FIXED_BINS = 4096
+MOST_FIXED_BINS = 2**17
+"""Over all classes. With many classes each gets fewer."""
+FIXED_RANGE = 6.0
+"""The fixed bins divide `asinh(score)` evenly between minus and plus this, which is a score of about 200."""
+
+
+def ranked_classes(classes: int) -> np.ndarray:
+    """Return the classes that have an area of their own. Of two classes, the second stands for both."""
+    return np.array([1]) if classes == 2 else np.arange(classes)
+
+
+def mean_area(by_class: np.ndarray, labels: np.ndarray) -> float:
+    """Return the mean over those of the `ranked_classes` that occur. `labels` has each class's number of rows."""
+    return float(by_class[labels[ranked_classes(len(labels))] > 0].mean())
+
+
+def fixed_histogram(scores: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
+    """Count `[rows, columns]` by column, bin and class. A score that is NaN is left out."""
+    columns = scores.shape[1]
+    bins = min(FIXED_BINS, MOST_FIXED_BINS // columns)
+    is_scored = ~np.isnan(scores)
+    share_of_range = (np.arcsinh(scores[is_scored]) + FIXED_RANGE) / (2 * FIXED_RANGE)
+    bin_of_score = (share_of_range * bins).clip(0, bins - 1).astype(np.int64)
+    _, column_of_score = np.nonzero(is_scored)
+    histogram = np.zeros((columns, bins, 2), np.int32)
+    np.add.at(histogram, (column_of_score, bin_of_score, is_positive[is_scored].astype(int)), 1)
+    return histogram
+
+
+def areas_of_histogram(histogram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's area from a `fixed_histogram`, and the most that it can be off."""
+    histogram = histogram.astype(float)
+    pairs = histogram.sum(1).prod(1).clip(1)
+    in_one_bin = histogram.prod(2).sum(1)
+    return _pairs_in_order(histogram, is_cut_again=np.array(False)) / pairs, in_one_bin / 2 / pairs
 
 
 def areas(scores: np.ndarray, is_positive: np.ndarray, total: Total) -> np.ndarray:

@@ -110,13 +110,13 @@ class Evaluator:
         sums: dict[str, tuple[float, float]] = {}
         if train:
             scores = objective.scores(x, buffers, gradient=gradient)
-            sums = _sums_and_counts(scores, objective.sizes, objective.present, prefix="")
+            sums = sums_and_counts(scores, objective.sizes, objective.present, prefix="")
             sums["loss"] = (self._sum_of_losses(scores.sums["loss"], x), float(objective.present.sum()))
             if scores.gradient is not None:
                 metrics["grad_norm"] = norms(self._total_gradient(scores.gradient, x)[None], 2).item() / self.agents
         if test and task.test and (self._ranks.leads or not task.shared_test):
             counted = np.ones(1, bool) if task.shared_test else objective.present
-            sums |= _sums_and_counts(objective.scores(x, buffers, test=True), task.test.sizes, counted, prefix="test_")
+            sums |= sums_and_counts(objective.scores(x, buffers, test=True), task.test.sizes, counted, prefix="test_")
         everyones = self._ranks.gather(sums)
         for name in ("loss", "accuracy", *task.metrics):
             for column in (name, f"test_{name}"):
@@ -225,12 +225,12 @@ class Evaluator:
         return rows if present.all() else rows[torch.from_numpy(present)]
 
 
-def _sums_and_counts(
+def sums_and_counts(
     scores: Scores, sizes: np.ndarray, counted: np.ndarray, prefix: str
 ) -> dict[str, tuple[float, float]]:
     """Return, by column, the sum over the `counted` shards and the number of rows or labels that it is over."""
     found = {}
     for name, sums in scores.sums.items():
-        counts = scores.labels if name == "accuracy" else sizes
+        counts = scores.labels if name == "accuracy" else np.broadcast_to(sizes, sums.shape)
         found[prefix + name] = (float(sums[counted].sum()), float(counts[counted].sum()))
     return found

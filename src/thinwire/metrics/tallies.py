@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from thinwire.errors import InputError
-from thinwire.metrics.auc import Total, areas
+from thinwire.metrics.auc import Total, areas, mean_area, ranked_classes
 from thinwire.objectives.predictions import Answers
 from thinwire.objectives.problem import METRICS_OF_CLASSES, METRICS_OF_NUMBERS
 from thinwire.objectives.sampled import SampledObjective
@@ -86,18 +86,22 @@ class Tally:
             values = _of_counts(counts, positive)
             labels = counts[0]
             if "auc" in names.values() and np.count_nonzero(labels) > 1:
-                values["auc"] = self._auc(labels, total)
+                values["auc"] = self.auc(labels, total)
         elif errors.size and errors[0]:
             number, sizes, squares = errors
             values = {"mae": sizes / number, "rmse": math.sqrt(squares / number)}
         return {column: float(values[name]) for column, name in names.items() if name in values}
 
-    def _auc(self, labels: np.ndarray, total: Total) -> float:
-        """Return the AUC. With more than two classes, that is the mean of each that occurs against the rest."""
-        classes = np.array([1]) if len(labels) == 2 else np.arange(len(labels))
-        scores = np.concatenate([np.zeros((0, len(classes))), *(scores for scores, _ in self.ranked)])
+    def auc(self, labels: np.ndarray, total: Total) -> float:
+        """Return the AUC over all rows that `total` pools, given their number of `labels` of each class."""
+        return mean_area(areas(*self.scores_by_class(len(labels)), total), labels)
+
+    def scores_by_class(self, classes: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows' scores for each of the `ranked_classes`, and whether a row is of that class."""
+        columns = ranked_classes(classes)
+        scores = np.concatenate([np.zeros((0, len(columns))), *(scores for scores, _ in self.ranked)])
         actual = np.concatenate([np.zeros(0, int), *(actual for _, actual in self.ranked)])
-        return float(areas(scores, actual[:, None] == classes, total)[labels[classes] > 0].mean())
+        return scores, actual[:, None] == columns
 
 
 def tally_of(objective: SampledObjective, x: Tensor, buffers: Tensor, test: bool, ranks: Collectives) -> Tally:
@@ -123,7 +127,7 @@ def local_outcomes(
     is_shared = test and objective.task.shared_test
     if not shards or (is_shared and not ranks.leads):
         return
-    for place, outcome in objective.outcomes(x, buffers, shards):
+    for place, outcome in objective.outcomes(x, buffers, shards, range(len(shards.sizes))):
         if shards.sizes[place] and (is_shared or objective.present[place]):
             yield place, outcome
 

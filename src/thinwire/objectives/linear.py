@@ -60,20 +60,25 @@ class LinearObjective(ModuleObjective):
             return super().full_gradient(x, statistics)
         return closed_form.gradient_sum(x, self.present)
 
-    def outcomes(self, x: Tensor, statistics: Tensor, shards: Shards) -> Iterator[tuple[int, Answers | Tensor]]:
+    def outcomes(
+        self, x: Tensor, statistics: Tensor, shards: Shards, places: range
+    ) -> Iterator[tuple[int, Answers | Tensor]]:
         assert isinstance(shards, Pool)
         layers = self.parameters.views(x.cpu())
         bias = layers.pop("bias", 0)
         weight = torch.stack(list(layers.values())).sum(0)  # the two-layer model scores with the sum of its layers
-        inputs = shards.inputs.reshape(len(shards.targets), weight.shape[1])
+        bounds = shards.bounds[places.start : places.stop + 1]
+        rows = slice(bounds[0], bounds[-1])
+        inputs = shards.inputs.reshape(len(shards.targets), weight.shape[1])[rows]
         scores = torch.from_numpy(inputs @ weight.numpy().T) + bias
-        labels = torch.from_numpy(shards.targets.astype(np.int64))
+        labels = torch.from_numpy(shards.targets[rows].astype(np.int64))
         counted = torch.ones(len(scores), dtype=torch.bool)
         if self.task.link == linear.LOGISTIC:
             answers = Answers(scores[:, 0], labels, counted, threshold=0.0)
         else:
             answers = Answers(scores, labels, counted)
-        return enumerate(answers.of_rows(slice(start, stop)) for start, stop in pairwise(shards.bounds.tolist()))
+        starts = (bounds - bounds[0]).tolist()
+        return zip(places, (answers.of_rows(slice(*ends)) for ends in pairwise(starts)), strict=True)
 
     def batch_bytes(self, batch_size: int) -> float:
         if self.device.type != "cpu":

@@ -138,12 +138,15 @@ class ModuleObjective(SampledObjective):
         return scores
 
     @torch.no_grad()
-    def outcomes(self, x: Tensor, statistics: Tensor, shards: Shards) -> Iterator[tuple[int, Answers | Tensor]]:
+    def outcomes(
+        self, x: Tensor, statistics: Tensor, shards: Shards, places: range
+    ) -> Iterator[tuple[int, Answers | Tensor]]:
         runner = self.workload.shard_runner
         with self.replica.evaluating():
-            for i, key in enumerate(self._evaluation_keys(len(shards.sizes))):
+            keys = self._evaluation_keys(len(shards.sizes))
+            for i in places:
                 self.replica.install(x, statistics)
-                with random.seeded(key, self.device):
+                with random.seeded(keys[i], self.device):
                     for output, targets, _ in runner.outputs(shards, i):
                         outcome = self._outcome(output, targets, _copies_of_each(shards.sizes[i]))
                         if outcome is not None:

@@ -170,8 +170,10 @@ class SampledObjective(Objective):
     def scores(self, x: Tensor, statistics: Tensor, *, test: bool = False, gradient: bool = False) -> Scores:
         """Evaluate one model on every local shard, or each agent's own model on its own shard."""
 
-    def outcomes(self, x: Tensor, statistics: Tensor, shards: Shards) -> Iterator[tuple[int, Answers | Tensor]]:
-        """Yield each shard's place, with one model's answers or a regression's errors. A shard may come in parts."""
+    def outcomes(
+        self, x: Tensor, statistics: Tensor, shards: Shards, places: range
+    ) -> Iterator[tuple[int, Answers | Tensor]]:
+        """Yield each of these shards' places, with one model's answers or a regression's errors, perhaps in parts."""
         return iter(())
 
     def full_gradient(self, x: Tensor, statistics: Tensor) -> Tensor:

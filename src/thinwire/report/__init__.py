@@ -12,8 +12,10 @@ seed. Tables and figures show the median over the seeds, and `write_report` puts
 | `options` | `Target`, the level of a metric to reach, and `Link`, which estimates the time on a slow link |
 | `columns` | the title, unit and meaning of each column. A new built-in metric gets a line here |
 | `number_formats` | writes the numbers of a column in one format |
-| `table` | `Table`: building one from each seed's numbers, and writing it as CSV and LaTeX |
+| `table` | `Table`: building one from each seed's numbers, and writing it as CSV |
+| `latex` | writes a `Table` as LaTeX that fits a page |
 | `result_tables` | which tables a report has, and what is in each |
+| `pooled_tables` | those about the final model: over all sites, at each site, and what each gains |
 | `notes` | the notes under the tables: the runs' messages, and what could mislead a reader |
 | `panel` | `Panel`, which describes one panel of a figure |
 | `figure` | `draw_panels`, which checks panels, draws them and saves the figure |

@@ -22,26 +22,37 @@ def parse_best(text: str) -> tuple[str, bool]:
 
 
 def keep_best(results: Results, by: str) -> Results:
-    """Return the results with one setting of each method: the one with the best median over its seeds' last rows."""
+    """Return the results with one setting of each method: the one with the best median over its seeds' `verdicts`."""
     column, more_is_better = parse_best(by)
     if results.columns:
         _check_column(results, column, has_direction=column != by.strip())
 
     candidates: dict[str, list[str]] = {}
     for sweep in _sweeps(results):
-        if any(series.has(column) for series in sweep):
+        if any(has_verdict(series, column) for series in sweep):
             winner = min(sweep, key=lambda series: _median_cost(series, column, more_is_better))
             candidates[winner.label] = [series.label for series in sweep]
         else:  # nothing tells the settings apart, so all are kept
             candidates |= {series.label: [series.label] for series in sweep}
 
+    sites_of = {
+        label: [pooled.get("sites", ()) for other in tried for pooled in results.series[other].pooled]
+        for label, tried in candidates.items()
+    }
     methods = {label: method for label, method in results.methods.items() if label in candidates}
     return replace(
         results,
         summary=results.summary | {"methods": methods},
         rows=[row for row in results.rows if row["method"] in candidates],
-        choice=BestChoice(column, candidates),
+        choice=BestChoice(column, candidates, sites_of),
     )
+
+
+def has_verdict(series: Series, column: str) -> bool:
+    """Whether this column can tell the series from others, if only by its having diverged."""
+    if series.is_at_site or series.trains_alone:
+        return any(column in pooled for pooled in series.pooled)
+    return series.has(column)
 
 
 def _check_column(results: Results, column: str, has_direction: bool) -> None:
@@ -62,12 +73,9 @@ def _sweeps(results: Results) -> list[list[Series]]:
 
 def _median_cost(series: Series, column: str, more_is_better: bool) -> float:
     """Return a number that is lower for a better setting. A seed that diverged or has no value ranks last."""
-    diverged_seeds = {run.get("seed") for run in series.diverged_runs}
     costs = []
-    for rows in series.seeds:
-        last_row = rows[-1]
-        value = last_row.get(column)
-        if last_row["seed"] in diverged_seeds or value is None or math.isnan(value):
+    for value in series.verdicts(column):
+        if value is None or math.isnan(value):
             costs.append(math.inf)
         else:
             costs.append(-value if more_is_better else value)

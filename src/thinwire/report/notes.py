@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from thinwire.plugins import is_plugin
-from thinwire.report.results import Results, Series, all_series, series_by_label, split_label
+from thinwire.report.best_settings import has_verdict
+from thinwire.report.results import Results, Series, all_series, assessment_of, series_by_label, split_label
 
 MAX_LABELS_NAMED = 3
 
@@ -35,7 +36,12 @@ def cautions(results: Sequence[Results]) -> list[str]:
     """List what could mislead a reader of the tables. A caution that holds for several methods is given once."""
     labels_by_caution: dict[str, list[str]] = {}
     for label, series, result in all_series(results):
-        for check in (_no_better_than_commonest_class, _best_column_is_empty, _best_at_end_of_sweep):
+        for check in (
+            _no_better_than_commonest_class,
+            _best_column_is_empty,
+            _best_at_end_of_sweep,
+            _sites_are_missing,
+        ):
             if caution := check(series, result):
                 labels_by_caution.setdefault(caution, []).append(label)
     found = [f"{_list_labels(labels)}: {caution}" for caution, labels in labels_by_caution.items()]
@@ -57,7 +63,7 @@ def _list_labels(labels: list[str]) -> str:
 
 
 def _no_better_than_commonest_class(series: Series, results: Results) -> str | None:
-    assessments = [run.get("assessment") or {} for run in series.runs]
+    assessments = [assessment_of(run) for run in series.runs]
     classified = [assessment for assessment in assessments if assessment.get("labels")]
     weak = [assessment for assessment in classified if assessment["right"] <= assessment["commonest_labels"]]
     if not weak:
@@ -79,8 +85,23 @@ def _no_better_than_commonest_class(series: Series, results: Results) -> str | N
 
 
 def _best_column_is_empty(series: Series, results: Results) -> str | None:
-    if results.choice and series.seeds and not series.has(results.choice.column):
-        return f"{results.choice.column} is empty, so no best setting could be chosen"
+    if not (results.choice and series.seeds) or has_verdict(series, results.choice.column):
+        return None
+    lack = "has no pooled result" if series.is_at_site or series.trains_alone else "is empty"
+    return f"{results.choice.column} {lack}, so no best setting could be chosen"
+
+
+def _sites_are_missing(series: Series, results: Results) -> str | None:
+    """Name the sites that a pooled result lacks. A result that was passed over for the best counts too."""
+    if not series.is_at_site:
+        return None
+    tried = results.choice.sites_of.get(series.label, []) if results.choice else []
+    present = [pooled.get("sites", ()) for pooled in series.pooled]
+    everyone = dict.fromkeys(site for sites in (results.data.get("sites") or (), *tried, *present) for site in sites)
+    if absent := [site for site in everyone if any(site not in sites for sites in present)]:
+        return f"the pooled results lack {', '.join(absent)}, and may not compare with those over all sites"
+    if absent := [site for site in everyone if any(site not in sites for sites in tried)]:
+        return f"it was chosen over a setting whose pooled results lack {', '.join(absent)}"
     return None
 
 
@@ -120,7 +141,7 @@ def _seeds_redraw_data(results: Results) -> str | None:
 def _positive_class(results: Results) -> str | None:
     if not {"precision", "recall", "f1"} & set(results.built_in_columns):
         return None
-    assessments = [run.get("assessment") or {} for series in results.series.values() for run in series.runs]
+    assessments = [assessment_of(run) for series in results.series.values() for run in series.runs]
     positives = {assessment["positive"] for assessment in assessments if "positive" in assessment}
     if not positives:
         return None

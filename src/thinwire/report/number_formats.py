@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
-Unit = Literal["bytes", "count", "seconds", "fraction", "number"]
+Unit = Literal["bytes", "count", "seconds", "fraction", "number", "change", "change of fraction"]
 FiniteFormat = Callable[[float], str]
 
 
@@ -57,6 +57,10 @@ def _finite_format(unit: Unit, magnitudes: list[float]) -> FiniteFormat:
         return "{:,.0f}".format
     if unit == "fraction":
         return "{:.1%}".format
+    if unit == "change of fraction":
+        return "{:+.1%}".format
+    if unit == "change":
+        return "{:+.3f}".format if max(magnitudes, default=1) >= 0.001 else "{:+.2e}".format
     if unit == "number":
         return _plain_format(magnitudes)
     return _format_with_symbol(_MULTIPLES[unit], magnitudes)

@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from thinwire.errors import InputError
 from thinwire.report.file_names import PAGE
+from thinwire.report.latex import to_latex
 from thinwire.report.notes import cautions, run_messages
 from thinwire.report.options import Link, Target
+from thinwire.report.pooled_tables import assessment_tables
 from thinwire.report.reading import read_for_report
-from thinwire.report.result_tables import assessment_tables, link_events_table, other_final_values, tables
+from thinwire.report.result_tables import link_events_table, other_final_values, tables
 from thinwire.report.results import Event, Results, folder_names, series_by_label
-from thinwire.report.table import Table, to_csv, to_latex
+from thinwire.report.table import Table, to_csv
 from thinwire.store.folder import Folder, make_lock, require_folder
 from thinwire.writing import writing
 

@@ -74,12 +74,21 @@ def model_file(path: Path) -> Path:
 
 
 def _models_in_report(folder: Path) -> list[Path]:
-    """List the models that the summary names. If the report keeps only the best settings, so does this."""
+    """List the models that the summary names. If the report keeps only the best settings, so does this.
+
+    A site's model from training alone is listed only if there is no other kind.
+    """
     results = Results(folder, find_summary(folder), rows=[])
     if best := results.report_settings.get("best"):
         results = read_results(folder, best)
-    runs = [run for series in results.series.values() for run in series.runs]
-    return [folder / run["model"] for run in runs if run.get("model")]
+    together = [series for series in results.series.values() if not series.trains_alone]
+    runs = [(series.label, run) for series in together or results.series.values() for run in series.runs]
+    for label, run in runs:
+        if run.get("model"):
+            break
+        if run.get("status") == "missed":
+            raise InputError(f"this site missed the end of {label!r}, and lacks its model. Copy a neighbour's file")
+    return [folder / run["model"] for _, run in runs if run.get("model")]
 
 
 def subfolders_with(folder: Path, name: str) -> list[Path]:

@@ -3,14 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
 
 from thinwire.errors import unknown
 from thinwire.report.columns import ON_REQUEST, Column, all_columns, describe, filled_metrics
 from thinwire.report.options import Link, Target
-from thinwire.report.results import Results, Series, all_series, folder_names, series_by_label, split_label
-from thinwire.report.table import RowValues, Table, numeric_table
+from thinwire.report.pooled_tables import consortium_tables, is_about_sites
+from thinwire.report.results import Results, Series, folder_names, series_by_label, split_label
+from thinwire.report.table import RowValues, Table, median_remark, numeric_table
 from thinwire.store.metrics import Row
 
 HEADLINE_METRICS = (
@@ -24,7 +23,6 @@ HEADLINE_METRICS = (
 MAX_HEADLINE_METRICS = 5
 MAX_REQUESTED_METRICS = 3
 MAX_LINK_EVENTS = 200
-MAX_METHODS_ASSESSED = 12
 
 TARGET_COSTS = ("step", "bytes_per_agent", "samples_per_agent", "seconds")
 LINK_COSTS = ("step", "bytes_per_agent", "rounds", "seconds")
@@ -36,7 +34,7 @@ VERDICT_WORDS = {True: "holds", False: "does not hold", None: "undecided"}
 def tables(results: Sequence[Results], target: Target | None = None, link: Link | None = None) -> list[Table]:
     """Return the tables that `thinwire report` prints. After the first, each is there only if it applies.
 
-    1. The final results.
+    1. The final results. At a site those over all sites come first, and in a simulation of sites they follow.
     2. The cost to reach `target`, or without a target the time of the whole run on `link`.
     3. Each method's best setting.
     4. The findings of a paper's experiment.
@@ -53,7 +51,11 @@ def tables(results: Sequence[Results], target: Target | None = None, link: Link 
         link = Link.parse(bandwidth, defaults.get("latency"))
 
     methods = series_by_label(results)
-    found = [_final_table("final", "Final results", methods, _headline_columns(results))]
+    is_at_site = all(result.site for result in results)
+    title = "Final results on this site's own rows" if is_at_site else "Final results"
+    final = _final_table("final", title, methods, _headline_columns(results))
+    of_sites = consortium_tables(results) if is_about_sites(results) else []
+    found = [*of_sites, final] if is_at_site else [final, *of_sites]
     if target:
         found.append(_target_table(methods, target, link))
     elif link:
@@ -96,7 +98,7 @@ def _final_table(name: str, title: str, methods: Mapping[str, Series], columns: 
     for label, series in methods.items():
         texts = {"Method": _with_status(label, series)}
         rows.append(RowValues(texts, _final_values(series, columns), series.diverged))
-    return numeric_table(name, title + _median_remark(methods), _describe_all(columns), rows)
+    return numeric_table(name, title + median_remark(methods), _describe_all(columns), rows)
 
 
 def _best_settings_table(results: Sequence[Results], chosen_by: str) -> Table:
@@ -108,13 +110,19 @@ def _best_settings_table(results: Sequence[Results], chosen_by: str) -> Table:
             texts = {"Case": case} if len(results) > 1 else {}
             texts["Method"] = _with_status(method, series)
             texts["Setting"] = setting
-            rows.append(RowValues(texts, _final_values(series, columns), series.diverged))
-    title = f"Each method's best setting by its final {chosen_by}{_median_remark(series_by_label(results))}"
+            values = _final_values(series, columns)
+            if series.is_at_site or series.trains_alone:
+                values[chosen_by] = [value for value in series.verdicts(chosen_by) if value is not None]
+            rows.append(RowValues(texts, values, series.diverged))
+    kind = "pooled" if all(result.site for result in results) else "final"
+    title = f"Each method's best setting by its {kind} {chosen_by}{median_remark(series_by_label(results))}"
     return numeric_table("best", title, _describe_all(columns), rows)
 
 
 def _final_values(series: Series, columns: Sequence[str]) -> dict[str, list[float]]:
-    return {column: series.finals(column) for column in columns}
+    """Return each seed's last values. Simulated agents that train alone have no mean model, but a pooled result."""
+    pooled = series.pooled if series.trains_alone and not series.is_at_site else []
+    return {column: series.finals(column) or [each[column] for each in pooled if column in each] for column in columns}
 
 
 def _describe_all(columns: Sequence[str]) -> dict[str, Column]:
@@ -129,20 +137,11 @@ def _with_status(label: str, series: Series) -> str:
     return f"{label} ({', '.join(remarks)})" if remarks else label
 
 
-def _median_remark(methods: Mapping[str, Series]) -> str:
-    """Return the end of a title that says over how many seeds the medians are, if over more than one."""
-    seed_counts = {len(series.seeds) for series in methods.values() if series.seeds}
-    if len(seed_counts) > 1:
-        return ", median over seeds"
-    count = max(seed_counts, default=1)
-    return f", median of {count} seeds" if count > 1 else ""
-
-
 # The cost to reach a target, and the time on a link.
 
 
 def _target_table(methods: Mapping[str, Series], target: Target, link: Link | None) -> Table:
-    title = f"Cost per agent to reach {target}{_median_remark(methods)}"
+    title = f"Cost per agent to reach {target}{median_remark(methods)}"
     columns = _describe_all(TARGET_COSTS)
     if link:
         title += f"; link of {link}"
@@ -193,7 +192,7 @@ def _link_time_table(methods: Mapping[str, Series], link: Link) -> Table:
         costs = _final_values(series, LINK_COSTS)
         costs[LINK_TIME] = [link.seconds(seed_rows[-1], series.neighbours) for seed_rows in series.seeds]
         rows.append(RowValues({"Method": _with_status(label, series)}, costs))
-    title = f"The whole run on a link of {link}{_median_remark(methods)}"
+    title = f"The whole run on a link of {link}{median_remark(methods)}"
     return numeric_table("link", title, _describe_all(LINK_COSTS) | {LINK_TIME: LINK_TIME_COLUMN}, rows)
 
 
@@ -222,64 +221,6 @@ def _verdict_table(results: Sequence[Results]) -> Table:
     return Table("Verdicts", ["Claim", "Measured", "Verdict"], rows)
 
 
-# The assessment of a final model.
-
-
-def assessment_tables(results: Sequence[Results]) -> list[Table]:
-    """Return the confusion matrix and each agent's result, for the final model of each method's first seed.
-
-    A large sweep gets none.
-    """
-    methods = all_series(results)
-    if len(methods) > MAX_METHODS_ASSESSED:
-        return []
-    found = []
-    for label, series, result in methods:
-        run = next((run for run in series.runs if run.get("assessment")), None)
-        if run is None:
-            continue
-        run_label = series.label_of_run(run, label)
-        assessment = run["assessment"]
-        if assessment.get("confusion"):
-            found.append(_confusion_table(run_label, assessment, result))
-        if assessment.get("sites"):
-            found.append(_per_agent_table(run_label, assessment, result))
-    return found
-
-
-def _confusion_table(run_label: str, assessment: dict[str, Any], results: Results) -> Table:
-    header = ["True class"]
-    rows = []
-    for index, counts in enumerate(assessment["confusion"]):
-        name = results.class_name(index)
-        header.append(f"Predicted {name}")
-        rows.append([name, *(f"{count:,}" for count in counts)])
-    return Table(f"Confusion matrix of {run_label}, on {assessment.get('rows')} rows", header, rows)
-
-
-def _per_agent_table(run_label: str, assessment: dict[str, Any], results: Results) -> Table:
-    agent_names = dict(enumerate(results.data.get("sites") or ()))
-    columns: dict[str, Column] = {}
-    rows = []
-    for scores in assessment["sites"]:
-        agent = scores["agent"]
-        name = results.site or agent_names.get(agent, f"agent {agent}")
-        numbers = {key: [value] for key, value in scores.items() if key != "agent"}
-        columns |= {key: _per_agent_column(key) for key in numbers}
-        rows.append(RowValues({"Site": name}, numbers))
-    title = f"The final model of {run_label} on each site's {assessment.get('site_rows')} rows"
-    return numeric_table("", title, columns, rows)
-
-
-def _per_agent_column(key: str) -> Column:
-    """Head a column without the word "Training", as the table's title says which rows it is about."""
-    if key == "rows":
-        return Column("rows", "Rows", "count")
-    column = describe(key)
-    heading = column.title.removeprefix("Training ")
-    return replace(column, heading=heading[:1].upper() + heading[1:])
-
-
 # What happened to a site's links.
 
 
@@ -291,8 +232,12 @@ def link_events_table(results: Results) -> Table | None:
     title = "Links"
     if len(events) > MAX_LINK_EVENTS:
         title += f", the last {MAX_LINK_EVENTS} of {len(events):,} events"
+    has_several_runs = len({(event.method, event.seed) for event in events if event.method}) > 1
     rows = []
     for event in events[-MAX_LINK_EVENTS:]:
         time_to_the_second = event.time.partition(".")[0].replace("T", " ")
-        rows.append([time_to_the_second, f"{event.step:,}", event.neighbour, event.event, event.cause])
-    return Table(title, ["Time (UTC)", "Step", "Neighbour", "Event", "Cause"], rows)
+        run = [f"{event.method}, seed {event.seed}" if event.method else ""] if has_several_runs else []
+        rows.append([time_to_the_second, *run, f"{event.step:,}", event.neighbour, event.event, event.cause])
+    return Table(
+        title, ["Time (UTC)", *(["Run"] if has_several_runs else []), "Step", "Neighbour", "Event", "Cause"], rows
+    )

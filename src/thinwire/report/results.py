@@ -34,6 +34,11 @@ def split_label(label: str) -> tuple[str, str]:
     return label[:start], label[start:].strip()
 
 
+def assessment_of(run: dict[str, Any]) -> dict[str, Any]:
+    """Return the closer look at a run's final model. At a site that is the pooled one, if there is one."""
+    return (run.get("pooled") or {}).get("assessment") or run.get("assessment") or {}
+
+
 class Band(NamedTuple):
     """A curve over several seeds. `x` and `y` are medians, and `low` and `high` are the lowest and highest seed's y."""
 
@@ -73,6 +78,8 @@ class BestChoice(NamedTuple):
     """The column whose final values were compared."""
     candidates: Mapping[str, Sequence[str]]
     """For each label that was kept, all the labels of its sweep."""
+    sites_of: Mapping[str, Sequence[Sequence[str]]]
+    """For each label that was kept, the sites in each pooled result of its sweep."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,9 @@ class Series:
     events: Sequence[Event] = ()
     neighbours: float = 1
     """How many neighbours an agent has, on average."""
+    family: str = "gossip"
+    is_at_site: bool = False
+    """Whether its rows are one site's own."""
 
     @property
     def method(self) -> str:
@@ -123,6 +133,26 @@ class Series:
         """Return the median over the seeds' last rows, or None if the column is empty there."""
         values = self.finals(column)
         return float(median(values)) if values else None
+
+    @property
+    def trains_alone(self) -> bool:
+        return self.family == "alone"
+
+    @property
+    def pooled(self) -> list[dict[str, Any]]:
+        """The results over all sites' rows, of each run that has them."""
+        return [run["pooled"] for run in self.runs if run.get("pooled")]
+
+    def verdicts(self, column: str) -> list[float | None]:
+        """Return each seed's value by which to judge this setting, or None for a seed that diverged or has none.
+
+        That is its last row's. But at a site the rows are the site's own, and agents that train alone have no mean
+        model to fill them. There it is the pooled result.
+        """
+        if self.is_at_site or self.trains_alone:
+            return [(run.get("pooled") or {}).get(column) for run in self.runs]
+        diverged_seeds = {run.get("seed") for run in self.diverged_runs}
+        return [None if rows[-1]["seed"] in diverged_seeds else rows[-1].get(column) for rows in self.seeds]
 
     def band(self, column: str, against: str) -> Band:
         """Return `column` against another column, as the median and the range over the seeds."""
@@ -249,7 +279,9 @@ class Results:
             settings=method.get("settings") or {},
             runs=method.get("runs") or [],
             seeds=_rows_by_seed(rows),
-            events=self.events,
+            events=self._events_of([each for each in self.link_events if each.method in ("", label)]),
+            family=method.get("family") or "gossip",
+            is_at_site=bool(self.site),
             neighbours=1 if method.get("family") == "server" else self._mean_degree(),
         )
 
@@ -263,10 +295,13 @@ class Results:
     @cached_property
     def events(self) -> list[Event]:
         """What happened to the network during training: a simulation's events, or those of a site's links."""
+        return self._events_of(self.link_events)
+
+    def _events_of(self, link_events: Sequence[LinkEvent]) -> list[Event]:
         by_step: dict[int, list[str]] = {}
         for event in self.network.get("events") or []:
             by_step.setdefault(event["step"], []).append(event["what"])
-        for link_event in filter(_changes_network, self.link_events):
+        for link_event in filter(_changes_network, link_events):
             by_step.setdefault(link_event.step, []).append(_in_words(link_event))
         return [Event(step, ", ".join(by_step[step])) for step in sorted(by_step)]
 
@@ -323,8 +358,8 @@ def _rows_by_seed(rows: list[Row]) -> list[list[Row]]:
 
 
 def _changes_network(event: LinkEvent) -> bool:
-    """Return false for a link's usual opening at the start and closing at the end, and for a failed attempt."""
-    return event.step != 0 and event.event != "failed" and FINISHED not in event.cause
+    """Return false for a link's usual opening at the start and closing at the end, and for what changes no link."""
+    return event.step != 0 and event.event not in ("failed", "connected", "changed") and FINISHED not in event.cause
 
 
 def _in_words(event: LinkEvent) -> str:

@@ -1,8 +1,6 @@
-"""`Table`, a table of text: how one is built from each seed's numbers, and how it is written as CSV and as LaTeX."""
+"""`Table`, a table of text: how one is built from each seed's numbers, and how it is written as CSV."""
 
 import math
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +9,7 @@ import numpy as np
 
 from thinwire.report.columns import Column
 from thinwire.report.number_formats import format_for
-from thinwire.report.results import median
+from thinwire.report.results import Series, median
 from thinwire.spreadsheets import as_cell, csv_lines
 
 
@@ -79,6 +77,15 @@ def numeric_table(name: str, title: str, columns: Mapping[str, Column], rows: Se
     return table
 
 
+def median_remark(methods: Mapping[str, Series]) -> str:
+    """Return the end of a title that says over how many seeds the medians are, if over more than one."""
+    seed_counts = {len(series.seeds) for series in methods.values() if series.seeds}
+    if len(seed_counts) > 1:
+        return ", median over seeds"
+    count = max(seed_counts, default=1)
+    return f", median of {count} seeds" if count > 1 else ""
+
+
 def _append_column(table: Table, key: str, column: Column, rows: Sequence[RowValues]) -> None:
     cells = [_over_seeds(row.numbers.get(key, ())) for row in rows]
     # What has blown up has no say in the format.
@@ -115,75 +122,3 @@ def to_csv(table: Table) -> bytes:
     header = list(table.records[0])
     rows = [list(record.values()) for record in table.records]
     return csv_lines(map(as_cell, row) for row in [header, *rows])
-
-
-_LATEX_ESCAPES = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-}
-_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
-"""The Greek letters that LaTeX has commands for."""
-_BARE_NUMBER = re.compile(r"(?P<mantissa>-?\d+\.\d+)(?:e(?P<exponent>[-+]\d+))?(?=[],]|$)")
-"""A decimal number with no unit after it, alone in its cell or inside a spread's brackets."""
-
-
-def to_latex(table: Table) -> bytes:
-    """Write a `tabular` in the style of booktabs, with the spread over seeds in small type under each median."""
-    number_columns = len(table.header) - table.text_columns
-    alignment = "l" * table.text_columns + "r" * number_columns
-    lines = [
-        f"% {printable(table.title)}. Needs \\usepackage{{booktabs}}.",
-        r"{\setlength{\tabcolsep}{4pt}%",
-        r"\begin{tabular}{@{}" + alignment + "@{}}",
-        r"\toprule",
-        _latex_row([_latex_text(heading) for heading in table.header]),
-        r"\midrule",
-    ]
-    for index, row in enumerate(table.rows):
-        texts = [_latex_text(cell) for cell in row[: table.text_columns]]
-        numbers = [_latex_numbers(cell) for cell in row[table.text_columns :]]
-        lines.append(_latex_row(texts + numbers))
-        spreads = table.spreads_of(index)
-        if any(spreads):
-            lines[-1] += "[-0.4ex]"  # draws the spreads up to their medians
-            lines.append(_latex_row([rf"\scriptsize {_latex_numbers(spread)}" if spread else "" for spread in spreads]))
-    lines += [r"\bottomrule", r"\end{tabular}}", ""]
-    return "\n".join(lines).encode("utf-8", "replace")
-
-
-def printable(text: str) -> str:
-    """Replace line breaks and other control characters with spaces."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
-def _latex_row(cells: list[str]) -> str:
-    first = "{" + cells[0] + "}"  # keeps a leading [ or * from being read as part of the line break before it
-    return " & ".join([first, *cells[1:]]) + r" \\"
-
-
-def _latex_text(text: str) -> str:
-    return "".join(map(_latex_letter, printable(text)))
-
-
-def _latex_letter(letter: str) -> str:
-    if letter not in _GREEK:
-        return _LATEX_ESCAPES.get(letter, letter)
-    name = unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")  # Unicode spells it without the B
-    command = name.title() if letter.isupper() else name.lower()
-    return f"$\\{command}$"
-
-
-def _latex_numbers(text: str) -> str:
-    """Escape a cell, and set its numbers as formulas, with powers of ten for exponents."""
-
-    def as_formula(number: re.Match[str]) -> str:
-        formula = number["mantissa"]
-        if number["exponent"]:
-            formula += r"{\times}10^{" + str(int(number["exponent"])) + "}"
-        return f"${formula}$"
-
-    return _BARE_NUMBER.sub(as_formula, _latex_text(text)).replace("inf", r"$\infty$")

@@ -6,7 +6,8 @@ Two state machines with no I/O decide everything, and the rest carries out what 
       SiteLinks             sends rounds, and applies them as they arrive
       MembershipRunner      runs Membership: links, catching up, breaking, the mean
         Dispatcher            hands frames to their handlers, and is the one place that waits
-          GrpcEndpoint          runs Connections for each neighbour: dialling, heartbeats, closing
+          Agenda                in a job of `run`: shows it only the neighbours that are in the same run
+            GrpcEndpoint          runs Connections for each neighbour: dialling, heartbeats, closing
 
 A *connection* to a neighbour carries frames. A *link* on it carries a method's rounds, and may close and open again
 while the connection stays. Time and frames come only from the endpoint, so the tests can run all above it under seeded
@@ -28,13 +29,15 @@ schedules.
 | `membership` | the state machine for links, catching up, breaking and the mean. **Start here** |
 | `neighbour`, `actions`, `runner` | what it knows of each neighbour, what it can ask for, and what does that |
 | `averaging`, `shares` | its phase of the mean: who waits, and how the models add up |
+| `pools`, `tree` | sums of tallies over the sites, and the tree that they share with the mean |
+| `agenda` | which of a job's runs each neighbour is in, and the records that outlast a run |
 | `model` | a site's model as named tensors |
 | `streams` | schedules the rounds of `exchange/link_state.py` on real links |
 | `lockstep` | a `Transport` for methods that need every site at every step |
 | `facts`, `starting_weights` | what the sites agree on at the start, relayed along the links |
 | `dispatcher` | the training thread's view of the connections |
 | `connections` | the state machine for one neighbour's connections, from dialling to closing |
-| `endpoint`, `grpc_calls`, `dial_faults` | runs those over gRPC, on a thread of their own |
+| `endpoint`, `grpc_calls`, `dial_faults`, `proxy` | runs those over gRPC, on a thread of their own |
 | `frames`, `messages` | what travels: frames in chunks, and what each kind holds |
 | `roster`, `keys` | the sites file, and the certificates that it names |
 | `probe` | tries the connections without training |

@@ -1,8 +1,8 @@
 """The mean over the connected sites, along a tree. This is the inside of `Membership`'s phase AVERAGING.
 
 Each site that has come to the mean tells all others, in a `Waiting` note, who its neighbours are and what its share is
-like. Once those lists close up, all have the same `View`. Sums go up its tree, and the root's result goes to everyone.
-A neighbour that comes or goes makes a new view, and the sums begin again.
+like. From those all get the same `View`, which is a `Tree` with a verdict on each share. Sums go up the tree, and the
+root's result goes to everyone. A neighbour that comes or goes makes a new view, and the sums begin again.
 
 Training may go on after a mean, so means are numbered. A site that was away learns the count from its neighbours.
 """
@@ -16,6 +16,7 @@ from thinwire.sites.messages import Claim, Mean, PointFacts, Sum, Waiting, with_
 from thinwire.sites.model import SiteModel
 from thinwire.sites.neighbour import Neighbour
 from thinwire.sites.shares import View, merge
+from thinwire.sites.tree import is_closed, reached_from
 from thinwire.transport.tensors import Tensors
 
 
@@ -67,14 +68,12 @@ class Averaging:
                 if note.key not in neighbour.knows:
                     neighbour.knows.add(note.key)
                     self._actions.append(Send(neighbour.name, Kind.WAITING, note.encode()))
-        lists = {note.process: note.neighbours for note in notes}
-        is_closed = all(one in lists.get(other, ()) for one, others in lists.items() for other in others)
-        return View(notes) if is_closed else None
+        return View(notes) if is_closed(notes) else None
 
     def add_up(self, view: View, fellows: Collection[Neighbour]) -> Result | None:
         """Once our children's sums have come, pass ours on to our parent. At the root, return the result."""
         by_process = {each.status.process: each for each in fellows}
-        children = [by_process[child] for child in sorted(by_process) if view.parents.get(child) == self._process]
+        children = [by_process[child] for child in view.children_of(self._process)]
         branches = [child.branch[1] for child in children if child.branch and child.branch[0] == view.number]
         if view.number == self._summed_for or len(branches) < len(children):
             return None
@@ -91,7 +90,7 @@ class Averaging:
             )
             return Result(mean, total.tensors)
         self._summed_for = view.number
-        payload = with_tensors(Sum(view=view.number, counts=total.counts), total.tensors)
+        payload = with_tensors(Sum(view=view.number, weights=total.weights), total.tensors)
         self._actions.append(Send(by_process[parent].name, Kind.SUM, payload))
         return None
 
@@ -157,15 +156,5 @@ class Averaging:
             self._notes[self.number, self._process] = note
 
     def _reached_from(self, processes: Collection[str]) -> list[Waiting]:
-        """Return the notes of those that are connected to these processes.
-
-        Others may be from sites that have since gone.
-        """
-        found: dict[str, Waiting] = {}
-        unvisited = list(processes)
-        while unvisited:
-            process = unvisited.pop()
-            if process not in found and (note := self._notes.get((self.number, process))):
-                found[process] = note
-                unvisited += note.neighbours
-        return [found[process] for process in sorted(found)]
+        of_this_mean = {process: note for (mean, process), note in self._notes.items() if mean == self.number}
+        return reached_from(processes, of_this_mean)

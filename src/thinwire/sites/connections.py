@@ -94,7 +94,21 @@ class NameTaken(NamedTuple):
     neighbour: str
 
 
-Event = Opened | Received | Closed | Tried | NameTaken
+class FileChanged(NamedTuple):
+    """The sites file says something else of this site, which need not be a neighbour."""
+
+    neighbour: str
+    change: str
+
+
+class Contact(NamedTuple):
+    """Who is at the other end of a connection."""
+
+    fingerprint: str = ""
+    address: str = ""
+
+
+Event = Opened | Received | Closed | Tried | NameTaken | FileChanged
 Action = Dial | Send | HangUp | Event
 
 

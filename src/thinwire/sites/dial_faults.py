@@ -4,6 +4,7 @@ import asyncio
 import ssl
 
 from thinwire.sites.keys import TLS_NAME, Certificate
+from thinwire.sites.proxy import Proxy, ProxyError
 from thinwire.sites.roster import host_and_port
 
 BROKE = "the connection broke"
@@ -30,9 +31,18 @@ SIGNS = {
     "Connection reset": OURS_REFUSED,
     "Broken pipe": OURS_REFUSED,
     "WRONG_VERSION_NUMBER": "what listens at {address} is no thinwire site",
+    "Network is unreachable": "no route leads to {address}",
+    "No route to host": "no route leads to {address}",
     "errors resolving": "the host name of {address} is unknown",
 }
 """What gRPC's message holds, and what that means. A refusal is only a suspicion, until `other_cause` finds none."""
+
+UNREACHED = ("nobody is listening at", "nobody answered", "the host name of", "no route leads to")
+"""How the causes begin that a proxy may have to do with."""
+
+
+def is_unreached(cause: str) -> bool:
+    return cause.startswith(UNREACHED)
 
 
 def explain(details: str, address: str) -> str:
@@ -43,8 +53,8 @@ def explain(details: str, address: str) -> str:
     return f"{address} cannot be reached: {details.rpartition(': ')[2]}"
 
 
-async def other_cause(address: str, pinned: Certificate) -> str:
-    """Look at who is at an address that hung up on us. Returns "" if it is the neighbour, and else what is wrong.
+async def other_cause(address: str, pinned: Certificate, proxy: Proxy | None) -> str:
+    """Look at who is at an address after a failed dial. Returns "" if it is the neighbour, and else what is wrong.
 
     gRPC gives one error for a site that refuses our certificate and for a tunnel with nobody behind it. Only a site
     shows a certificate of its own. This handshake reads that, trusts nothing, and sends nothing of ours.
@@ -54,7 +64,13 @@ async def other_cause(address: str, pinned: Certificate) -> str:
     context.verify_mode = ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
     try:
-        _, writer = await asyncio.open_connection(*host_and_port(address), ssl=context, server_hostname=TLS_NAME)
+        if proxy:
+            writer = await proxy.tunnel_to(address)
+        else:
+            _, writer = await asyncio.open_connection(*host_and_port(address))
+        await writer.start_tls(context, server_hostname=TLS_NAME)
+    except ProxyError as error:
+        return str(error)
     except ConnectionRefusedError:
         return NOBODY_LISTENS.format(address=address)
     except OSError:

@@ -8,7 +8,17 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from thinwire.errors import InputError, RunError
-from thinwire.sites.connections import Closed, Connection, Event, NameTaken, Opened, Received, Tried
+from thinwire.sites.connections import (
+    Closed,
+    Connection,
+    Contact,
+    Event,
+    FileChanged,
+    NameTaken,
+    Opened,
+    Received,
+    Tried,
+)
 from thinwire.sites.frames import BadFrameError, Kind, Limits
 
 NAP = 0.2
@@ -16,13 +26,18 @@ NAP = 0.2
 
 
 class Endpoint(Protocol):
-    """Gives a site its frames and its clock. It is a `GrpcEndpoint`, or in tests a made-up network."""
+    """Gives a site its frames and its clock. It is a `GrpcEndpoint`, or in tests a made-up network.
+
+    For one of a job's runs, the `Agenda` stands between that and the run.
+    """
 
     @property
     def sites(self) -> Collection[str]: ...
     @property
     def neighbours(self) -> Collection[str]: ...
-    def now(self) -> float: ...
+    @property
+    def now(self) -> Callable[[], float]: ...
+    def contact(self, neighbour: str, connection: Connection = None) -> Contact: ...
     def poll(self, seconds: float) -> Event | None: ...
     def send(self, neighbour: str, connection: Connection, kind: Kind, payload: bytes) -> None: ...
     def leave(self, neighbour: str, connection: Connection, cause: str) -> None: ...
@@ -57,12 +72,15 @@ class Dispatcher:
         self.on_fault: Callable[[str, Peer | None], None] = lambda name, peer: None
         self.on_tick: list[Callable[[float], None]] = []
         """Called after each look for frames, with the time at which the wait began."""
+        self.on_file_change: Callable[[FileChanged], None] = lambda event: None
+        self.require_hope: Callable[[], None] = lambda: None
+        """Called while a wait goes on. It raises if nothing can come of that any more."""
 
     def listen(self, seconds: float = NAP) -> None:
         """Handle all that has come. If nothing has, wait for it."""
         until = self.now() + NAP  # a neighbour that never stops must not keep us here
         while (event := self.endpoint.poll(seconds)) is not None:
-            self._handle(event)
+            self.handle(event)
             seconds = 0
             if self.now() > until:
                 break
@@ -73,11 +91,15 @@ class Dispatcher:
         seconds = 0.0
         while True:
             self.listen(seconds)
-            for tick in self.on_tick:
-                tick(began)
+            self.tick(began)
             if is_over():
                 return
+            self.require_hope()
             seconds = NAP
+
+    def tick(self, waiting_since: float) -> None:
+        for tick in self.on_tick:
+            tick(waiting_since)
 
     def send(self, peer: Peer, kind: Kind, payload: bytes) -> None:
         if len(payload) > self.limits[kind]:
@@ -95,7 +117,7 @@ class Dispatcher:
         names = [name for name in self.endpoint.neighbours if name not in self.connected]
         return "; ".join(f"{name}: {self.faults.get(name, 'it has not called')}" for name in names)
 
-    def _handle(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
         name = event.neighbour
         peer = self.connected.get(name)
         match event:
@@ -117,6 +139,8 @@ class Dispatcher:
             case Tried() if event.cause != self.faults.get(name):
                 self.faults[name] = event.cause
                 self.on_fault(name, None)
+            case FileChanged():
+                self.on_file_change(event)
             case NameTaken():
                 self.is_name_taken = True
                 raise RunError(

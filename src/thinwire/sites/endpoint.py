@@ -13,13 +13,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from thinwire.differences import differences
 from thinwire.errors import InputError
-from thinwire.sites.connections import Action, Connections, Dial, Event, HangUp, Send
-from thinwire.sites.dial_faults import BROKE
+from thinwire.sites.connections import Action, Connections, Contact, Dial, Event, FileChanged, HangUp, Send, Tried
+from thinwire.sites.dial_faults import BROKE, is_unreached
 from thinwire.sites.frames import Kind, Limits
 from thinwire.sites.grpc_calls import Listener, Pipe, Talk, dial
 from thinwire.sites.keys import Certificate, Identity
 from thinwire.sites.messages import Hello
+from thinwire.sites.proxy import Proxy, hint_at_proxy
 from thinwire.sites.roster import Neighbour, Roster, require_reachable
 
 log = logging.getLogger("thinwire.sites")
@@ -51,7 +53,18 @@ class GrpcEndpoint:
 
     now = staticmethod(time.monotonic)
 
-    def __init__(self, roster: Roster, name: str, key: bytes, listen: str | None, hello: Hello, limits: Limits) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        name: str,
+        key: bytes,
+        listen: str | None,
+        hello: Hello,
+        limits: Limits,
+        proxy: Proxy | None = None,
+    ) -> None:
+        self._proxy = proxy
+        self._in_file = roster.describe_sites()
         self.sites = roster.names
         self.neighbours: dict[str, Neighbour] = {}
         self._path = roster.path
@@ -70,6 +83,13 @@ class GrpcEndpoint:
         if listen:
             require_reachable(listen)
         asyncio.run_coroutine_threadsafe(self._start(roster.neighbours(name), listen), _loop()).result()
+
+    def contact(self, neighbour: str, connection: Pipe | None = None) -> Contact:
+        """Return who is at the other end of a connection, or without one, what the sites file says of that site."""
+        if connection:
+            return connection.contact
+        in_file = self._in_file.get(neighbour, {})
+        return Contact(in_file.get("certificate", ""), in_file.get("address", ""))
 
     def poll(self, seconds: float) -> Event | None:
         """Return the next event, or None if there is none within `seconds`."""
@@ -136,11 +156,15 @@ class GrpcEndpoint:
                 case HangUp():
                     self._talks[action.connection].cancel()
                 case Dial():
-                    self._connect(name, partial(self._dial, self.neighbours[name]), is_ours=True)
+                    neighbour = self.neighbours[name]
+                    contact = Contact(neighbour.certificate.fingerprint, neighbour.address or "")
+                    self._connect(name, partial(self._dial, neighbour), contact, is_ours=True)
+                case Tried(_, cause) if is_unreached(cause):
+                    self._events.put(Tried(name, cause + hint_at_proxy(self._proxy)))
                 case _:
                     self._events.put(action)
 
-    def _connect(self, name: str, talk: Talk, is_ours: bool) -> asyncio.Task[None]:
+    def _connect(self, name: str, talk: Talk, contact: Contact, is_ours: bool) -> asyncio.Task[None]:
         """Run a new connection as a task of its own, and tell the neighbour's state machine what happens on it."""
 
         async def run() -> None:
@@ -151,7 +175,7 @@ class GrpcEndpoint:
             self._apply(name, Connections.ended, pipe, BROKE)  # if gRPC cancelled the task, or it failed
             del self._talks[pipe]
 
-        pipe = Pipe(hear=partial(self._apply, name, Connections.received))
+        pipe = Pipe(partial(self._apply, name, Connections.received), contact)
         task = asyncio.create_task(run())
         self._talks[pipe] = task
         task.add_done_callback(forget)
@@ -162,12 +186,12 @@ class GrpcEndpoint:
         lapse = self._lapse(neighbour)
         if lapse or neighbour.address is None:
             return lapse
-        return await dial(self._identity, neighbour.address, neighbour.certificate, pipe)
+        return await dial(self._identity, neighbour.address, neighbour.certificate, self._proxy, pipe)
 
-    async def _answer(self, name: str, talk: Talk) -> None:
+    async def _answer(self, name: str, talk: Talk, contact: Contact) -> None:
         if name in self.neighbours and not self._is_leaving:
             with suppress(asyncio.CancelledError):  # which is how either end hangs up
-                await self._connect(name, talk, is_ours=False)
+                await self._connect(name, talk, contact, is_ours=False)
 
     def _lapse(self, neighbour: Neighbour) -> str:
         """Say which end's certificate is not valid now, and why, or "" if both are."""
@@ -202,6 +226,7 @@ class GrpcEndpoint:
             self._meet(roster.neighbours(self._name) if is_listed else {})
         except (InputError, OSError) as error:
             return f"{error}. The links stay as they were"
+        self._report_changes(roster.describe_sites())
         earlier = self.sites
         self.sites = roster.names
         if not is_listed:
@@ -210,6 +235,22 @@ class GrpcEndpoint:
             if name in roster.names and (fault := roster.renumbering(name, number)):
                 return fault
         return ""
+
+    def _report_changes(self, in_file: dict[str, dict[str, str]]) -> None:
+        before = self._in_file
+        self._in_file = in_file
+        for name in before | in_file:
+            if name not in before:
+                changes = ["it is new in the sites file"]
+            elif name not in in_file:
+                changes = ["it is no longer in the sites file"]
+            else:
+                found = differences(before[name], in_file[name])
+                changes = [
+                    f"its {key} in the sites file: {old or 'none'} -> {new or 'none'}" for key, old, new in found
+                ]
+            for change in changes:
+                self._events.put(FileChanged(name, change))
 
     def _meet(self, neighbours: dict[str, Neighbour]) -> None:
         """Make these the neighbours: part from those that are gone or have a new certificate, and dial the new."""

@@ -34,6 +34,7 @@ class Facts:
         self._timeout = timeout
         self.log = list(log)
         self._calls = 0
+        self._taken = 0
         self._partial = defaultdict[int, Values](dict)
         dispatcher.handlers[Kind.FACTS] = self._hear
         dispatcher.on_connect.append(self._greet)
@@ -75,6 +76,12 @@ class Facts:
         if not is_whole():
             self._dispatcher.wait(is_whole)
         return [json.loads(text or "null") for text in self.log[number].values()]
+
+    def take_read(self) -> list[Values]:
+        """Return the entries that `gather` has come to since the last call of this."""
+        entries = self.log[self._taken : self._calls]
+        self._taken = self._calls
+        return entries
 
     def fail(self) -> None:
         """Tell the other founders, if all had begun. The cause may quote rows, so it stays here.

@@ -32,6 +32,11 @@ class Kind(IntEnum):
     MEAN = 15
     UNEVEN = 16
     STOPPED = 17
+    POOL_WAITING = 18
+    POOL_SUM = 19
+    POOL_TOTAL = 20
+    PLACE = 21
+    RECORDS = 22
 
 
 Limits = dict[Kind, int]
@@ -47,7 +52,8 @@ def frame_limits(values: int = 0, matrix: int = 0) -> Limits:
     A sparse entry takes up to 16 bytes.
     """
     limits = dict.fromkeys(Kind, LONGEST_NOTE)
-    limits[Kind.FACTS] = LONGEST_FACTS
+    for kind in (Kind.FACTS, Kind.RECORDS, Kind.POOL_SUM, Kind.POOL_TOTAL):
+        limits[kind] = LONGEST_FACTS
     for kind in (Kind.WEIGHTS, Kind.POINT, Kind.ROUND, Kind.POST, Kind.SUM, Kind.MEAN):
         limits[kind] += 16 * values
     limits[Kind.POST] += matrix

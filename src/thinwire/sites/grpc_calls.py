@@ -15,13 +15,15 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 from thinwire.errors import InputError
 from thinwire.sites import dial_faults
-from thinwire.sites.connections import Send
+from thinwire.sites.connections import Contact, Send
 from thinwire.sites.frames import CHUNK, HEADER, BadFrameError, Decoder, Kind, chunks
 from thinwire.sites.keys import TLS_NAME, Certificate, Identity
-from thinwire.sites.roster import host_and_port
+from thinwire.sites.proxy import Proxy
+from thinwire.sites.roster import host_and_port, in_words
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or each stranger's connection prints a line
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # its handlers hang DataLoader workers, which never use it
@@ -46,7 +48,6 @@ DIALLING = [
     ("grpc.min_reconnect_backoff_ms", NEVER),  # which is also how long a dial may take
     ("grpc.ssl_target_name_override", TLS_NAME),
     ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
 ]
 STREAM_ERRORS = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
@@ -56,7 +57,8 @@ STREAM_ERRORS = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 class Pipe:
     """Our end of one connection. Frames wait here for their turn, and chunks that arrive go to `hear`."""
 
-    def __init__(self, hear: Callable[["Pipe", bytes], None]) -> None:
+    def __init__(self, hear: Callable[["Pipe", bytes], None], contact: Contact) -> None:
+        self.contact = contact
         self.frames = asyncio.Queue[Send]()
         self._hear = hear
 
@@ -83,20 +85,31 @@ Talk = Callable[[Pipe], Coroutine[Any, Any, str]]
 """All that happens on one connection. It returns why that ended, and cancelling it hangs up."""
 
 
-async def dial(identity: Identity, address: str, pinned: Certificate, pipe: Pipe) -> str:
+class NoAnswerError(Exception):
+    """gRPC could not make a call. The message is `dial_faults.explain`'s."""
+
+
+async def dial(identity: Identity, address: str, pinned: Certificate, proxy: Proxy | None, pipe: Pipe) -> str:
     """Call a neighbour and carry the pipe's frames. Returns why the call failed or ended."""
-    cause = await _call(identity, address, pinned, pipe)
-    if cause != dial_faults.OURS_REFUSED.format(address=address):
+    try:
+        return await _call(identity, address, pinned, proxy, pipe)
+    except NoAnswerError as error:
+        cause = str(error)
+    if not proxy and cause != dial_faults.OURS_REFUSED.format(address=address):
         return cause
-    if other := await dial_faults.other_cause(address, pinned):
+    if other := await dial_faults.other_cause(address, pinned, proxy):
         return other
-    return await _call(identity, address, pinned, pipe)  # it may have come up only after the first call
+    try:
+        return await _call(identity, address, pinned, proxy, pipe)  # it may have come up only after the first call
+    except NoAnswerError as error:
+        return str(error)
 
 
-async def _call(identity: Identity, address: str, pinned: Certificate, pipe: Pipe) -> str:
+async def _call(identity: Identity, address: str, pinned: Certificate, proxy: Proxy | None, pipe: Pipe) -> str:
     credentials = grpc.ssl_channel_credentials(pinned.pem, identity.key, identity.certificate.pem)
     challenge = secrets.token_hex(16)
-    async with grpc.aio.secure_channel(f"dns:///{address}", credentials, DIALLING) as channel:
+    route = ("grpc.http_proxy", proxy.url) if proxy else ("grpc.enable_http_proxy", 0)
+    async with grpc.aio.secure_channel(f"dns:///{address}", credentials, [*DIALLING, route]) as channel:
         stream = channel.stream_stream(f"/{SERVICE}/{METHOD}")(metadata=[(CHALLENGE, challenge)])
         try:
             chunk = await stream.read()
@@ -104,7 +117,7 @@ async def _call(identity: Identity, address: str, pinned: Certificate, pipe: Pip
                 return dial_faults.BROKE
             frame = Decoder({Kind.HELLO: CHUNK}).feed(chunk)
         except grpc.aio.AioRpcError as error:
-            return dial_faults.explain(str(error.details()), address)
+            raise NoAnswerError(dial_faults.explain(str(error.details()), address)) from None
         except BadFrameError as error:
             return str(error)
         assert frame  # which is no longer than one chunk
@@ -123,10 +136,13 @@ def _statement(listener: Certificate, dialler: Certificate, challenge: str) -> b
 
 
 class Listener:
-    """Takes the calls of exactly the `trusted` sites, and runs each through `answer(name, talk)`."""
+    """Takes the calls of exactly the `trusted` sites, and runs each through `answer(name, talk, contact)`."""
 
     def __init__(
-        self, identity: Identity, trusted: dict[str, Certificate], answer: Callable[[str, Talk], Awaitable[None]]
+        self,
+        identity: Identity,
+        trusted: dict[str, Certificate],
+        answer: Callable[[str, Talk, Contact], Awaitable[None]],
     ) -> None:
         self.trusted = trusted
         """Replace it to change who may call. Connections that are open stay so."""
@@ -176,7 +192,8 @@ class Listener:
             return
         # Left to the first write, the headers are sent twice if we hang up during it, and the call never ends.
         await stream.send_initial_metadata(())
-        await self._answer(name, partial(self._talk, stream, shown))
+        _, _, address = unquote(stream.peer()).partition(":")  # after "ipv4" or "ipv6"
+        await self._answer(name, partial(self._talk, stream, shown), Contact(shown.fingerprint, address))
 
     async def _talk(self, stream: Any, caller: Certificate, pipe: Pipe) -> str:
         challenge = dict(stream.invocation_metadata()).get(CHALLENGE, "")
@@ -193,5 +210,5 @@ def _why_not(address: str) -> str:
     try:
         socket.create_server(host_and_port(address), family=family).close()
     except OSError as error:
-        return os.strerror(error.errno) if error.errno and error.errno > 0 else "its host name is unknown"
+        return in_words(error)
     return "it was in use"

@@ -59,6 +59,7 @@ from thinwire.exchange.soundness import (
     Reading,
 )
 from thinwire.exchange.statistics import layer_of, layers_left_out, lengths_of
+from thinwire.link_events import FINISHED
 from thinwire.sites.actions import Action, HangUp, Report, Send
 from thinwire.sites.averaging import Averaging, Result
 from thinwire.sites.frames import BadFrameError, Kind
@@ -208,6 +209,18 @@ class Membership:
     def result(self) -> Result | None:
         """The last mean, until we train on or come to another."""
         return self._averaging.result
+
+    def processes(self) -> dict[str, str]:
+        """Return the process of each neighbour that we train with, by its name."""
+        return {each.name: each.status.process for each in self._fellows()}
+
+    @property
+    def step_in_hand(self) -> int:
+        """The step that the user's loop has last begun. After a mean it is the mean's, which all its sites share."""
+        if self.result:
+            return self.result.mean.point.step
+        sending_in, sends = self.position
+        return max(self.step, sending_in if sends else 0)
 
     def history(self) -> dict[str, Any]:
         """Return what must be saved with our point, beside its step."""
@@ -360,7 +373,7 @@ class Membership:
             neighbour = self.neighbours.pop(name, None)
             if neighbour and neighbour.link:
                 self._end_link(neighbour, cause)
-            else:
+            elif FINISHED not in cause:
                 self.actions.append(Report(name, "failed", cause))
 
     def hear_status(self, name: str, status: Status) -> None:
@@ -416,10 +429,10 @@ class Membership:
             self._averaging.hear(note)
 
     def hear_sum(self, name: str, note: Sum, tensors: Tensors) -> None:
-        if note.counts.keys() != tensors.keys():
+        if note.weights.keys() != tensors.keys():
             raise BadFrameError("it sent a damaged sum")
         self._model.require_fitting(tensors)
-        self._known(name).branch = (note.view, Share(tensors, note.counts))
+        self._known(name).branch = (note.view, Share(tensors, note.weights))
 
     def hear_mean(self, name: str, mean: Mean, tensors: Tensors) -> None:
         self._known(name).has_mean = mean.number
@@ -695,7 +708,7 @@ class Membership:
                 neighbour.settled_in = None
 
     def _take(self, point: PointFacts, tensors: Tensors, earlier_arrivals: tuple[int, ...] = ()) -> None:
-        self._close_links("it has taken a neighbour's point")
+        self._close_links(f"{self._rules.name} has taken a neighbour's model")
         had_broken = bool(self._fault) or bool(self._taken and self._taken.had_broken)
         self._taken = Taken(tensors, had_broken)
         self._donor = None
@@ -809,9 +822,9 @@ class Membership:
 
     def _stop(self) -> None:
         if self._breaks > TRIES:
-            outcome = f"and did so again each of the {TRIES} times that it took a neighbour's point"
+            outcome = f"as it had before, though it took a neighbour's model {TRIES} times"
         else:
-            outcome = "and no neighbour had a sound point to give"
+            outcome = "and no neighbour had a sound model to give"
         cause = f"its {self._fault}"
         note = Stopped(site=self._rules.name, process=self.process, step=self.step, cause=cause)
         self._stopped[self.process] = note

@@ -1,10 +1,11 @@
 """What frames hold: checked JSON, fixed headers and safetensors. Nothing is unpickled."""
 
+import json
 import secrets
 import struct
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from thinwire.errors import RunError
 from thinwire.exchange.soundness import Extremes, Reading
@@ -15,6 +16,12 @@ Number = Annotated[int, Field(ge=0, lt=2**31)]
 Step = Annotated[int, Field(ge=0, lt=2**48)]
 Position = tuple[int, int]
 """The last `send` that a site has come to: its step, and its place among that step's messages."""
+Turn = tuple[Step, Step, Step]
+"""Names a pool by where it is called for, so later pools have later turns.
+
+In a user's loop that is the step, the means since that step, and the pools since the last of those. In a job it is the
+run's number and the pool's.
+"""
 MOST_ARRIVALS = 16
 N = TypeVar("N", bound="Note")
 
@@ -135,14 +142,19 @@ class Claim(Note):
     """The length of each buffer, and of each frozen tensor that has changed."""
 
 
-class Waiting(Note):
-    """A site waits for the mean with this number. It says so again whenever its neighbours or its claim change."""
+class Presence(Note):
+    """A site waits for a sum along a `Tree`. It says so again, in a new version, whenever its note changes."""
 
-    mean: Number
     process: str
     version: Number
     neighbours: list[str]
     """Their processes."""
+
+
+class Waiting(Presence):
+    """A site waits for the mean with this number."""
+
+    mean: Number
     claim: Claim | None
     """None if it only passes the others' shares on."""
 
@@ -161,8 +173,8 @@ class Sum(Note):
     """Comes before the mean of one branch of the tree."""
 
     view: Number
-    counts: dict[str, Annotated[int, Field(ge=1, lt=2**31)]]
-    """For each tensor, the number of sites in it."""
+    weights: dict[str, Annotated[float, Field(gt=0, lt=2**62)]]
+    """For each tensor, the sum of the weights of the sites in it."""
 
 
 class Mean(Note):
@@ -192,6 +204,59 @@ class Stopped(Note):
     process: str
     step: Step
     cause: str
+
+
+class PoolWaiting(Presence):
+    """A site waits for the pool at this turn."""
+
+    turn: Turn
+    has_share: bool
+    """False if it only passes the others' shares on."""
+
+
+class PoolSum(Note):
+    """Comes before the sums of one branch of a pool's tree, or of all of it."""
+
+    turn: Turn
+    tree: Number
+    sites: list[str]
+    clashes: list[str]
+
+
+class Place(Note):
+    """Where in a job the sender is."""
+
+    process: str
+    timeout: float = Field(gt=0)
+    run: Number
+    cause: str = ""
+    """Why it has left that run, once it has."""
+    has_model: bool = False
+    """Whether it has that run's final model."""
+
+
+class Record(Note):
+    """Something that all sites of a job must come to know."""
+
+    rank: Number
+    text: str
+    """Its value, as JSON."""
+
+    def outranks(self, other: "Record | None") -> bool:
+        return other is None or (self.rank, self.text) > (other.rank, other.text)
+
+    @field_validator("text")
+    @classmethod
+    def _is_json(cls, text: str) -> str:
+        try:
+            json.loads(text)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+        return text
+
+
+class Records(Note):
+    records: dict[str, Record]
 
 
 class RoundHeader(NamedTuple):
@@ -260,4 +325,4 @@ def tensors_like(template: Tensors, data: bytes) -> Tensors:
 
 def printable(text: str) -> str:
     """Return a peer's words, fit for a terminal."""
-    return "".join(letter if letter.isprintable() else "?" for letter in text[:300])
+    return "".join(letter if letter.isprintable() else "?" for letter in text[:500])

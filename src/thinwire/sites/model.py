@@ -37,6 +37,8 @@ class SiteModel:
         self.parts.append(part)
         self._rejoins.append(rejoin)
         for name, tensor in frozen_parameters(part.module).items():
+            if name in part.personal:
+                continue
             self._frozen[wire_name(part.number, name)] = tensor
             self._frozen_checksums[wire_name(part.number, name)] = checksum(tensor)
 
@@ -63,6 +65,10 @@ class SiteModel:
         at_start = self._frozen_checksums
         changed = {name: tensor for name, tensor in self._frozen.items() if checksum(tensor) != at_start[name]}
         return self._named(lambda part: part.buffers()) | changed
+
+    def weight_of(self, name: str) -> float:
+        """Return how much this site's tensor of that name counts in a mean."""
+        return self.parts[_part_in(name)].weight
 
     def measure(self, gauge: Gauge) -> None:
         """Show the gauge how far the weights have moved since their last round."""
@@ -99,4 +105,8 @@ def of_part(part: int, tensors: Tensors) -> Tensors:
 
 
 def of_first_parts(parts: int, tensors: Tensors) -> Tensors:
-    return {name: tensor for name, tensor in tensors.items() if int(name.partition("/")[0]) < parts}
+    return {name: tensor for name, tensor in tensors.items() if _part_in(name) < parts}
+
+
+def _part_in(name: str) -> int:
+    return int(name.partition("/")[0])

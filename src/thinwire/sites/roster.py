@@ -1,8 +1,10 @@
 """The sites file: who the sites are, where they listen, and which are neighbours."""
 
+import os
 import re
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from ipaddress import ip_address
@@ -96,6 +98,15 @@ class Roster:
             "draws. Add a site at the end of the file, and take one out by removing its links"
         )
 
+    def describe_sites(self) -> dict[str, dict[str, str]]:
+        """Return all that the file says of each site, so that changes can be named. A certificate may not be here."""
+        described = {}
+        for name in self.names:
+            described[name] = {"address": self.address(name) or "", "neighbours": " ".join(self.neighbour_names(name))}
+            with suppress(InputError):
+                described[name]["certificate"] = self.certificate(name).fingerprint
+        return described
+
     def neighbour_names(self, name: str) -> list[str]:
         return sorted(self._links[name], key=self.names.index)
 
@@ -144,6 +155,11 @@ def host_and_port(address: str) -> tuple[str, int]:
     """Split an address as the `socket` module wants it, with no brackets round an IPv6 host."""
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
+
+
+def in_words(error: OSError) -> str:
+    """Say why an address could not be dialled or listened on."""
+    return os.strerror(error.errno) if error.errno and error.errno > 0 else "its host name is unknown"
 
 
 def require_reachable(address: str) -> None:

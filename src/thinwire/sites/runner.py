@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import partial
 
 from thinwire.exchange.soundness import Gauge
 from thinwire.link_events import FINISHED, LinkEvent
+from thinwire.log_lines import time_now
 from thinwire.sites.actions import HangUp, Report, Send
 from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.frames import Kind
@@ -45,7 +45,7 @@ LOG_LINES = {
     "closed": "the link to {site} closed at step {step}",
     "failed": "no link to {site}",
     "broke": "this site's model broke at step {step}, and it will take a neighbour's",
-    "stopped": "{site} has stopped, and the others go on without its data",
+    "stopped": "{site} has stopped, and sites that still have a link go on without its data",
 }
 
 
@@ -150,5 +150,4 @@ class MembershipRunner:
         line = LOG_LINES[event].format(site=site, step=step)
         is_usual = FINISHED in cause or (event == "opened" and not step)
         log.log(logging.INFO if is_usual else logging.WARNING, "%s", f"{line}: {cause}" if cause else line)
-        time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        self.on_event(LinkEvent(time, step, site, event, cause))
+        self.on_event(LinkEvent(time_now(), step, site, event, cause))

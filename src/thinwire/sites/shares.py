@@ -1,11 +1,9 @@
 """What each site puts into a mean, and how those shares add up."""
 
-import zlib
 from collections.abc import Collection
 from functools import cached_property
 from typing import NamedTuple
 
-import networkx as nx
 import torch
 from torch import Tensor
 
@@ -13,6 +11,7 @@ from thinwire.exchange.soundness import Extremes
 from thinwire.exchange.statistics import layer_of, layers_left_out, running_mean_of
 from thinwire.sites.messages import Claim, PointFacts, Waiting
 from thinwire.sites.model import SiteModel
+from thinwire.sites.tree import Tree
 from thinwire.transport.tensors import Tensors, for_travel
 
 
@@ -20,21 +19,18 @@ class Share(NamedTuple):
     """The mean of some sites' tensors."""
 
     tensors: Tensors
-    counts: dict[str, int]
-    """For each tensor, the number of sites in it."""
+    weights: dict[str, float]
+    """For each tensor, the sum of the weights of the sites in it. A site's weight is 1, unless it has given one."""
 
 
-class View:
+class View(Tree):
     """All sites in a mean, once each of them waits and both ends agree on every connection.
 
     Each works out the same tree from it, and the same verdict on which shares are sound.
     """
 
     def __init__(self, notes: list[Waiting]) -> None:
-        self.number = zlib.crc32(b"".join(note.encode() for note in notes)) % 2**31
-        graph = nx.from_dict_of_lists({note.process: note.neighbours for note in notes})
-        self.parents: dict[str, str] = dict(nx.bfs_predecessors(graph, notes[0].process, sort_neighbors=sorted))
-        """Each process's parent in the tree. The root has none."""
+        super().__init__(notes)
         claims = {note.claim.point.site: note.claim for note in notes if note.claim}
         self.claims = {site: claim for site, claim in claims.items() if not _is_wild(claim, claims.values())}
         """Of the sites whose weights go into the mean."""
@@ -52,7 +48,7 @@ class View:
         statistics = {name for claim in self.claims.values() for name in claim.lengths}
         wanted = {name for name in statistics if layer_of(name) not in self.left_out[site]}
         tensors = for_travel(model.weights()) | for_travel(model.others(), wanted)
-        return Share(tensors, dict.fromkeys(tensors, 1))
+        return Share(tensors, {name: model.weight_of(name) for name in tensors})
 
     def mean_point(self) -> PointFacts:
         """Return how far the mean is trained, for a site that takes it as its point."""
@@ -65,15 +61,15 @@ class View:
 def merge(one: Share, other: Share) -> Share:
     """Return the mean over the sites of both. A value that is equal in both keeps every bit."""
     tensors = one.tensors | other.tensors
-    counts = {name: one.counts.get(name, 0) + other.counts.get(name, 0) for name in tensors}
+    weights = {name: one.weights.get(name, 0) + other.weights.get(name, 0) for name in tensors}
     in_both = one.tensors.keys() & other.tensors.keys()
     for name in in_both:
-        weight = other.counts[name] / counts[name]
+        weight = other.weights[name] / weights[name]
         tensors[name] = _between(one.tensors[name], other.tensors[name], weight)
         # A running variance also takes in the spread of the running means, which makes it that of the pooled data.
         if (means := running_mean_of(name)) in in_both:
             tensors[name] += weight * (1 - weight) * (one.tensors[means] - other.tensors[means]).square()
-    return Share(tensors, counts)
+    return Share(tensors, weights)
 
 
 def _between(one: Tensor, other: Tensor, weight: float) -> Tensor:

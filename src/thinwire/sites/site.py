@@ -10,20 +10,22 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, StrictBool
 
-from thinwire.errors import InputError, unknown
+from thinwire.errors import InputError, StoppedError, unknown
 from thinwire.exchange.gauged import UnsoundError
 from thinwire.exchange.soundness import Gauge
 from thinwire.graphs.conditions import Conditions, Steps
 from thinwire.link_events import FINISHED, LinkEvent
 from thinwire.settings import Settings
+from thinwire.sites.agenda import Agenda
 from thinwire.sites.dispatcher import Dispatcher
 from thinwire.sites.facts import Values
 from thinwire.sites.frames import frame_limits
 from thinwire.sites.keys import read_key
 from thinwire.sites.membership import Rules
 from thinwire.sites.messages import Hello
+from thinwire.sites.proxy import Proxy
 from thinwire.sites.roster import Roster, require_address
-from thinwire.sites.team import Sites, SiteTeam
+from thinwire.sites.team import Series, Sites, SiteTeam
 
 log = logging.getLogger("thinwire")
 
@@ -47,6 +49,7 @@ class Site:
         name: this site's name in it.
         key: its private key. By default the `.key` file beside its certificate.
         listen: a host and a port to listen on, in place of its address.
+        proxy: the host and port of an HTTP proxy, through which this site then dials.
         patience: the seconds of silence after which a link closes.
         lag: the steps that training may run on while a round travels.
         refuse_wild: whether to refuse a neighbour's round that moves over ten times as far as ours ever have.
@@ -61,6 +64,7 @@ class Site:
         *,
         key: str | os.PathLike[str] | None = None,
         listen: str | None = None,
+        proxy: str | None = None,
         patience: float = PATIENCE,
         lag: int = 0,
         refuse_wild: bool = True,
@@ -77,7 +81,9 @@ class Site:
             raise InputError(f"this site's certificate, {certificate_path}, {certificate.lapse}")
         self._key = read_key(certificate_path.with_suffix(".key") if key is None else Path(key), certificate)
         self._listen = self._roster.address(name) if listen is None else require_address(listen)
+        self._proxy = None if proxy is None else Proxy.parse(proxy)
         self._team: SiteTeam | None = None
+        self._agenda: Agenda | None = None
         self.name = name
         self.agent = self._roster.names.index(name)
         self.agents = len(self._roster.names)
@@ -90,7 +96,7 @@ class Site:
     @property
     def links(self) -> list[str]:
         """The neighbours to which a link is open."""
-        return self._team.links if self._team else []
+        return (self._team.links if self._team else None) or []
 
     def close(self) -> None:
         """Hang up, once the neighbours have all that was sent. The end of the script does this too."""
@@ -106,18 +112,35 @@ class Site:
         return f"Site({str(self._roster.path)!r}, {self.name!r})"
 
     def _hang_up(self, error: BaseException | None) -> None:
-        """Any other error than a broken model may quote rows, so its words stay here."""
         atexit.unregister(self.close)
-        if not self._team:
-            return
-        if isinstance(error, UnsoundError):
-            self._team.close(f"it has stopped: {error}")
-        else:
-            self._team.close("it has stopped" if error else FINISHED)
+        close_team(self, farewell(error))
+        if self._agenda:
+            self._agenda.dispatcher.endpoint.close(farewell(error))
+            self._agenda = None
+
+
+def close_team(site: Site, cause: str) -> None:
+    """Leave the present run, if there is one."""
+    if site._team:
+        site._team.close(cause)
+
+
+def farewell(error: BaseException | None) -> str:
+    """Return what to tell the neighbours as we leave. Any other error than a broken model may quote rows."""
+    if isinstance(error, UnsoundError):
+        return f"it has stopped: {error}"
+    if isinstance(error, StoppedError):
+        return "it was told to stop"
+    return "it has stopped" if error else FINISHED
 
 
 def lag_of(site: Site) -> int:
     return site._options.lag
+
+
+def names_of(site: Site) -> list[str]:
+    """Return the names of all sites in its file."""
+    return site._roster.names
 
 
 def team_of(site: Site) -> SiteTeam | None:
@@ -135,36 +158,55 @@ def conditions_at_site(given: Conditions | None, lag: int) -> Conditions:
     return Conditions(delay=lag, forget=given.forget)
 
 
-def connect(
+def connect(site: Site, settings: dict[str, Any], timeout: float, lag: int, refuse_wild: bool = True) -> SiteTeam:
+    """Listen and dial until the sites have compared their sites files, and return their team, for a user's own loop.
+
+    A neighbour is taken only if it has the same `settings`.
+    """
+    return make_team(site, _open(site, settings), timeout, lag, refuse_wild)
+
+
+def open_agenda(site: Site, settings: dict[str, Any], timeout: float) -> Agenda:
+    """Begin to listen and dial for a job. Each of its runs then needs `make_team`."""
+    agenda = Agenda(_open(site, settings), site.name, timeout, site._options.patience)
+    site._agenda = agenda
+    return agenda
+
+
+def make_team(
     site: Site,
-    settings: dict[str, Any],
+    dispatcher: Dispatcher,
     timeout: float,
     lag: int,
     refuse_wild: bool = True,
     facts: Sequence[Values] = (),
+    series: Series | None = None,
     on_event: Callable[[LinkEvent], None] = lambda event: None,
 ) -> SiteTeam:
-    """Listen and dial until the sites have compared their sites files, and return their team.
+    """Return the team for one run, once the sites have compared their sites files.
 
     Args:
-        settings: a neighbour is taken only if it has the same.
-        facts: the team's `shared_facts`, in a run that is resumed.
+        facts, series: as in `SiteTeam`.
         on_event: called whenever a link opens, closes or fails.
     """
-    site.close()
     roster = site._roster
-    patience = site._options.patience
-    if taken_out := [name for name in roster.names if name not in roster.linked]:
-        log.warning("%s gives no link to %s, which takes it out of the run", roster.path.name, ", ".join(taken_out))
-    rules = Rules(site.name, site.agent, lag, timeout, patience)
+    rules = Rules(site.name, site.agent, lag, timeout, site._options.patience)
     gauge = Gauge(refuse_wild and site._options.refuse_wild)
-    dispatcher = start_dispatcher(site, Hello(settings=settings, patience=patience))
-    team = SiteTeam(dispatcher, Sites(roster.names, roster.linked, roster.graph), rules, gauge, facts)
+    team = SiteTeam(dispatcher, Sites(roster.names, roster.linked, roster.graph), rules, gauge, facts, series)
     team.runner.on_event = on_event
     site._team = team
-    atexit.register(site.close)
     _require_one_roster(site, team)
     return team
+
+
+def _open(site: Site, settings: dict[str, Any]) -> Dispatcher:
+    site.close()
+    roster = site._roster
+    if taken_out := [name for name in roster.names if name not in roster.linked]:
+        log.warning("%s gives no link to %s, which takes it out of the run", roster.path.name, ", ".join(taken_out))
+    dispatcher = start_dispatcher(site, Hello(settings=settings, patience=site._options.patience))
+    atexit.register(site.close)
+    return dispatcher
 
 
 def _require_one_roster(site: Site, team: SiteTeam) -> None:
@@ -189,6 +231,5 @@ def start_dispatcher(site: Site, hello: Hello, listens: bool = True) -> Dispatch
     from thinwire.sites.endpoint import GrpcEndpoint  # only sites need gRPC, which is slow to import
 
     limits = frame_limits()
-    return Dispatcher(
-        GrpcEndpoint(site._roster, site.name, site._key, site._listen if listens else None, hello, limits), limits
-    )
+    listen = site._listen if listens else None
+    return Dispatcher(GrpcEndpoint(site._roster, site.name, site._key, listen, hello, limits, site._proxy), limits)

@@ -10,7 +10,14 @@ from thinwire.transport.tensors import Tensors, pack
 
 
 class StartingWeights:
-    def __init__(self, dispatcher: Dispatcher, timeout: float) -> None:
+    """Fetches and serves them. A tensor's name includes the checksum of the first site's, as each run has its own.
+
+    Args:
+        fetched: keeps what is fetched, for later runs in which the first site may be gone.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, timeout: float, fetched: Tensors | None = None) -> None:
+        self._fetched = fetched
         self._dispatcher = dispatcher
         self._timeout = timeout
         self.ours: Tensors = {}
@@ -25,6 +32,12 @@ class StartingWeights:
 
     def fetch(self, wanted: Tensors, choose_source: Callable[[], Peer | None]) -> Tensors:
         """Return the first site's values for these tensors."""
+        known = {} if self._fetched is None else self._fetched
+        if lacking := {name: tensor for name, tensor in wanted.items() if name not in known}:
+            known |= self._ask_for(lacking, choose_source)
+        return {name: known[name] for name in wanted}
+
+    def _ask_for(self, wanted: Tensors, choose_source: Callable[[], Peer | None]) -> Tensors:
         dispatcher = self._dispatcher
         began = dispatcher.now()
         self._wanted = wanted

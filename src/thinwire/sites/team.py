@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,18 +24,20 @@ from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.facts import Facts, Values
 from thinwire.sites.frames import Kind, frame_limits
 from thinwire.sites.lockstep import Lockstep
-from thinwire.sites.membership import LostError, Rules
-from thinwire.sites.messages import printable
+from thinwire.sites.membership import LostError, Phase, Rules
+from thinwire.sites.messages import Turn, printable
 from thinwire.sites.model import of_part, wire_name
+from thinwire.sites.pools import Pools
 from thinwire.sites.runner import MembershipRunner
 from thinwire.sites.starting_weights import StartingWeights
 from thinwire.sites.streams import SiteLinks, link_checksums
 from thinwire.teams.groups import group_of_one
 from thinwire.teams.part import Part
 from thinwire.teams.starting import forms_of, require_same_forms, starting_tensors
+from thinwire.teams.sums import Sums
 from thinwire.teams.team import IsStopped, Mean, Rejoin, never
 from thinwire.transport.collectives import Collectives, OneAgent
-from thinwire.transport.tensors import checksum
+from thinwire.transport.tensors import Tensors, checksum
 
 log = logging.getLogger("thinwire")
 
@@ -48,6 +51,34 @@ class Sites(NamedTuple):
     """Those that have not been taken out."""
     graph: Graph
     """Over the linked ones."""
+
+
+@dataclass
+class Series:
+    """What the teams of a job with several runs have in common.
+
+    All sites first agree on the facts of every run. A run then starts from those, with whichever sites are there.
+    """
+
+    expected: Callable[[], Collection[str]]
+    """Returns the neighbours that a run waits for at its start."""
+    is_planning: bool = True
+    """Whether the sites are still agreeing."""
+    starting_weights: Tensors = field(default_factory=dict)
+
+
+@dataclass
+class _Calls:
+    """What a user's loop has called for since its last step. Equal loops count alike, and so name their pools alike."""
+
+    step: int
+    means: int = 0
+    pools: int = 0
+    """Since the last mean."""
+
+
+class NotPlannedError(Exception):
+    """A method needs lockstep. Its run needs every site anyway, so they agree on it when its turn comes."""
 
 
 class Founders(Collectives):
@@ -72,12 +103,19 @@ class SiteTeam:
     In training it passes the calls on to `Membership`, which decides when links open, who rejoins and who is in a mean.
 
     Args:
-        facts: the `shared_facts` of a run that is resumed.
+        facts: the `shared_facts` of a run that is resumed, or those that a `series` has agreed on.
     """
 
     def __init__(
-        self, dispatcher: Dispatcher, sites: Sites, rules: Rules, gauge: Gauge, facts: Sequence[Values] = ()
+        self,
+        dispatcher: Dispatcher,
+        sites: Sites,
+        rules: Rules,
+        gauge: Gauge,
+        facts: Sequence[Values] = (),
+        series: Series | None = None,
     ) -> None:
+        self._series = series
         self._dispatcher = dispatcher
         self._sites = sites
         self._rules = rules
@@ -89,7 +127,9 @@ class SiteTeam:
         self.runner = MembershipRunner(dispatcher, rules, gauge)
         self._membership = self.runner.membership
         self._model = self.runner.model
-        self._starting_weights = StartingWeights(dispatcher, rules.timeout)
+        self._starting_weights = StartingWeights(dispatcher, rules.timeout, series.starting_weights if series else None)
+        self._pools = Pools(dispatcher, rules.name, self._membership.process, self._membership.processes, self._is_past)
+        self._calls = _Calls(step=0)
         self._lockstep = Lockstep(dispatcher, self.runner, rules.agent, len(sites.names))
         self.everyone = Founders(self.facts, self._lockstep)
         self.reporters = Collectives()
@@ -123,7 +163,9 @@ class SiteTeam:
         return self._membership.has_point
 
     @property
-    def links(self) -> list[str]:
+    def links(self) -> list[str] | None:
+        if self._trains_alone:
+            return None
         return [link.name for link in self._membership.links]
 
     @property
@@ -147,18 +189,18 @@ class SiteTeam:
         forms = forms_of(tensors, trainable)
         checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
         founders = self.everyone.gather([self._membership.process, forms, checksums])
-        self.is_founder = self._membership.process in [process for process, _, _ in founders]
+        self.is_founder = bool(self._series) or self._membership.process in [process for process, _, _ in founders]
         _, first_forms, first_checksums = founders[0]
         require_same_forms(first_forms, forms, self.facts.founders[0], self.name)
 
-        part = len(self.parts)
+        wire_names = {name: wire_name(len(self.parts), f"{name} {first_checksums[name]}") for name in tensors}
         unlike = [name for name in tensors if checksums[name] != first_checksums[name]]
-        wanted = {wire_name(part, name): tensors[name] for name in unlike if self.is_founder or name not in trainable}
+        wanted = {wire_names[name]: tensors[name] for name in unlike if self.is_founder or name not in trainable}
         is_the_source = self._is_resumed and self.name == self.facts.founders[0]
         if wanted and not is_the_source:
             for name, value in self._starting_weights.fetch(wanted, self._source_of_weights).items():
                 wanted[name].copy_(value)
-        self._starting_weights.ours |= {wire_name(part, name): tensor for name, tensor in tensors.items()}
+        self._starting_weights.ours |= {wire_names[name]: tensor for name, tensor in tensors.items()}
         self.everyone.gather(None)  # the neighbours have theirs before training changes ours
 
     def link_to_server(self, parameters: int) -> None:
@@ -173,6 +215,8 @@ class SiteTeam:
 
     def lock_step(self, parameters: int) -> None:
         """Open all links for good. From now on the loss of one stops this site."""
+        if self._series and self._series.is_planning:
+            raise NotPlannedError
         matrix = min(8 * parameters**2, memory_limit())  # until the first step: a server asks for the smoothness
         self._dispatcher.limits |= frame_limits(self._model_size, matrix)
         if self.is_in_lockstep:
@@ -187,7 +231,7 @@ class SiteTeam:
         self._membership.start_from(0)
         self._membership.begin(self._run, {}, neighbours, self._rules.timeout)
         self.runner.settle()
-        if len(self.links) < len(neighbours):
+        if len(self._membership.links) < len(neighbours):
             raise LostError(f"this method needs every link. {self._dispatcher.missing()}")
         self._lockstep.use_open_links(self.graph)
         self._membership.lock_step()
@@ -230,7 +274,7 @@ class SiteTeam:
 
     def open_links(self, is_stopped: IsStopped = never) -> None:
         self._require_open()
-        if self._has_opened_links:
+        if self._has_opened_links or self._trains_alone:
             return
         if self.facts.has_unread_entries:
             raise InputError("the other sites have more optimizers, each with a Gossip. Make the same here")
@@ -242,10 +286,7 @@ class SiteTeam:
             # To resume exactly takes all neighbours, and their operators may be slower than a first start's end.
             self._membership.begin(self._run, copies, copies, self._rules.timeout)
         else:
-            founders = (
-                set(self.facts.founders) & set(self._dispatcher.endpoint.neighbours) if self.is_founder else set()
-            )
-            self._membership.begin(self._run, copies, founders, self._rules.patience)
+            self._membership.begin(self._run, copies, self._fellow_starters(), self._rules.patience)
         self._settle(is_stopped)
 
     def require_equal_start(self, part: Part) -> None:
@@ -259,7 +300,11 @@ class SiteTeam:
     def keep_up(self, part: Part, is_stopped: IsStopped = never) -> None:
         self._require_open()
         self._has_stepped_since_mean = True
-        if self.is_in_lockstep:
+        if self.step != self._calls.step:  # else this is the same step, of a further optimizer
+            self._calls = _Calls(self.step)
+        if self._trains_alone:
+            self._dispatcher.listen(0)
+        elif self.is_in_lockstep:
             self._dispatcher.limits[Kind.POST] = frame_limits(self._model_size)[Kind.POST]
             self._membership.count_to(self.step)
         else:
@@ -280,14 +325,37 @@ class SiteTeam:
         if self.step == step:  # else the mean of that step was over, and the loop is yet to call for this one
             self._last_mean_of[part] = mean.number
         self._has_stepped_since_mean = False
-        listed = list(self._dispatcher.endpoint.sites)
-        if absent := [name for name in listed if name not in mean.sites]:
-            counts = len(mean.sites), len(listed)
-            log.warning("the model is the mean of %d of the %d sites, without %s", *counts, ", ".join(absent))
+        self._calls = _Calls(self.step, means=self._calls.means + 1)
+        sites = listed_sites("the model is the mean of", mean.sites, self._dispatcher.endpoint.sites)
         if mean.bad_statistics:
             log.warning(LEFT_OUT, ", ".join(map(printable, mean.bad_statistics)))
-        sites = sorted(mean.sites, key=lambda name: listed.index(name) if name in listed else len(listed))
         return Mean(of_part(part.number, tensors), sites)
+
+    def pool(self, tensors: Tensors) -> Sums:
+        self._require_open()
+        self._membership.tell_position()
+        self.runner.act()
+        sums = self._pools.add_up(self._turn, tensors)
+        self._calls.pools += 1
+        if self.name not in sums.sites and tensors.keys().isdisjoint(sums.tensors):
+            # We have restarted, and this is a call from before the loop, which the others made long ago.
+            sums = Sums(tensors, [self.name], [])
+        return sums._replace(sites=listed_sites("the sums are over", sums.sites, self._dispatcher.endpoint.sites))
+
+    @property
+    def _turn(self) -> Turn:
+        """The turn that a pool would have if the user's loop called for it now."""
+        step = self._membership.step_in_hand
+        if self._membership.result or step == self._calls.step:
+            return step, self._calls.means, self._calls.pools
+        return step, 0, 0
+
+    def _is_past(self, turn: Turn) -> bool:
+        """Whether the user's loop will not call for this pool, as far as we can tell.
+
+        A site that waits for a mean is past all: the mean's result would have come before a pool that follows it.
+        """
+        return self._membership.phase in (Phase.SETTING_UP, Phase.JOINING, Phase.AVERAGING) or turn < self._turn
 
     def close(self, cause: str) -> None:
         """Hang up, and tell the neighbours why."""
@@ -317,10 +385,24 @@ class SiteTeam:
         else:
             self._membership.start_from(self.step, history)
             self._has_opened_links = False
+            self._pools.forget()
+            self._calls = _Calls(self.step)
             self.runner.listen()
+
+    @property
+    def _trains_alone(self) -> bool:
+        """Whether the method needs no neighbour. The membership then never begins, and so opens no link."""
+        return any(part.trains_alone for part in self.parts)
+
+    def _fellow_starters(self) -> Collection[str]:
+        """Return the neighbours that start at step 0 together with us."""
+        if self._series:
+            return self._series.expected()
+        return set(self.facts.founders) & set(self._dispatcher.endpoint.neighbours) if self.is_founder else set()
 
     def _settle(self, is_stopped: IsStopped) -> None:
         self.runner.settle(is_stopped)
+        self._calls.step = self.step
         if not self.has_point:
             raise LostError("it was stopped while it waited for a neighbour's model")
 
@@ -355,3 +437,11 @@ class SiteTeam:
                 known = dict.fromkeys(found, str([checksum(tensor) for tensor in part.weights().values()]))
             found = {name: [*texts, f"{part.step} {known[name]}"] for name, texts in found.items() if name in known}
         return {name: hashlib.sha256(str(texts).encode()).hexdigest()[:16] for name, texts in found.items()}
+
+
+def listed_sites(subject: str, names: Collection[str], all_sites: Collection[str]) -> list[str]:
+    """Return the names in the order of the sites file. If some sites are not among them, a warning says which."""
+    listed = list(all_sites)
+    if absent := [name for name in listed if name not in names]:
+        log.warning("%s %d of the %d sites, without %s", subject, len(names), len(listed), ", ".join(absent))
+    return sorted(names, key=lambda name: listed.index(name) if name in listed else len(listed))

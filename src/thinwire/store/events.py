@@ -6,6 +6,7 @@ from thinwire.link_events import LinkEvent
 from thinwire.spreadsheets import as_text, csv_lines, from_text
 from thinwire.store.folder import Folder
 from thinwire.store.layout import EVENTS
+from thinwire.store.migrations.headers import FIRST_EVENT_COLUMNS, upgrade_events
 from thinwire.store.reading import damaged, read_csv, whole_lines
 from thinwire.writing import append
 
@@ -20,7 +21,7 @@ class EventsFile:
     def open(self, folder: Folder) -> None:
         path = folder.path / EVENTS
         earlier = whole_lines(path.read_bytes()) if path.is_file() else b""
-        folder.write(EVENTS, earlier or csv_lines([LinkEvent._fields]))
+        folder.write(EVENTS, upgrade_events(earlier) or csv_lines([LinkEvent._fields]))
         self._folder = folder
         self.add()
 
@@ -33,11 +34,12 @@ class EventsFile:
 
 def read_events(folder: Path) -> list[LinkEvent]:
     path = folder / EVENTS
-    _, records = read_csv(path)
+    header, records = read_csv(path)
     events = []
     for line, cells in records:
-        if len(cells) != len(LinkEvent._fields) or not cells[1].isdecimal():
+        is_whole = len(cells) == len(header) and FIRST_EVENT_COLUMNS <= len(cells) <= len(LinkEvent._fields)
+        if not is_whole or not cells[1].isdecimal():
             raise damaged(path, f"line {line} is no event")
-        time, step, neighbour, event, cause = cells
-        events.append(LinkEvent(time, int(step), neighbour, event, from_text(cause)))
+        time, step, *texts = cells
+        events.append(LinkEvent(time, int(step), *map(from_text, texts)))
     return events

@@ -106,7 +106,7 @@ class Folder:
             return name.rpartition("/")[0] in self._checksums
         if name not in self._checksums:
             return False
-        return is_running_file(path) if name in OPENINGS else _checksum(path) in self._checksums[name]
+        return is_running_file(path) if name in OPENINGS else sha256_of(path) in self._checksums[name]
 
     def _add(self, entries: list[Entry]) -> None:
         new = [entry for entry in entries if entry.sha256 not in self._checksums.get(entry.name, ())]
@@ -150,9 +150,9 @@ def make_lock(folder: Path, job: str) -> BaseFileLock:
 
 def _entry(name: str, content: Path) -> Entry:
     changes = name in OPENINGS or name.startswith(f"{CHECKPOINTS}/")
-    return Entry(name, None if changes else _checksum(content))
+    return Entry(name, None if changes else sha256_of(content))
 
 
-def _checksum(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

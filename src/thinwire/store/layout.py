@@ -10,7 +10,8 @@ EVENTS = "events.csv"
 CHECKPOINTS = "checkpoints"
 PRIVATE = ".thinwire"
 """Holds the record of thinwire's files, and the locks."""
-RESULTS = (METRICS, SUMMARY, EVENTS, "report.html", "figures", "tables", "models", CHECKPOINTS)
+REPORT = ("report.html", "figures", "tables")
+RESULTS = (METRICS, SUMMARY, EVENTS, *REPORT, "models", CHECKPOINTS)
 """The files and folders that a run writes."""
 TUNING = ("tuned.toml", "trials.csv")
 CHECKPOINT_FILE = re.compile(r"\.?(step|metrics)-\d{9,}\.part-\d+-of-\d+\.(safetensors|jsonl)(\.partial)?")
@@ -22,11 +23,20 @@ def run_name(index: int, label: str, seed: int) -> str:
     return f"{index + 1}-{plain}-seed-{seed}"
 
 
-def run_names(settings: dict[str, Any]) -> set[str]:
-    """Return the runs that saved settings describe. A summary has a list of methods, a checkpoint one by its place."""
+def method_numbers(settings: dict[str, Any]) -> dict[str, int]:
+    """Return each method's number in saved settings, by its label.
+
+    A summary has a list of methods, and a checkpoint one under its number.
+    """
     methods = settings["method"]
-    places = enumerate(methods) if isinstance(methods, list) else methods.items()
-    return {run_name(int(place), method["label"], seed) for place, method in places for seed in settings["seeds"]}
+    numbered = enumerate(methods) if isinstance(methods, list) else methods.items()
+    return {method["label"]: int(number) for number, method in numbered}
+
+
+def run_names(settings: dict[str, Any]) -> set[str]:
+    """Return the runs that saved settings describe."""
+    numbers = method_numbers(settings)
+    return {run_name(number, label, seed) for label, number in numbers.items() for seed in settings["seeds"]}
 
 
 def model_name(run: str) -> str:

@@ -15,12 +15,13 @@ from thinwire.data import Schema
 from thinwire.errors import InputError
 from thinwire.store.migrations.headers import upgrade_recipe, upgrade_schema
 from thinwire.store.reading import require_known_format
-from thinwire.store.tensor_files import load_tensors, save_tensors
+from thinwire.store.tensor_files import load_tensors, save_tensors, sort_header
 
 FORMAT = 2
 
 
 def write_model(path: Path, module: nn.Module, schema: Schema | None, recipe: dict[str, Any]) -> None:
+    """Write a model's file. Equal arguments give the same bytes, so sites can compare their models by a checksum."""
     header = {
         "format": "pt",
         "thinwire_format": str(FORMAT),
@@ -28,6 +29,7 @@ def write_model(path: Path, module: nn.Module, schema: Schema | None, recipe: di
         "recipe": json.dumps(recipe),
     }
     save_tensors(path, _tensors_of(module), header)
+    sort_header(path)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ class SavedModel:
     schema: Schema | None
     """None for a module that a script made."""
     recipe: dict[str, Any]
-    """The run's `model` and `data` tables, its `seed`, and as `folder` the way from here to where their paths start."""
+    """The run's `model` and `data` tables, its `seed`, and as `folder` the way from here to where their paths start.
+
+    That way differs between sites, so there the summary has it.
+    """
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -19,11 +19,16 @@ FORMAT = 1
 Summary = dict[str, Any]
 
 
+Score = StrictFloat | tuple[StrictFloat, StrictFloat]
+"""A metric's value, or under `NAME_interval` the ends of its 95% interval."""
+
+
 class SiteScores(BaseModel, extra="allow"):
     """The final model's metrics on one agent's rows, by name."""
 
-    __pydantic_extra__: dict[str, StrictFloat]
+    __pydantic_extra__: dict[str, Score]
     agent: StrictInt
+    site: str | None = None
 
 
 class Assessment(BaseModel):
@@ -39,8 +44,17 @@ class Assessment(BaseModel):
     sites: list[SiteScores] = []
 
 
+class Pooled(BaseModel, extra="allow"):
+    """The final model's metrics over all sites' rows, by column. See `metrics/pooled.py`."""
+
+    __pydantic_extra__: dict[str, Score]
+    sites: list[str] = []
+    assessment: Assessment | None = None
+
+
 class RunEntry(BaseModel):
     status: str | None = None
+    pooled: Pooled | None = None
     assessment: Assessment | None = None
     notes: list[str] | None = None
 
@@ -111,6 +125,7 @@ class SettingsEntry(BaseModel):
 
 class SummarySchema(BaseModel):
     methods: dict[str, MethodEntry]
+    folder: str | None = None
     settings: SettingsEntry | None = None
     built_in_columns: list[str] | None = None
     versions: dict[str, Any] | None = None

@@ -1,5 +1,6 @@
 """Writes and reads safetensors files, which hold tensors and a header of texts."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -24,6 +25,17 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: dict[str, st
     save_file(separate, path, header)
     if path.stat().st_mode != permissions:
         path.chmod(permissions)
+
+
+def sort_header(path: Path) -> None:
+    """Put a file's header into one fixed order. safetensors writes its texts in a new order each time."""
+    with path.open("r+b") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        text = json.dumps(header, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
+        assert len(text) <= length
+        file.seek(8)
+        file.write(text.ljust(length))
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -10,12 +10,14 @@ rest asks the team a question, such as `is_in_lockstep`.
 | `SiteTeam`, in `sites/` | one site among others, with links only to its neighbours | the others go on |
 
 A team does three things. At the start it lets its members compare settings and share facts about their data. Then it
-gives a method its `Network`, and keeps the members in touch between steps. At the end it averages their models.
+gives a method its `Network`, and keeps the members in touch between steps. At the end it averages their models,
+and pools their results.
 
 | File | Job |
 |---|---|
 | `team` | the protocol. **Start here** |
 | `part` | what a team and the driver see of a front end's model |
+| `sums` | sums of named tensors over the members |
 | `starting` | what the members' models must have in common at the start |
 | `cluster` | the team of processes that were started together |
 | `groups` | the ranks of one site, if that is a DDP job of its own |

@@ -18,6 +18,7 @@ from thinwire.teams.buffers import differing, mean_untrained
 from thinwire.teams.groups import SiteGroup, group_of_one
 from thinwire.teams.part import POINT, Part
 from thinwire.teams.starting import forms_of, require_same_forms, starting_tensors
+from thinwire.teams.sums import Sums, add_over_ranks
 from thinwire.teams.team import IsStopped, Mean, Rejoin, never
 from thinwire.transport.collectives import Collectives, OneAgent
 from thinwire.transport.tensors import Tensors, for_travel
@@ -109,12 +110,16 @@ class Cluster:
         """Return the mean over the sites' heads. The other ranks get no tensors, and wait for their head's."""
         if self.gauge and self.group.sites > 1:
             require_all_sound(part.weights().values(), self.gauge, self._ranks)
-        sites = [str(site) for site in range(self.group.sites)]
+        sites = self._site_names()
         heads = self.group.heads
         if heads is None:
             return Mean({}, sites)
         refuse_wild = self.gauge is not None and self.gauge.refuses_wild
         return Mean(_mean_weights(part, heads) | mean_untrained(part, heads, refuse_wild), sites)
+
+    def pool(self, tensors: Tensors) -> Sums:
+        """Return the sums over all ranks, and not only the heads, as each has rows of its own."""
+        return add_over_ranks(tensors, self._ranks)._replace(sites=self._site_names())
 
     # Saving
 
@@ -126,6 +131,9 @@ class Cluster:
 
     def go_back_to(self, part: Part, history: Mapping[str, Any] | None) -> None:
         """Do nothing, as all ranks load the same step."""
+
+    def _site_names(self) -> list[str]:
+        return [str(site) for site in range(self.group.sites)]
 
     def _name_of(self, number: int) -> str:
         return f"{self._noun} {number}"
@@ -156,7 +164,8 @@ def _mean_weights(part: Part, ranks: Collectives) -> Tensors:
         parameters = dict(zip(part.trained, weights[POINT].split(sizes), strict=True))
     unequal = list(differing(parameters, ranks).values())
     dtype = reduce(torch.promote_types, (tensor.dtype for tensor in unequal), torch.float32)
+    share_is_one_in = sum(ranks.gather(part.weight)) / part.weight
     for bucket in make_buckets([tensor.numel() for tensor in unequal]):
         row = bucket.read(unequal, dtype, torch.device("cpu"))
-        bucket.write(unequal, ranks.reduce(row / ranks.size))
+        bucket.write(unequal, ranks.reduce(row / share_is_one_in))
     return weights

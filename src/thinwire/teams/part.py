@@ -31,6 +31,12 @@ class Part(ABC):
     """Whether the user drives the steps. They may then edit the weights, and it is up to them to call for the mean."""
     may_share = False
     """Whether other parts may be trained at the same site."""
+    trains_alone = False
+    """Whether its method sends nothing, so that it needs no neighbour and takes no neighbour's model."""
+    weight = 1.0
+    """How much it counts in a mean, beside the other members' parts."""
+    personal: Collection[str] = ()
+    """The names of the parameters and buffers that never leave this member."""
 
     def __init__(
         self, module: nn.Module, trained: Collection[str], round_steps: int, foreign: Collection[str] = ()
@@ -51,8 +57,9 @@ class Part(ABC):
         """Return the trained weights themselves: by their names, or as the one tensor `POINT`."""
 
     def buffers(self) -> Tensors:
-        """Return the buffers that the model saves."""
-        return saved_buffers(self.module).tensors
+        """Return the buffers that the model saves, except for the personal ones."""
+        saved = saved_buffers(self.module).tensors
+        return {name: buffer for name, buffer in saved.items() if name not in self.personal}
 
     @abstractmethod
     def plan(self) -> NetworkPlan:

@@ -10,6 +10,7 @@ from thinwire.exchange.soundness import Gauge
 from thinwire.graphs.graph import Graph
 from thinwire.teams.groups import SiteGroup
 from thinwire.teams.part import Part
+from thinwire.teams.sums import Sums
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.tensors import Tensors
 
@@ -84,7 +85,7 @@ class Team(Protocol):
 
     @property
     def links(self) -> list[str] | None:
-        """The neighbours to which a real link is open. A cluster has no such links."""
+        """The neighbours to which a real link is open. A cluster has no such links, and nor has a site alone."""
 
     # Setting up
 
@@ -126,6 +127,9 @@ class Team(Protocol):
 
     def mean(self, part: Part, is_stopped: IsStopped = never) -> Mean:
         """Return a part's mean over all members in reach, who must be at the same step."""
+
+    def pool(self, tensors: Tensors) -> Sums:
+        """Return the sums of some tensors over all members in reach, who must be at the same step."""
 
     # Saving
 

@@ -53,7 +53,7 @@ class Checkpoints:
     """The checkpoints of one run, of which the two newest are kept. Every process makes each call."""
 
     def __init__(self, folder: Path, agents: int, origin: Origin, ranks: Collectives) -> None:
-        self._folder = folder
+        self.folder = folder
         self._agents = agents
         self._origin = origin
         self._ranks = ranks
@@ -70,7 +70,7 @@ class Checkpoints:
         with self._ranks.barrier():
             self._require_rows_by_agent(tensors)
             values["journal"] = self._journal.extend(snapshot["rows"])
-            write_piece(self._folder, self._our_piece(step), Contents(self._origin, values, tensors))
+            write_piece(self.folder, self._our_piece(step), Contents(self._origin, values, tensors))
         if not keep_all:  # every process has written its piece by now
             self._remove_old_files()
         self._newest_step = step
@@ -78,22 +78,22 @@ class Checkpoints:
 
     def load(self, last_step: float = math.inf) -> Flat | None:
         """Return the local agents' share of the newest checkpoint up to `last_step` that is complete and undamaged."""
-        seen_by_rank = [{Piece(*piece) for piece in seen} for seen in self._ranks.gather(pieces_in(self._folder))]
+        seen_by_rank = [{Piece(*piece) for piece in seen} for seen in self._ranks.gather(pieces_in(self.folder))]
         found = {(piece.step, piece.processes) for seen in seen_by_rank for piece in seen if piece.step <= last_step}
         for step, processes in sorted(found, reverse=True):
             try:
                 snapshot = self._assemble([Piece(step, rank, processes) for rank in range(processes)], seen_by_rank)
             except DamagedError as error:
-                log.warning("passing over the checkpoint of step %d in %s: %s", step, self._folder, error)
+                log.warning("passing over the checkpoint of step %d in %s: %s", step, self.folder, error)
                 continue
             mark = snapshot.pop("journal")
             self._newest_step = step
             self._newest_journal_step = mark["step"] if mark else 0
-            self._journal = Journal(self._folder, self._our_piece(step))
+            self._journal = Journal(self.folder, self._our_piece(step))
             return snapshot
         if len({step for step, _ in found}) > 1:  # a single one may be the first, cut short by a crash
             raise InputError(
-                f"no checkpoint in {self._folder} is whole. Bring in every host's files, or remove it to start over"
+                f"no checkpoint in {self.folder} is whole. Bring in every host's files, or remove it to start over"
             )
         return None
 
@@ -110,11 +110,11 @@ class Checkpoints:
                 raise InputError(f"{name} is a matrix without a row per agent, so it cannot be saved. Flatten it")
 
     def _remove_old_files(self) -> None:
-        old = [piece.name for piece in pieces_in(self._folder) if piece.step < self._newest_step]
-        journals = pieces_in(self._folder, JOURNAL_NAME)
+        old = [piece.name for piece in pieces_in(self.folder) if piece.step < self._newest_step]
+        journals = pieces_in(self.folder, JOURNAL_NAME)
         old += [piece.journal_name for piece in journals if piece.step < self._newest_journal_step]
         for name in old:
-            (self._folder / name).unlink(missing_ok=True)
+            (self.folder / name).unlink(missing_ok=True)
 
     def _assemble(self, pieces: list[Piece], seen_by_rank: list[set[Piece]]) -> Flat:
         """Give each process its agents' share of one checkpoint. If that is damaged, all raise the error."""
@@ -154,8 +154,8 @@ class Checkpoints:
         return files
 
     def _read(self, piece: Piece) -> Tensors:
-        _, values, tensors = read_piece(self._folder, piece)
-        values["rows"] = read_rows(self._folder, piece, values)
+        _, values, tensors = read_piece(self.folder, piece)
+        values["rows"] = read_rows(self.folder, piece, values)
         return tensors | {VALUES: torch.frombuffer(bytearray(json.dumps(values).encode()), dtype=torch.uint8)}
 
     def _exchange(self, deliveries: list[Delivery], files: dict[Piece, Tensors]) -> Iterator[Tensors]:

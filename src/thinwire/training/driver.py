@@ -19,6 +19,7 @@ from thinwire.errors import InputError
 from thinwire.exchange.soundness import Extremes, is_bounded
 from thinwire.exchange.traffic import NOTHING_SENT
 from thinwire.teams.part import Part
+from thinwire.teams.sums import Sums
 from thinwire.teams.team import IsStopped, Mean, Team, never
 from thinwire.transport.tensors import Tensors
 
@@ -116,12 +117,17 @@ class Driver:
         self.stop()
         self._part.load(tensors, had_broken)
 
-    # The mean
+    # The mean, and sums
 
     def mean(self) -> Mean:
         """Return the mean of the part over the team. Our own model stays as it is, unless it has to rejoin."""
         self.open_links()
         return self._team.mean(self._part, self._is_stopped)
+
+    def pool(self, tensors: Tensors) -> Sums:
+        """Return the sums of some tensors over the team."""
+        self.open_links()
+        return self._team.pool(tensors)
 
     # Saving and resuming
 

@@ -1,8 +1,11 @@
 """One instance of a problem: the data, the starting model and the graph that one seed gives. All methods share it."""
 
+import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -46,7 +49,11 @@ LESS_MEMORY = "Use fewer agents, a smaller model or batch, or more hosts"
 
 
 class Instance:
-    """Puts a task on its device, gives all members one starting model, and builds the objective. All must make it."""
+    """Puts a task on its device, gives all members one starting model, and builds the objective. All must make it.
+
+    Args:
+        names: those of the agents, if they are sites.
+    """
 
     def __init__(
         self,
@@ -56,7 +63,9 @@ class Instance:
         seed: int,
         team: Team,
         conditions: Conditions | None = None,
+        names: Sequence[str] = (),
     ) -> None:
+        self.names = names
         self.task = task
         self.graph = graph
         self.settings = settings
@@ -94,6 +103,26 @@ class Instance:
         if not self.reports_all:
             raise InputError("optimum needs the loss on all sites' data, and a site measures on its own. Remove it")
         return Optimum(self.objective, self.team.reporters)
+
+    def with_task(self, **changes: Any) -> Self:
+        """Return an instance with the same data, starting model and graph, whose task differs in these fields."""
+        old = self.objective
+        old.replica.reset()  # the two share a module, from which the new one takes its start
+        changed = copy.copy(self)
+        changed.task = replace(self.task, **changes)
+        is_cyclic = self.settings.sampling == "cyclic"
+        changed.objective = type(old)(changed.task, old.local, old.all_sizes, self.seed, old.device, is_cyclic)
+        vars(changed).pop("optimum", None)
+        vars(changed).pop("without_others", None)
+        return changed
+
+    @cached_property
+    def without_others(self) -> Self:
+        """The instance for agents that train alone. Neither the others' sizes nor the network's events concern them."""
+        alone = self.with_task(weighting="equal", optimum=None) if self.task.weighting != "equal" else copy.copy(self)
+        alone.timetable = None
+        alone.plan = replace(self.plan, timetable=None)
+        return alone
 
     def check_data(self) -> None:
         """Refuse rows that the model cannot take, and metrics that do not suit it. This costs a pass over the data."""

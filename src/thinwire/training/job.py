@@ -2,12 +2,13 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import to_jsonable_python
 from torch import nn
@@ -19,8 +20,8 @@ from thinwire.methods.base import Method
 from thinwire.metrics.columns import columns_of
 from thinwire.metrics.evaluation import Metrics
 from thinwire.sites.membership import LostError
-from thinwire.sites.site import Site, connect, lag_of
-from thinwire.store.checkpoints import Origin, read_newest_piece
+from thinwire.sites.site import Site
+from thinwire.store.checkpoints import Origin, pieces_in
 from thinwire.store.events import EventsFile
 from thinwire.store.folder import Folder
 from thinwire.store.layout import CHECKPOINTS, EVENTS, RESULTS, model_name, run_name
@@ -36,7 +37,7 @@ from thinwire.training.progress import Display, Notes
 from thinwire.training.resuming import EarlierAttempts, defaults_of, load_checkpoint
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings
-from thinwire.training.stopping import Callback, StoppedError, Stopping
+from thinwire.training.stopping import Callback, Stopping
 from thinwire.training.summary import describe_job, describe_method, describe_run, fingerprint
 from thinwire.transport.collectives import Collectives
 
@@ -46,9 +47,22 @@ RANKS_OWN_KEYS = ("device", "timeout", "title")
 """Ranks may differ in these settings."""
 SITES_OWN_KEYS = (*RANKS_OWN_KEYS, "site", "report", "problem")
 AFTER_A_LOSS = "Continue with --resume, or if the others have finished, copy the model of one of them"
+MISSED = {"status": "missed", "message": "the other sites ended this run without this one, so its model is with them"}
+DIVERGED_ELSEWHERE = {"status": "diverged", "message": "it diverged at other sites, and none finished it"}
 
+T = TypeVar("T")
 MakeInstance = Callable[[int, Team, int], Instance]
 """Makes one seed's data, model and graph. It is given the seed, the team, and the rules for preparing tables."""
+
+
+class Ended(NamedTuple):
+    """A run that is over."""
+
+    job: "Job"
+    label: str
+    seed: int
+    model: nn.Module | None
+    """None if the run diverged, if its agents trained alone, or if this site missed its end."""
 
 
 class PlannedRun(NamedTuple):
@@ -66,6 +80,8 @@ class PlannedRun(NamedTuple):
 @dataclass
 class Job:
     """Call `check_start`, then `train`, and `close` once nothing more is to be written to `out`.
+
+    At a site, `at_site.py` takes the place of `train`, and calls its steps one by one.
 
     Args:
         described: what the instances are made from, as JSON or settings.
@@ -93,28 +109,45 @@ class Job:
     def __post_init__(self) -> None:
         self.rows: list[Metrics] = []
         self.summary: Summary = {}
-        labels = [method.label or method.name for method in self.methods]
-        if repeated := [label for label in labels if labels.count(label) > 1]:
+        self.labels = [method.label or method.name for method in self.methods]
+        if repeated := [label for label in self.labels if self.labels.count(label) > 1]:
             raise InputError(f"two methods have the label {repeated[0]!r}. Give each its own `label`")
-        seeds = self.settings.seeds
-        self._runs = [run_name(index, label, seed) for seed in seeds for index, label in enumerate(labels)]
+        self._numbers = list(range(len(self.methods)))
+        """By which each method's files are named. They are the places, unless a resumed sweep has gained a value."""
         if self.site:
             self.described = self.described | {"site": self.site.name}
             self._require_fit_for_site()
         given = self.settings.model_dump(mode="json") | to_jsonable_python(self.described)
         given["method"] = [describe_method(method) for method in self.methods]
         self._given = json.loads(json.dumps(given))  # as it will read when it is compared with a saved copy
-        self._notes = Notes(self.ranks.leads)
+        self.shared_settings = _without(self._given, SITES_OWN_KEYS)
+        """The settings that all sites must have in common."""
+        self.notes = Notes(self.ranks.leads)
+        self.events = EventsFile()
         self._stopping = Stopping(self.settings.stop_at, self.callback, self.ranks)
         self._columns: list[str] = []
         self._outputs = Outputs(None, self.summary, self._columns, len(self._runs))
-        self._events = EventsFile()
         self._lock = ExitStack()
 
     @property
-    def shared_settings(self) -> dict[str, Any]:
-        """The settings that all sites must have in common."""
-        return _without(self._given, SITES_OWN_KEYS)
+    def is_open(self) -> bool:
+        """Whether it has taken its folder and begun its summary."""
+        return bool(self.summary)
+
+    @property
+    def entries(self) -> list[dict[str, Any]]:
+        """What the summary says of each run."""
+        return [entry for method in self.summary.get("methods", {}).values() for entry in method["runs"]]
+
+    @property
+    def has_diverged(self) -> bool:
+        return any(entry["status"] == "diverged" for entry in self.entries)
+
+    def entry_of(self, label: str, seed: int) -> dict[str, Any]:
+        return self._outputs.entry_of(label, seed) if self.is_open else {}
+
+    def run_name(self, place: int, seed: int) -> str:
+        return run_name(self._numbers[place], self.labels[place], seed)
 
     def check_start(self) -> None:
         """Refuse ranks that differ, and a folder that is taken."""
@@ -122,6 +155,9 @@ class Job:
         self.resume |= any(self.ranks.gather(is_restart))
         with self.ranks.barrier():
             self._require_ranks_alike(self._given | {"resume": self.resume, "writes results": self.out is not None})
+        if self.out and self.resume:
+            self._keep_earlier_numbers(self.out)
+        with self.ranks.barrier():
             if self.out:
                 self._checked_folder(self.out)
             elif self.resume:
@@ -130,36 +166,45 @@ class Job:
     def rehearse(self) -> None:
         """Refuse what `train` would before its first step, and write nothing. This is not for a site."""
         with Notes(shown=False, own_shown=False).listening():
-            instance = self._checked_instance(self.settings.seeds[0], Cluster(self.ranks))
+            instance = self.checked_instance(self.settings.seeds[0], Cluster(self.ranks))
             for method in self.methods:
                 instance.prepare(method)
 
-    def train(self) -> Iterator[tuple[str, int, nn.Module | None]]:
-        """Yield each run's label, seed and model as it ends. A run that diverged has no model."""
-        with self._meeting() as team, self._notes.listening():
+    def train(self) -> Iterator[Ended]:
+        """Train every run on our ranks, and yield each as it ends."""
+        with self.notes.listening():
             for seed in self.settings.seeds:
-                instance = self._checked_instance(seed, team)
-                plans = [self._plan(index, instance) for index in range(len(self.methods))]
-                if seed == self.settings.seeds[0]:
-                    self._open(instance, [plan.method for plan in plans])
+                instance = self.checked_instance(seed, Cluster(self.ranks))
+                plans = [self.plan(place, instance) for place in range(len(self.methods))]
+                if not self.is_open:
+                    self.open(instance, plans)
                 for plan in plans:
-                    self._notes.recent = plan.notes
-                    run = Run(plan.method, instance, lambda: self._stopping.is_wanted)
-                    model = self._train(run, plan)
-                    self.on_end(run)
-                    yield run.label, seed, model
-                    del run  # before the next one allocates its state
-            self._outputs.flush()
+                    yield self.train_run(self.start(instance, plan), plan)
+            self.flush()
+
+    def flush(self) -> None:
+        self._outputs.flush()
 
     def close(self) -> None:
         with self._lock, suppress(RunError):  # only an error leaves something unwritten, and that one is to be shown
-            self._outputs.flush()
+            self.flush()
 
     # Before the first step
 
+    @property
+    def _runs(self) -> list[str]:
+        return [self.run_name(place, seed) for seed in self.settings.seeds for place in range(len(self.methods))]
+
+    def _keep_earlier_numbers(self, out: Path) -> None:
+        with self.ranks.barrier():
+            in_summary = [method["label"] for method in find_summary(out).get("given", {}).get("method", [])]
+        self._numbers = self._earlier.numbers_of(self.labels, max(self.ranks.gather(in_summary), key=len))
+        self._given["method"] = self._by_number(self._given["method"])
+
+    def _by_number(self, by_place: Sequence[T]) -> list[T]:
+        return [by_place[self._numbers.index(number)] for number in range(len(by_place))]
+
     def _require_fit_for_site(self) -> None:
-        if len(self._runs) > 1:
-            raise InputError(f"a site trains one method with one seed, and this asks for {len(self._runs)} runs")
         if self.settings.output != "last":
             raise InputError('a site may miss the step that output = "random" draws. Remove that')
         if self.settings.stop_at:
@@ -181,47 +226,46 @@ class Job:
             return EarlierAttempts(saved_origins(self.out / CHECKPOINTS, self.ranks))
         return EarlierAttempts()
 
-    @contextmanager
-    def _meeting(self) -> Iterator[Team]:
-        """Yield the team to train with: our ranks, or the sites, for as long as we are connected to them."""
-        if not self.site:
-            yield Cluster(self.ranks)
-            return
-        facts = self._saved_facts()
-        with self.site as site:
-            timeout = self.settings.timeout
-            yield connect(site, self.shared_settings, timeout, lag_of(site), facts=facts, on_event=self._events.add)
-
-    def _saved_facts(self) -> list[Any]:
-        """Return what the sites agreed on at the start of the run that this site resumes."""
-        saved = read_newest_piece(self.out / CHECKPOINTS / self._runs[0]) if self.out and self.resume else None
-        return (saved.values["facts"] if saved else None) or []
-
-    def _checked_instance(self, seed: int, team: Team) -> Instance:
+    def checked_instance(self, seed: int, team: Team) -> Instance:
         instance = self.make_instance(seed, team, self._earlier.data_rules)
         self._columns = columns_of(instance.task)
         self._stopping.require_measured(self._columns, instance)
         instance.check_data()
         return instance
 
-    def _plan(self, index: int, instance: Instance) -> PlannedRun:
-        given = self.methods[index]
-        name = run_name(index, given.label or given.name, instance.seed)
+    def plan(self, place: int, instance: Instance) -> PlannedRun:
+        """Prepare a method for an instance, with the automatic settings that it had if it is resumed."""
+        given = self.methods[place]
+        name = self.run_name(place, instance.seed)
         method = instance.prepare(self._earlier.continued(name, given, instance))
-        return PlannedRun(index, name, method, automatic_values(given, method), self._notes.take_recent())
+        return PlannedRun(place, name, method, automatic_values(given, method), self.notes.take_recent())
 
-    def _open(self, instance: Instance, prepared: list[Method]) -> None:
-        """Take the folder and begin the summary. No result is written or removed until every setting has passed."""
-        if len(set(instance.team.in_step.gather(self.resume))) > 1:
+    def require_resuming_alike(self, team: Team, plan: PlannedRun) -> None:
+        """Refuse sites in lockstep of which only some would go on from a checkpoint."""
+        everyones = team.in_step.gather([self.resume, self._has_checkpoint(plan)])
+        if any(has_checkpoint for _, has_checkpoint in everyones) and not all(resumes for resumes, _ in everyones):
             raise InputError("this method needs every site at one step, so start all of them with --resume, or none")
+
+    def open(self, instance: Instance, plans: Sequence[PlannedRun]) -> None:
+        """Take the folder and begin the summary. No result is written or removed until every setting has passed."""
+        prepared = {plan.place: plan.method for plan in plans}
+        methods = [prepared.get(place, method) for place, method in enumerate(self.methods)]
         self._given["problem"] = fingerprint(instance)
         self._require_ranks_alike(self._given)
-        folder, earlier = self._take_folder(self.out, prepared) if self.out else (None, {})
+        folder, earlier = self._take_folder(self.out, methods) if self.out else (None, {})
         title = self.described.get("title", "thinwire")
-        self.summary = describe_job(title, self._given, instance, prepared, earlier)
+        self.summary = describe_job(title, self._given, instance, methods, earlier)
+        if self.out and self.base:
+            self.summary["folder"] = os.path.relpath(self.base.resolve(), self.out.resolve() / "models")
         self._outputs = Outputs(folder if self.ranks.leads else None, self.summary, self._columns, len(self._runs))
         if self.site and folder:
-            self._events.open(folder)
+            self.events.open(folder)
+
+    def clear_results(self) -> None:
+        """Remove earlier results now, where `open` would do so only when this job's turn comes."""
+        if self.out and self.out.exists():
+            with locks.locked(self.out, self.ranks):
+                Folder(self.out).clear(RESULTS)
 
     def _take_folder(self, out: Path, prepared: list[Method]) -> tuple[Folder | None, Summary]:
         """Return the folder if this process looks after its disk, and the summary of an earlier attempt."""
@@ -230,8 +274,9 @@ class Job:
             folder = self._checked_folder(out) if holds_lock else None  # again, as another job may have had it since
             earlier = find_summary(out) if self.resume else {}
             if self.resume:
-                defaults = defaults_of(self.settings) | defaults_of(self.described | {"method": list(self.methods)})
-                methods = list(zip(self.methods, prepared, strict=True))
+                given = self._by_number(self.methods)
+                defaults = defaults_of(self.settings) | defaults_of(self.described | {"method": given})
+                methods = list(zip(given, self._by_number(prepared), strict=True))
                 self._earlier.require_unchanged(earlier, self._given, defaults, methods)
         with self.ranks.barrier():
             if folder:
@@ -242,9 +287,31 @@ class Job:
 
     # One run
 
+    def start(self, instance: Instance, plan: PlannedRun) -> Run:
+        self.notes.recent = plan.notes
+        if instance.seed == self.settings.seeds[0]:
+            self.summary["methods"][self.labels[plan.place]]["settings"].update(describe_method(plan.method))
+        return Run(plan.method, instance, lambda: self._stopping.is_wanted, resumes=self._has_checkpoint(plan))
+
+    def train_run(self, run: Run, plan: PlannedRun) -> Ended:
+        model = self._train(run, plan)
+        self.on_end(run)
+        return Ended(self, run.label, run.instance.seed, model)
+
+    def record_outcome(self, label: str, seed: int, is_finished: bool, pooled: dict[str, Any] | None) -> None:
+        """Add to a run's entry how it has ended at the sites together, whatever became of it here."""
+        entry = {"seed": seed, "steps": 0} | self._outputs.entry_of(label, seed)
+        if entry.get("status") not in ("finished", "diverged"):
+            entry = _without(entry, ("model", "model_sha256"))
+            entry |= MISSED if is_finished else DIVERGED_ELSEWHERE
+        self._outputs.record(label, entry | ({"pooled": pooled} if pooled else {}))
+
+    def _has_checkpoint(self, plan: PlannedRun) -> bool:
+        return bool(self.out and self.resume and pieces_in(self.out / CHECKPOINTS / plan.name))
+
     def _train(self, run: Run, plan: PlannedRun) -> nn.Module | None:
         checkpoints = self._checkpoints(run, plan)
-        if checkpoints and self.resume:
+        if checkpoints and all(run.team.in_step.gather(self.resume)):
             self._restore(run, checkpoints)
         record = partial(self._record, run, plan)
         loop = Loop(run, self._columns, checkpoints, self._outputs, self._stopping, self.display)
@@ -256,8 +323,11 @@ class Job:
                 raise
             except LostError as error:
                 self._save_after_loss(run, plan, checkpoints, error)
+                if self._stopping.is_wanted:
+                    raise self._stopping.error(str(error)) from None
                 raise
-        self.rows += [dict.fromkeys(self._columns) | row for row in run.rows]
+            finally:
+                self.rows += [dict.fromkeys(self._columns) | row for row in run.rows]
         if run.divergence:
             record("diverged", message=run.divergence)
             log.warning("%s: %s", run.label, run.divergence)
@@ -265,17 +335,21 @@ class Job:
         model = run.model()
         file = self._write_model(run, plan, model)
         if was_stopped:
-            record("stopped", model=file)
+            record("stopped", **file)
             where = f"at step {run.step} of {run.label!r}"
-            raise StoppedError(f"stopped and saved {where}. Continue with --resume" if self.out else f"stopped {where}")
+            words = f"stopped and saved {where}. Continue with --resume" if self.out else f"stopped {where}"
+            raise self._stopping.error(words)
         self._stopping.warn_if_never_measured(run.rows)
-        record("finished", model=file, message=run.early_end, assessment=run.assessment())
+        results = run.results()
+        pooled = results.pooled if run.instance.reports_all else None  # a site's comes once all have finished
+        record("finished", **file, message=run.early_end, assessment=results.assessment, pooled=pooled)
         return model
 
     def _checkpoints(self, run: Run, plan: PlannedRun) -> Checkpoints | None:
         if not self.out:
             return None
-        own_settings = self._given | {"method": {plan.place: self._given["method"][plan.place]}}
+        number = self._numbers[plan.place]
+        own_settings = self._given | {"method": {number: self._given["method"][number]}}
         origin = Origin(own_settings, plan.automatic)
         return Checkpoints(self.out / CHECKPOINTS / plan.name, run.instance.reported_agents, origin, self.ranks)
 
@@ -292,20 +366,22 @@ class Job:
 
     def _save_after_loss(self, run: Run, plan: PlannedRun, checkpoints: Checkpoints | None, error: LostError) -> None:
         """Save what a site has when it has lost the others, and add that to the error."""
-        file = None
+        file = {}
         if checkpoints and (snapshot := run.last_whole_snapshot()):
             checkpoints.save(snapshot, keep_all=True)  # a site that was lost may have only an older one
             file = self._write_model(run, plan, run.model())
             error.args = (f"{error}. Step {snapshot['step']} is saved, and our own model. {AFTER_A_LOSS}",)
-        self._record(run, plan, "stopped", message=str(error), model=file)
+        self._record(run, plan, "stopped", message=str(error), **file)
 
-    def _write_model(self, run: Run, plan: PlannedRun, model: nn.Module) -> str | None:
-        """Write a run's model, and return its place in the folder."""
-        self._outputs.write_model(plan.name, run.instance.seed, model, run.instance.task.schema, self.base)
-        return model_name(plan.name) if self.out else None
+    def _write_model(self, run: Run, plan: PlannedRun, model: nn.Module | None) -> dict[str, Any]:
+        """Write a run's model, and return what its entry says of the file."""
+        if model is None or not self.out:
+            return {}
+        checksum = self._outputs.write_model(plan.name, run.instance.seed, model, run.instance.task.schema)
+        return {"model": model_name(plan.name), "model_sha256": self.ranks.gather(checksum)[0]}
 
     def _record(self, run: Run, plan: PlannedRun, status: str, **more: Any) -> None:
-        entry = describe_run(run, plan.automatic) | {"status": status, "notes": self._notes.recent}
+        entry = describe_run(run, plan.automatic) | {"status": status, "notes": self.notes.recent}
         self._outputs.record(run.label, entry | {key: value for key, value in more.items() if value})
 
 

@@ -1,17 +1,15 @@
 """Keeps a job's summary up to date, and at rank 0 its files too."""
 
 import math
-import os
 import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from thinwire.data import Schema
 from thinwire.metrics.evaluation import Metrics
-from thinwire.store.folder import Folder
+from thinwire.store.folder import Folder, sha256_of
 from thinwire.store.layout import SUMMARY, model_name
 from thinwire.store.metrics import MetricsFile
 from thinwire.store.models import write_model
@@ -73,13 +71,14 @@ class Outputs:
             self._changes = 0
             self._written_at = time.monotonic()
 
-    def write_model(self, run: str, seed: int, module: nn.Module, schema: Schema | None, base: Path | None) -> None:
-        """Write a run's model, with the settings that built it. `base` is the folder at which their paths start."""
+    def write_model(self, run: str, seed: int, module: nn.Module, schema: Schema | None) -> str | None:
+        """Write a run's model, with the settings that built it. Returns the file's SHA-256."""
         if not self._folder:
-            return
+            return None
         given = self._summary["given"]
         recipe = {"model": given["model"], "data": given["data"], "seed": seed}
-        if base:
-            recipe["folder"] = os.path.relpath(base.resolve(), self._folder.path.resolve() / "models")
+        if "folder" in self._summary and "site" not in given:  # all sites must write the same bytes
+            recipe["folder"] = self._summary["folder"]
         with self._folder.replacing(model_name(run)) as partial:
             write_model(partial, module, schema, recipe)
+            return sha256_of(partial)

@@ -55,7 +55,8 @@ def prepare_as_founders(method: M, team: Team, prepare: Callable[[M], M]) -> M:
 
 def _prepare_and_try(method: M, team: Team, plan: NetworkPlan, objective: Objective, x: Tensor) -> M:
     network = team.network(plan)
-    _ = network.graph if method.family == "gossip" else network.server  # each raises if the plan has none to give
+    if method.family != "alone":
+        _ = network.graph if method.family == "gossip" else network.server  # each raises if the plan has none to give
     prepared = prepare_as_founders(method, team, lambda given: given.prepare(x, objective, network))
     if network.can_change:
         Stepper(prepared, objective, network, x.clone(memory_format=torch.contiguous_format)).advance(1)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from thinwire.log_lines import print_line
 from thinwire.memory import format_bytes
 from thinwire.training.run import Run
 
@@ -29,16 +30,14 @@ class Display:
 
 
 class LineDisplay(Display):
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    def __init__(self) -> None:
         self._shown_at = 0.0
 
     def update(self, run: Run) -> None:
         if run.is_over or time.monotonic() - self._shown_at > SECONDS_BETWEEN_LINES:
             self._shown_at = time.monotonic()
             measured = f"at step {run.rows[-1]['step']} " if run.rows and not run.is_evaluated else ""
-            line = f"{_title(run)}: step {run.step}/{run.steps}, {measured}{_status(run)}"
-            self._console.print(line, markup=False, emoji=False, highlight=False, soft_wrap=True)
+            print_line(f"{_title(run)}: step {run.step}/{run.steps}, {measured}{_status(run)}")
 
 
 class BarDisplay(Display):
@@ -72,7 +71,7 @@ def make_display(shown: bool) -> Display:
     if not shown:
         return Display()
     console = Console(stderr=True)
-    return BarDisplay(console) if console.is_terminal else LineDisplay(console)
+    return BarDisplay(console) if console.is_terminal else LineDisplay()
 
 
 class Notes(logging.Filter):

@@ -13,7 +13,7 @@ from thinwire.errors import InputError
 from thinwire.methods.automatic import automatic_values, pinned
 from thinwire.methods.base import Method
 from thinwire.store.checkpoints import Origin
-from thinwire.store.layout import run_names
+from thinwire.store.layout import method_numbers, run_names
 from thinwire.store.migrations.automatic import as_first_released, naming_own_schedules
 from thinwire.store.summary import Summary
 from thinwire.training import state
@@ -23,7 +23,7 @@ from thinwire.training.run import Run
 from thinwire.training.state import Flat
 from thinwire.training.summary import DATA_RULES
 
-FREE_KEYS = ("steps", "checkpoint_every", "device", "timeout", "title", "report", "stop_at", "sweep")
+FREE_KEYS = ("steps", "checkpoint_every", "device", "timeout", "title", "report", "stop_at", "sweep", "pool")
 """These may change between attempts."""
 
 
@@ -42,6 +42,20 @@ class EarlierAttempts:
     def data_rules(self) -> int:
         """The version of the rules by which the data was prepared. A run that records none had `FIRST_RULES`."""
         return min((saved.get("problem", {}).get(DATA_RULES, FIRST_RULES) for saved in self._settings), default=RULES)
+
+    def numbers_of(self, labels: Sequence[str], in_summary: Sequence[str]) -> list[int]:
+        """Return the number by which each method's files are named. One that a sweep has gained gets the next free one.
+
+        `in_summary` are the labels that the summary has, by their numbers. If a method has gone, nothing can be
+        resumed, and the numbers are the places in the file.
+        """
+        earlier = {label: number for number, label in enumerate(in_summary)}
+        for saved in self._settings:
+            earlier |= method_numbers(saved)
+        free = [number for number in range(len(labels)) if number not in earlier.values()]
+        if len(free) != len([label for label in labels if label not in earlier]) or not earlier.keys() <= set(labels):
+            return list(range(len(labels)))
+        return [earlier[label] if label in earlier else free.pop(0) for label in labels]
 
     def continued(self, run: str, method: Method, instance: Instance) -> Method:
         """Return the unprepared method, with the automatic settings that this run had."""
@@ -106,7 +120,10 @@ def load_checkpoint(run: Run, checkpoints: Checkpoints) -> Flat | None:
         if len(steps) == 1:
             return saved
         if not min(steps):
-            raise InputError("the sites share no checkpoint, as one has none that is early enough. Use --overwrite")
+            raise InputError(
+                "the sites share no checkpoint, as one has none that is early enough. To start this run again, remove "
+                f"{checkpoints.folder} at every site. To start all runs again, use --overwrite"
+            )
         saved = checkpoints.load(min(steps))
 
 
@@ -135,13 +152,16 @@ def _require_unchanged(
     given = given | {"method": by_place(given["method"])}
     if isinstance(saved["method"], dict):  # a checkpoint has only its own method, under its place
         given["method"] = {place: given["method"].get(place) for place in saved["method"]}
-    elif len(saved["method"]) != len(given["method"]):
+    elif len(saved["method"]) > len(given["method"]):
         raise InputError(
             f"cannot resume: the methods, with each swept value, were {len(saved['method'])} and are now "
-            f"{len(given['method'])}. Undo that, and run new ones in another folder. `thinwire report` compares several"
+            f"{len(given['method'])}. Some may be added, but none removed. Put it back, or start in another folder"
         )
     else:
         saved = saved | {"method": by_place(saved["method"])}
+        given["method"] = {place: given["method"][place] for place in saved["method"]}
+    if set(saved.get("seeds", ())) <= set(given["seeds"]):
+        saved = saved | {"seeds": given["seeds"]}
     # A fingerprint has no default: one that was not taken cannot be compared.
     defaults = defaults | {"method": by_place(defaults["method"]), "problem": given["problem"]}
     for key, before, now in differences(_with_defaults(saved, given, defaults), given):

@@ -13,14 +13,15 @@ from thinwire.errors import InputError
 from thinwire.exchange.network import Network
 from thinwire.kernels import random
 from thinwire.methods.base import Method
-from thinwire.metrics.assessment import assess
 from thinwire.metrics.divergence import explosion
 from thinwire.metrics.evaluation import Evaluator, Metrics
+from thinwire.metrics.pooled import Share
 from thinwire.stepsizes.step_size import StepSize
 from thinwire.teams.part import POINT
 from thinwire.teams.team import IsStopped, never
 from thinwire.training.driver import Driver
 from thinwire.training.instance import Instance
+from thinwire.training.results import Results, of_mean_model, of_own_models
 from thinwire.training.sampled_part import SampledPart
 from thinwire.training.state import Flat, fields
 from thinwire.training.stepper import CHECK_EVERY, Stepper, remedy
@@ -50,10 +51,17 @@ class Run:
     Args:
         method: as `Instance.prepare` returns it.
         is_stopped: whether the user has asked this process to stop.
+        resumes: whether a checkpoint will be restored. A site then opens its links only after that.
     """
 
     @torch.no_grad()
-    def __init__(self, method: Method, instance: Instance, is_stopped: IsStopped = never) -> None:
+    def __init__(
+        self, method: Method, instance: Instance, is_stopped: IsStopped = never, resumes: bool = False
+    ) -> None:
+        self.trains_alone = method.family == "alone"
+        """Whether the agents' models have nothing to do with each other, so that their mean is never taken."""
+        if self.trains_alone:
+            instance = instance.without_others
         self.method = method
         self.instance = instance
         self.settings = instance.settings
@@ -72,6 +80,7 @@ class Run:
         self._is_stopped = is_stopped
         self._is_alone = self.team.in_step.size == 1
         self._check_every = CHECK_EVERY if self._is_alone else FIRST_CHECK_EVERY
+        self._averages_gradient = self.settings.average_gradient and not self.trains_alone
         self._evaluation_bytes = 0
         self._gradient_sum = 0.0
         self._last_checked: Flat | None = None
@@ -80,19 +89,21 @@ class Run:
 
         It is the one of `output_step` under `output = "random"`, or at a site the mean of all sites' models.
         """
+        self.mean_sites: list[str] = []
+        """At a site, those whose models are in that mean."""
 
         self.objective.restart(method.batch_size)
         self._weigh_gauge()
         self._part = SampledPart(method, instance)
         self.driver = Driver(self.team, self._part, is_stopped)
-        if self.team.is_founder:  # any other site may yet load a checkpoint, and opens its links after that
+        if self.team.is_founder and not resumes:
             self.driver.open_links()
         with self.stopwatch.running():
             self.driver.start()
 
         self.output_step: int | None = None
         """Under `output = "random"` the result is the mean point of this step, which is drawn uniformly."""
-        if self.settings.output == "random":
+        if self.settings.output == "random" and not self.trains_alone:
             draw = random.uniform(random.make_keys(instance.seed, 0, 1, 0, random.OUTPUT), 1)[0, 0]
             self.output_step = int(draw * self.steps)
             self._keep_as_output()
@@ -182,7 +193,7 @@ class Run:
         """Add this step's row to `rows`, and return it."""
         is_last = self.step == self.steps
         if is_last and not self.instance.reports_all and not self._final_model:
-            self._take_mean_of_sites()
+            self._final_model = self._own_model() if self.trains_alone else self._mean_of_sites()
         traffic = self.team.reporters.transport.traffic
         self.rows.append(self._costs() | self._metrics(with_mean=self.settings.mean_model or is_last))
         self.judge()
@@ -193,7 +204,10 @@ class Run:
     def measure(self, column: str) -> Metrics:
         """Return the costs so far and one metric, which is all that a search needs."""
         row = self._costs()
-        value = row.get(column) or self.evaluator.measure(self.x, column)
+        if self.trains_alone and not column.startswith(("local_", "worst_")):
+            value = row.get(column, self.results().pooled.get(column))
+        else:
+            value = row.get(column) or self.evaluator.measure(self.x, column)
         if value is None:
             raise InputError(f"this run has no {column}. Choose a target that it measures")
         return row | {column: value}
@@ -225,13 +239,25 @@ class Run:
         return totals | {"seconds": max(theirs["seconds"] for theirs in everyones)}
 
     @torch.no_grad()
-    def model(self) -> nn.Module:
-        """Return a new module in eval mode, with the run's result."""
+    def model(self) -> nn.Module | None:
+        """Return a new module in eval mode, with the run's result. Agents that train alone have no one model."""
+        if self.trains_alone and self.instance.reports_all:
+            return None
         return self.objective.replica.model_at(*self._result())
 
     @torch.no_grad()
-    def assessment(self) -> dict[str, Any]:
-        return assess(self.objective, *self._result(), self.team.reporters, self.instance.reported_agents)
+    def results(self) -> Results:
+        """Return the final model's results, over the rows of the agents that this run reports on."""
+        if self.trains_alone and self.instance.reports_all:
+            return of_own_models(self.instance, self.x, self.objective.statistics)
+        x, buffers = self._result()
+        metrics = self.rows[-1] if self.output_step is None else self.evaluator.at(x, buffers)
+        return of_mean_model(self.instance, x, buffers, metrics)
+
+    @torch.no_grad()
+    def share(self) -> Share:
+        """Return what a site adds to the pooled results."""
+        return Share(self.objective, *self._result(), are_own_models=self.trains_alone)
 
     # Saving and resuming
 
@@ -242,7 +268,7 @@ class Run:
         saved |= {"step": self.step, "history": self.team.history(), "facts": self.team.shared_facts()}
         saved |= {f"output.{place}": tensor for place, tensor in enumerate(self._final_model or ())}
         saved |= {"rows": self.rows, "output_step": self.output_step, "gradient_sum": self._gradient_sum}
-        return saved | {"counts": counts}
+        return saved | {"counts": counts, "mean_sites": self.mean_sites}
 
     def last_whole_snapshot(self) -> Flat | None:
         """Return a snapshot for a site that has lost the others, if it has one.
@@ -270,6 +296,7 @@ class Run:
         if "output.0" in saved and (self.output_step is not None or saved["step"] == self.steps):
             device = self.objective.device
             self._final_model = (saved["output.0"].to(device), saved["output.1"].to(device))
+        self.mean_sites = saved["mean_sites"]
         self._gradient_sum = saved["gradient_sum"]
         self._evaluation_bytes = counts["evaluation_bytes"]
         self.stopwatch.seconds = saved["counts"]["seconds"]
@@ -305,13 +332,13 @@ class Run:
         """Take what the settings ask for of the point before the next step."""
         if self.step == self.output_step:
             self._keep_as_output()
-        if self.settings.average_gradient:
+        if self._averages_gradient:
             self.driver.start()
             self._add_gradient()
 
     def _next_look(self, end: int) -> int:
         """Return the step up to which training can run without `_look_at_point`."""
-        if self.settings.average_gradient:
+        if self._averages_gradient:
             return self.step + 1
         if self.output_step is not None and self.step < self.output_step < end:
             return self.output_step
@@ -340,14 +367,18 @@ class Run:
                 self._last_checked = copy.deepcopy(self.snapshot() | {"rows": None})
         return list(map(bool, granted))
 
-    def _take_mean_of_sites(self) -> None:
+    def _mean_of_sites(self) -> FlatModel:
         try:
-            mean = self.driver.mean().tensors
+            mean = self.driver.mean()
         finally:
             self.driver.start()
+        self.mean_sites = mean.sites
         has_own_point = self.x.dim() == 2  # a server's point is the same at all sites
-        point = mean[POINT].to(self.x) if has_own_point else self.x.clone()
-        self._final_model = (point, self._part.take_untrained(mean))
+        point = mean.tensors[POINT].to(self.x) if has_own_point else self.x.clone()
+        return point, self._part.take_untrained(mean.tensors)
+
+    def _own_model(self) -> FlatModel:
+        return self.x[0].clone(), self.objective.statistics[0].clone()
 
     def _result(self) -> FlatModel:
         """Return the run's model. Before the last step, the one that `output` has drawn may be yet to come."""
@@ -356,6 +387,7 @@ class Run:
         return self.evaluator.mean_model(self.x)
 
     def _metrics(self, with_mean: bool) -> Metrics:
+        with_mean &= not (self.trains_alone and self.instance.reports_all)
         metrics = self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)
         if self.instance.reports_all:
             return metrics
@@ -381,6 +413,6 @@ class Run:
         }
         if self.method.family == "server" or counts["bytes_down"]:
             row["bytes_down_per_agent"] = counts["bytes_down"] / agents
-        if self.settings.average_gradient and self.step:
+        if self._averages_gradient and self.step:
             row["average_gradient"] = self._gradient_sum / self.step
         return row

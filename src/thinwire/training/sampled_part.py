@@ -20,6 +20,7 @@ class SampledPart(Part):
     def __init__(self, method: Method, instance: Instance) -> None:
         objective = instance.objective
         super().__init__(objective.replica.module, list(objective.replica.parameters.tensors), round_steps(method))
+        self.trains_alone = method.family == "alone"
         self._method = method
         self._instance = instance
         self._objective = objective

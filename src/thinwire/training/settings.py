@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, StrictInt, field_validator, model_validator
+from pydantic import Field, StrictBool, StrictInt, field_validator, model_validator
 
 from thinwire.errors import InputError, unknown
 from thinwire.methods.base import Count
@@ -31,6 +31,7 @@ class RunSettings(Settings):
     average_gradient: bool = False
     stop_at: str | None = None
     output: Literal["last", "random"] = "last"
+    pool: StrictBool = True
     timeout: Timeout = 300.0
 
     def interval(self, steps: int) -> int:

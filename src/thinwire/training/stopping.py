@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from thinwire.errors import InputError, RunError
+from thinwire.errors import InputError, StoppedError
 from thinwire.metrics.columns import COSTS, require_column
 from thinwire.metrics.evaluation import Metrics
 from thinwire.report import Target
@@ -24,10 +24,6 @@ WITHOUT_THE_MEAN = ("local_", "worst_", "average_gradient", *COSTS)
 """Columns that begin so are measured without the mean model."""
 
 
-class StoppedError(RunError):
-    """The job was asked to stop, and it has saved."""
-
-
 class Stopping:
     """Decides when to stop. Every process makes each call, but only rank 0 calls the callback."""
 
@@ -37,6 +33,7 @@ class Stopping:
         self._ranks = ranks
         self.is_wanted = False
         """Whether this process has been asked to save and stop."""
+        self._by_sigterm = False
 
     def reached(self, row: Metrics) -> str | None:
         """Return a reason to end, if this row meets the target."""
@@ -77,10 +74,38 @@ class Stopping:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
+    def error(self, what_became_of_it: str) -> StoppedError:
+        """Return the error with which a job ends that was asked to stop."""
+        return stopped_error(what_became_of_it, self._by_sigterm)
+
     def _ask_to_stop(self, number: int, frame: object) -> None:
         self.is_wanted = True
+        self._by_sigterm |= number == signal.SIGTERM
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def stopped_error(words: str, by_sigterm: bool) -> StoppedError:
+    error = StoppedError(f"on SIGTERM, {words}" if by_sigterm else words)
+    error.by_sigterm = by_sigterm
+    return error
+
+
+@contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM into a `StoppedError`, so that a site takes its leave also while it has no run to save."""
+
+    def stop(number: int, frame: object) -> None:
+        raise stopped_error("stopped between runs. Continue with --resume", by_sigterm=True)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _lacking_for(column: str, instance: Instance) -> str | None:

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from operator import attrgetter
@@ -33,15 +34,15 @@ DATA_RULES = "rules for the data"
 
 
 def describe_job(
-    title: str, given: dict[str, Any], instance: Instance, prepared: list[Method], earlier: Summary
+    title: str, given: dict[str, Any], instance: Instance, all_methods: Sequence[Method], earlier: Summary
 ) -> Summary:
     """Return a summary that has no runs yet, except those of the `earlier` attempt."""
     settings = {key: value for key, value in given.items() if key not in ("problem", "title")}
     settings["eval_every"] = instance.settings.interval(instance.settings.steps)
     settings["dtype"] = str(instance.task.dtype).removeprefix("torch.")
-    settings["method"] = [describe_method(method) for method in prepared]
+    settings["method"] = [describe_method(method) for method in all_methods]
     methods = {}
-    for method, described in zip(prepared, settings["method"], strict=True):
+    for method, described in zip(all_methods, settings["method"], strict=True):
         label = described["label"]
         runs = earlier.get("methods", {}).get(label, {}).get("runs", [])
         methods[label] = {"name": method.name, "family": method.family, "settings": described, "runs": runs}
@@ -133,9 +134,8 @@ def _describe_data(instance: Instance) -> dict[str, Any]:
         shards = np.split(task.train.targets, task.train.bounds[1:-1])
         ours = [np.bincount(targets, minlength=len(classes)).tolist() for targets in shards]
         described["class_counts"] = gather_lists(instance.team.reporters.gather, ours)
-    sites = task.schema.sites if task.schema else None
-    if sites and len(sites) == task.agents <= MOST_SITES:
-        described["sites"] = sites
+    if instance.names and task.agents <= MOST_SITES:
+        described["sites"] = list(instance.names)
     return described
 
 

@@ -122,7 +122,7 @@ def _convertible_columns(names: list[str], settings: DataSettings, schema: Schem
         spelling_matters = ["", *label_names(settings), settings.site or "", *settings.named_columns]
         convertible = set(keys) - set(map(column_key, spelling_matters))
     else:
-        spelling_matters = [*schema.categories, *schema.dictionary]
+        spelling_matters = [*schema.categories, *schema.dictionary, *settings.text_columns]
         convertible = set(map(column_key, schema.columns or ())) - set(map(column_key, spelling_matters))
     return [position for position, key in enumerate(keys) if key in convertible]
 

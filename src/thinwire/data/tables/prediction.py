@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,12 +15,13 @@ from thinwire.data.settings import DataSettings
 from thinwire.data.spellings import GAP_ANYWHERE, GAP_OR_NA, Spellings, list_texts, loose_key
 from thinwire.data.tables.cells import CellReader, Kind, trim_texts
 from thinwire.data.tables.table import Table, first_true
-from thinwire.errors import InputError
+from thinwire.errors import InputError, unknown
 
 log = logging.getLogger("thinwire")
 
 _GAP = -1  # the code of a missing value among categories
 _COLUMNS_LISTED = 20
+_ROWS_TO_JUDGE = 5
 
 
 def prediction_samples(table: Table, schema: Schema, settings: DataSettings) -> tuple[Samples, np.ndarray]:
@@ -55,7 +57,25 @@ def prediction_samples(table: Table, schema: Schema, settings: DataSettings) -> 
     if left_out := len(is_answered) - answered:
         log.warning("%s: %d of %d rows lack values, and get empty answers", table.origin, left_out, len(is_answered))
     inputs = {name: column[is_answered] for name, column in columns.items()}
+    for name, column in inputs.items():
+        if not isinstance(column, Categories):
+            _require_same_units(name, column[~np.isnan(column)], table, schema)
     return Samples.unlabelled(table.origin, inputs, answered), is_answered
+
+
+def cells_of(table: Table, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Return these columns as the table has them, with a cell for each row that `prediction_samples` counts."""
+    table, _ = _with_blank_rows(table)
+    kept = {}
+    for name in names:
+        found = table.find(name)
+        if found is None:
+            raise InputError(f"{table.origin}: keep names an {unknown('column', name, table.columns)}")
+        cells = table.columns[found]
+        if cells.type == pa.string():
+            cells = trim_texts(cells)
+        kept[found] = np.fromiter(cells.to_pylist(), object)  # so a gap does not turn long ids into floats
+    return kept
 
 
 def _with_blank_rows(table: Table) -> tuple[Table, np.ndarray]:
@@ -134,6 +154,26 @@ def _match_categories(
     codes.append(_GAP)
     indices = texts.indices.fill_null(index_of_empty_cells).to_numpy()
     return Categories(names, np.array(codes)[indices])
+
+
+def _require_same_units(name: str, values: np.ndarray, table: Table, schema: Schema) -> None:
+    """Refuse a column that is ten times as large or as small as in training, by the rule that compares sites' tables.
+
+    Only a standardised model knows how large it was. A few rows may well be small, so those are refused only if large.
+    """
+    if not (len(values) and schema.mean and schema.scale):
+        return
+    place = schema.places()[name]
+    trained = np.ravel(schema.mean)[place].item()
+    if abs(trained) <= 2 * np.ravel(schema.scale)[place].item():
+        return
+    typical = float(values[np.argsort(np.abs(values))[(len(values) - 1) // 2]])  # over half are at least as large
+    is_far_from_zero = len(values) >= _ROWS_TO_JUDGE and abs(typical) > 2 * values.std()
+    if abs(typical) >= 10 * abs(trained) or (is_far_from_zero and 10 * abs(typical) <= abs(trained)):
+        raise InputError(
+            f"{table.origin}, column {name!r}: it seems to be in other units, as it is around {typical:.3g}, and in "
+            f"training was around {trained:.3g}. Convert it"
+        )
 
 
 def _require_fill(is_gap: np.ndarray, name: str, table: Table, schema: Schema, settings: DataSettings) -> None:

@@ -31,6 +31,7 @@ COLOURS = {
     "det-cgd-2": "#33BBEE",
     "det-marina": "#117733",
     "ef21": "#AA4499",
+    "alone": "#777777",
 }
 OTHER_COLOURS = ("#EE3377", "#44AA99", "#663333", "#6699CC", "#997700", "#225555", "#666633")
 """For methods that `COLOURS` lacks, such as a user's own."""

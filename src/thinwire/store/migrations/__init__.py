@@ -5,7 +5,7 @@ the first `Gossip` states and folder records. Both prepared tables by `FIRST_RUL
 
 | Module | Upgrades |
 |---|---|
-| `headers` | the entries of checkpoints, models, and `Optimizer` and `Gossip` states |
+| `headers` | the entries of checkpoints, models, events, and `Optimizer` and `Gossip` states |
 | `automatic` | the automatic settings of format 1, which saved only the word "auto" |
 | `folders` | a results folder that has no record of which files are thinwire's |
 
