@@ -150,15 +150,18 @@ def test_a_lost_site_costs_only_its_share(world, tmp_path, lost, frame, count):
     assert pooled["test_auc"] == pytest.approx(roc_auc_score(labels, scores[:, 1] - scores[:, 0]), abs=0.002)
 
 
-def test_own_test_sets_that_are_given_as_one_all_count(world, tmp_path):
+@pytest.mark.parametrize("as_given", [tuple, lambda pair: torch.utils.data.TensorDataset(*pair)])
+@pytest.mark.parametrize(("step", "expected"), [(1, (90, "test")), (0, (30, "training"))])
+def test_one_test_set_at_each_site_counts_once_only_if_it_is_the_same(world, tmp_path, as_given, step, expected):
     def problem_of(agents):
         problem = classifying(agents)
-        return tw.Problem(problem.model, problem.loss, problem.shards, test=rows(100 + agents[0], 30))
+        test = rows(100 + step * agents[0], 30)[0], torch.arange(30) % 2
+        return tw.Problem(problem.model, problem.loss, problem.shards, test=as_given(test))
 
     processes = start_sites(world, tmp_path, LINE, problem_of)
     world.run()
     pooled = the_same_entry(processes.values())
-    assert (pooled["test_rows"], pooled["assessment"]["site_rows"]) == (90, "test")
+    assert (pooled["test_rows"], pooled["assessment"]["site_rows"]) == expected
 
 
 def test_without_pooling_no_result_leaves_a_site(world, tmp_path):

@@ -16,7 +16,7 @@ from thinwire.experiments.jobs import make_job
 from thinwire.report import read_results, tables
 from thinwire.report.notes import cautions
 from thinwire.sites.frames import Kind
-from thinwire.sites.messages import Place
+from thinwire.sites.messages import Whereabouts
 from thinwire.sites.roster import Roster
 from thinwire.store.folder import sha256_of
 from thinwire.transport.collectives import Collectives
@@ -86,8 +86,8 @@ class Consortium:
         tamper_before = self.world.tamper
 
         def watch(sender, receiver, kind, payload):
-            if sender == name and kind is Kind.PLACE:
-                state["run"] = Place.decode(payload).run
+            if sender == name and kind is Kind.WHEREABOUTS:
+                state["run"] = Whereabouts.decode(payload).run
             if sender == name and kind is Kind.ROUND and state["run"] == run:
                 state["rounds"] += 1
                 if state["rounds"] == rounds:
@@ -272,6 +272,47 @@ def test_a_lost_site_stops_a_run_in_lockstep_and_it_is_not_given_up(world, monke
     new_world(world, monkeypatch, sites)
     sites.run_all(resume=True)
     sites.assert_as_simulated()
+
+
+@pytest.mark.parametrize("seeds", [[0], [0, 1]])
+@pytest.mark.parametrize("method", ["gnsd", "fedavg", "alone"])
+def test_resuming_a_finished_job_changes_nothing(world, monkeypatch, tmp_path, method, seeds):
+    sites = Consortium(world, tmp_path, STAR, method=[{"name": method, "lr": 0.1}], seeds=seeds, steps=10)
+    sites.run_all()
+    before = sites.runs("a")
+    new_world(world, monkeypatch, sites)
+    assert all(ended.model for all_ended in sites.run_all(resume=True) for ended in all_ended)
+    assert sites.runs("a") == before
+
+
+def test_a_site_restarts_after_runs_in_lockstep(world, tmp_path):
+    methods = [{"name": "fedavg", "lr": 0.1, "steps": 5}, {"name": "gnsd", "lr": 0.1}]
+    sites = Consortium(world, tmp_path, {"b": [], "a": ["b"], "c": ["a", "b"]}, method=methods, seeds=[0, 1], steps=100)
+    processes = {name: sites.start(name) for name in sites.names}
+    sites.when("c", 4, 20, processes["c"].kill)
+    sites.when("a", 4, 60, lambda: processes.update(c=sites.start("c", world.now, resume=True)))
+    world.run()
+    results(*processes.values())
+    assert sites.statuses("c") == ["finished"] * 4
+    assert sites.pooled("c") == sites.pooled("a")
+
+
+def test_a_run_that_two_cases_share_is_trained_in_both(world, tmp_path):
+    cases = [{"name": name, "method": [{"name": "dsgd", "lr": 0.1}]} for name in ("one", "other")]
+    sites = Consortium(world, tmp_path, LINE, case=cases, steps=10)
+    sites.run_all()
+    assert [run["status"] for case in ("one", "other") for run in sites.runs("a", case).values()] == ["finished"] * 2
+
+
+def test_a_part_that_was_cut_off_says_that_the_results_are_of_another_model(world, tmp_path):
+    line = {"a": [], "b": ["a"], "c": ["b"], "d": ["c"], "e": ["d"]}
+    methods = [{"name": "dsgd", "lr": 0.1, "steps": 20}, {"name": "gnsd", "lr": 0.1, "steps": 400}]
+    sites = Consortium(world, tmp_path, line, method=methods)
+    sites.when("d", 1, 10, lambda: world.cut("c", "d", 8))
+    sites.run_all()
+    assert all(sites.pooled(name) == sites.pooled("a") for name in line)
+    assert "message" not in sites.runs("a")["dsgd", 0]
+    assert sites.runs("e")["dsgd", 0]["message"].endswith("of d, e, whereas the pooled results are of that of a, b, c")
 
 
 @pytest.mark.parametrize(

@@ -195,6 +195,17 @@ def test_a_site_whose_personal_tensors_break_with_its_model_recovers(world, tmp_
         assert all(tensor.isfinite().all() for tensor in state.values())
 
 
+def test_a_models_gossips_must_keep_the_same_tensors(world, tmp_path):
+    def loop(site):
+        model = WithOwnHead(outputs=1)
+        tw.Gossip(model, torch.optim.SGD(model.body.parameters()), site, personal="bn.running*")
+        tw.Gossip(model, torch.optim.SGD(model.head.parameters()), site)
+
+    processes, _ = start(world, tmp_path, {"a": [], "b": ["a"]}, loop)
+    world.run()
+    assert all("the same personal" in str(process.error) for process in processes.values())
+
+
 def test_a_state_holds_the_personal_tensors():
     model = WithOwnHead(outputs=2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -35,6 +35,8 @@ class Result:
         label, first = self._first()
         if (label, first["seed"]) not in self.models:
             cause = first.get("message") or "its agents trained alone. Their own weights are in `points`"
+            if first.get("model"):  # a site in lockstep cannot load a run that the others have left
+                cause = f"it had finished earlier. Load {first['model']} from its folder"
             raise RunError(f"{label!r} left no model: {cause}")
         return self.models[label, first["seed"]]
 

@@ -1,7 +1,7 @@
 """A run's result over all sites' rows, from one sum of their tallies. It is the `pooled` entry of `summary.json`.
 
-Each site measures its `Share`: arrays by name, which add up. `read_sums` turns the sums into the metrics that the
-simulator would give. The names say what the arrays hold, where ROWS is "train" or "test":
+Each site measures its `LocalTallies`: arrays by name, which add up. `read_sums` turns the sums into the metrics that
+the simulator would give. The names say what the arrays hold, where ROWS is "train" or "test":
 
 | Name | Holds |
 |---|---|
@@ -21,21 +21,25 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from thinwire.kernels.random import seeded
 from thinwire.metrics.assessment import MOST_SITES, of_classes, of_sites, site_entry, site_scores
 from thinwire.metrics.auc import areas_of_histogram, fixed_histogram, mean_area
 from thinwire.metrics.evaluation import sums_and_counts
 from thinwire.metrics.intervals import intervals
 from thinwire.metrics.tallies import Tally, new_tally
 from thinwire.objectives.sampled import SampledObjective, Scores
-from thinwire.objectives.shards import Pool, Shards
+from thinwire.objectives.shards import Pool, Shards, tensors_in
+from thinwire.transport.tensors import checksum
 
 Arrays = dict[str, np.ndarray]
 AddUp = Callable[[Arrays], Arrays]
 """Returns the sums of each array over all sites."""
 
 AUC_TOLERANCE = 0.002
+ROWS_COMPARED = 8
 PREFIXES = {"train": "", "test": "test_"}
 """For each kind of rows, how its columns begin."""
 
@@ -44,7 +48,7 @@ class SitesChangedError(Exception):
     """A further sum is over other sites than the first was."""
 
 
-class Share:
+class LocalTallies:
     """What the local agents add to a pooled result.
 
     Args:
@@ -109,12 +113,16 @@ class Share:
         self.arrays |= {f"{rows}/{name}": array for name, array in counted.items() if array.size}
 
     def _checksum_of(self, test: Shards) -> int:
-        """Tell a test set from others. Of a `Dataset` only the number of rows of each class is known."""
-        labels = self.tallies["test"].counts[:1]
-        return zlib.crc32(str([test.sizes[0], labels.tolist(), isinstance(test, Pool) and test.checksum(0)]).encode())
+        """Tell a test set from others. A `Dataset` is known by its size and by rows from all over it."""
+        if isinstance(test, Pool):
+            return test.checksum(0)
+        size = int(test.sizes[0])
+        with seeded(0, torch.device("cpu")):  # it may augment at random
+            batch = test.take(0, np.linspace(0, size - 1, min(size, ROWS_COMPARED)).astype(int))
+        return zlib.crc32(str([size, *map(checksum, tensors_in(batch))]).encode())
 
 
-def read_sums(sums: Arrays, ours: Share, names: Mapping[int, str], add_up: AddUp) -> dict[str, Any]:
+def read_sums(sums: Arrays, ours: LocalTallies, names: Mapping[int, str], add_up: AddUp) -> dict[str, Any]:
     """Return the pooled metrics by column, and their `assessment`.
 
     Args:
@@ -124,7 +132,8 @@ def read_sums(sums: Arrays, ours: Share, names: Mapping[int, str], add_up: AddUp
     """
     task = ours.task
     test_sets = _under("test set/", sums)
-    copies = int(*test_sets.values()) if len(test_sets) == 1 else 1  # a test set that all have counts once
+    is_one_test_set = len(test_sets) == 1
+    copies = int(sum(test_sets.values())) if is_one_test_set else 1  # it counts once, however many sites have it
     assessed = "test" if "test/rows" in sums else "train"
 
     pooled: dict[str, Any] = {}
@@ -142,6 +151,7 @@ def read_sums(sums: Arrays, ours: Share, names: Mapping[int, str], add_up: AddUp
             metrics |= intervals_of(metrics, tally.counts[0], task.named_metrics) if assessment else {}
         pooled |= {prefix + column: value for column, value in metrics.items()}
 
+    # One model on one test set does the same at every site, so the sites are then listed by their training rows.
     sites_on_test = assessed == "test" and (copies == 1 or ours.are_own_models)
     by_site = _sites(_under("site/test/" if sites_on_test else "site/train/", sums), names)
     return pooled | {"assessment": assessment | of_sites(by_site, sites_on_test)}
@@ -171,7 +181,7 @@ def _means(arrays: Arrays) -> dict[str, float]:
     return {column: float(total / count) for column, (total, count) in _under("mean/", arrays).items() if count}
 
 
-def _named(tally: Tally, arrays: Arrays, ours: Share, rows: str, add_up: AddUp) -> dict[str, float]:
+def _named(tally: Tally, arrays: Arrays, ours: LocalTallies, rows: str, add_up: AddUp) -> dict[str, float]:
     named = ours.task.named_metrics
     of_counts = {column: name for column, name in named.items() if name != "auc"}
     metrics = tally.metrics(of_counts, ours.task.positive, total=lambda already_summed: already_summed)
@@ -182,7 +192,7 @@ def _named(tally: Tally, arrays: Arrays, ours: Share, rows: str, add_up: AddUp) 
 
 
 def _auc(histogram: np.ndarray, labels: np.ndarray, our_tally: Tally, add_up: AddUp) -> float:
-    """Return the AUC from the histogram. Where scores crowd into a few of its bins, the sites cut those up.
+    """Return the AUC from the histogram. Where scores crowd into a few of its bins, the sites take `areas` instead.
 
     The result is NaN if a score is.
     """

@@ -50,7 +50,7 @@ def keep_best(results: Results, by: str) -> Results:
 
 def has_verdict(series: Series, column: str) -> bool:
     """Whether this column can tell the series from others, if only by its having diverged."""
-    if series.is_at_site or series.trains_alone:
+    if series.is_judged_pooled:
         return any(column in pooled for pooled in series.pooled)
     return series.has(column)
 

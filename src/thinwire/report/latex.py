@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-from thinwire.report.table import Table
+from thinwire.report.table import Table, printable
 
 WIDEST = 64
 """The characters that fit across the text of LaTeX's own `article`, in small type."""
@@ -115,11 +115,6 @@ def _row_groups(table: Table) -> Iterator[list[int]]:
         group.append(row)
         lines += height
     yield group
-
-
-def printable(text: str) -> str:
-    """Replace line breaks and other control characters with spaces."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def _latex_row(cells: list[str]) -> str:

@@ -87,7 +87,7 @@ def _no_better_than_commonest_class(series: Series, results: Results) -> str | N
 def _best_column_is_empty(series: Series, results: Results) -> str | None:
     if not (results.choice and series.seeds) or has_verdict(series, results.choice.column):
         return None
-    lack = "has no pooled result" if series.is_at_site or series.trains_alone else "is empty"
+    lack = "has no pooled result" if series.is_judged_pooled else "is empty"
     return f"{results.choice.column} {lack}, so no best setting could be chosen"
 
 

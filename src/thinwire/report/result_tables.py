@@ -111,7 +111,7 @@ def _best_settings_table(results: Sequence[Results], chosen_by: str) -> Table:
             texts["Method"] = _with_status(method, series)
             texts["Setting"] = setting
             values = _final_values(series, columns)
-            if series.is_at_site or series.trains_alone:
+            if series.is_judged_pooled:
                 values[chosen_by] = [value for value in series.verdicts(chosen_by) if value is not None]
             rows.append(RowValues(texts, values, series.diverged))
     kind = "pooled" if all(result.site for result in results) else "final"

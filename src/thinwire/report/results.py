@@ -139,17 +139,21 @@ class Series:
         return self.family == "alone"
 
     @property
+    def is_judged_pooled(self) -> bool:
+        """Whether its pooled results stand for it, and not its last rows.
+
+        At a site the rows are the site's own, and agents that train alone have no mean model to fill them.
+        """
+        return self.is_at_site or self.trains_alone
+
+    @property
     def pooled(self) -> list[dict[str, Any]]:
         """The results over all sites' rows, of each run that has them."""
         return [run["pooled"] for run in self.runs if run.get("pooled")]
 
     def verdicts(self, column: str) -> list[float | None]:
-        """Return each seed's value by which to judge this setting, or None for a seed that diverged or has none.
-
-        That is its last row's. But at a site the rows are the site's own, and agents that train alone have no mean
-        model to fill them. There it is the pooled result.
-        """
-        if self.is_at_site or self.trains_alone:
+        """Return each seed's value by which to judge this setting, or None for a seed that diverged or has none."""
+        if self.is_judged_pooled:
             return [(run.get("pooled") or {}).get(column) for run in self.runs]
         diverged_seeds = {run.get("seed") for run in self.diverged_runs}
         return [None if rows[-1]["seed"] in diverged_seeds else rows[-1].get(column) for rows in self.seeds]

@@ -122,3 +122,8 @@ def to_csv(table: Table) -> bytes:
     header = list(table.records[0])
     rows = [list(record.values()) for record in table.records]
     return csv_lines(map(as_cell, row) for row in [header, *rows])
+
+
+def printable(text: str) -> str:
+    """Replace line breaks and other control characters with spaces."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

@@ -6,7 +6,7 @@ Two state machines with no I/O decide everything, and the rest carries out what 
       SiteLinks             sends rounds, and applies them as they arrive
       MembershipRunner      runs Membership: links, catching up, breaking, the mean
         Dispatcher            hands frames to their handlers, and is the one place that waits
-          Agenda                in a job of `run`: shows it only the neighbours that are in the same run
+          Agenda                only in a job: has its own Dispatcher, and shows a run only the neighbours in that run
             GrpcEndpoint          runs Connections for each neighbour: dialling, heartbeats, closing
 
 A *connection* to a neighbour carries frames. A *link* on it carries a method's rounds, and may close and open again
@@ -15,7 +15,8 @@ schedules.
 
 **A site rejoins** in these steps. Sites in lockstep never do: all stop when one is lost.
 
-1. `Connections` dials until a connection opens. A process that has restarted is first given the run's `Facts`.
+1. `Connections` dials until a connection opens. A process that has restarted is first given the run's `Facts`. In a
+   job of several runs it passes through those that are over, as `training/at_site.py` says.
 2. `Membership` sees from the neighbour's status how far behind we are. A site that has restarted, or was cut off from
    all for more than a few steps, asks for a neighbour's point and takes it. `_is_outdated_by` has the cases.
 3. `MembershipRunner.settle` hands that to `SiteModel.rejoin`, which calls `Driver._rejoin` for each part. The part

@@ -1,12 +1,12 @@
 """Takes a site through a job's runs, one after another, on connections that last for the whole job.
 
 Each run has a `Dispatcher` of its own, and a `SiteTeam` on that, as if it were the only one. To those, a neighbour is
-connected while both sites are in that run. For that, each site tells its neighbours its `Place`.
+connected while both sites are in that run. For that, each site tells its neighbours its `Whereabouts`.
 
 Two things outlast a run:
 
 - *Records* are what every site must come to know, such as each run's result. Each site passes on those that it hears,
-  so one that was away gets them from any neighbour. Of two records with one key, all keep that of the higher rank.
+  so one that was away gets them from any neighbour. Of two records with one key, all keep that of the higher priority.
 - Pools go over all connected sites, in whatever run they are. So no site gets a run ahead of the others.
 """
 
@@ -20,15 +20,15 @@ from thinwire.sites.connections import Closed, Connection, Contact, Event, NameT
 from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.frames import Kind
 from thinwire.sites.membership import BEATS
-from thinwire.sites.messages import Place, Record, Records, Turn, printable
+from thinwire.sites.messages import KeyedRecord, Record, Turn, Whereabouts, printable
 from thinwire.sites.pools import Pools
 from thinwire.teams.sums import Sums
 from thinwire.transport.tensors import Tensors
 
-OWN_KINDS = (Kind.PLACE, Kind.RECORDS, Kind.POOL_WAITING, Kind.POOL_SUM, Kind.POOL_TOTAL)
+OWN_KINDS = (Kind.WHEREABOUTS, Kind.RECORD, Kind.POOL_WAITING, Kind.POOL_SUM, Kind.POOL_TOTAL)
 """All other frames belong to a run."""
 LAST_POOL = 2**20
-"""The number of the pool that ends a run. A site that waits for it is past all others of that run."""
+"""The number of the pool that all sites wait for before the next run. One that waits for it is past all others."""
 
 
 class Agenda:
@@ -37,19 +37,19 @@ class Agenda:
     def __init__(self, dispatcher: Dispatcher, site: str, timeout: float, patience: float) -> None:
         self.dispatcher = dispatcher
         self.records: dict[str, Record] = {}
-        self._ours = Place(process=f"{site}-{secrets.token_hex(4)}", timeout=timeout, run=0)
-        self._theirs: dict[str, Place] = {}
+        self._ours = Whereabouts(process=f"{site}-{secrets.token_hex(4)}", timeout=timeout, run=0)
+        self._theirs: dict[str, Whereabouts] = {}
         self._told_at: dict[Peer, float] = {}
         self._met: set[str] = set()
-        """The neighbours that have told us their place at some time."""
+        """The neighbours that have told us their whereabouts at some time."""
         self._expect_until = dispatcher.now() + patience
         self._run: _RunEndpoint | None = None
         self._pool_number = 0
 
         for kind in Kind:
             dispatcher.handlers[kind] = lambda peer, payload: None  # `_RunEndpoint.poll` takes a run's frames
-        dispatcher.handlers[Kind.PLACE] = self._hear_place
-        dispatcher.handlers[Kind.RECORDS] = self._hear_records
+        dispatcher.handlers[Kind.WHEREABOUTS] = self._hear_whereabouts
+        dispatcher.handlers[Kind.RECORD] = self._hear_record
         dispatcher.on_connect.append(self._greet)
         dispatcher.on_fault = self._note_fault
         dispatcher.on_tick.append(self._tick)
@@ -64,9 +64,9 @@ class Agenda:
         self._move(run=run, cause="", has_model=False)
         for name in self._theirs:
             self._join_if_together(name)
-        dispatcher = Dispatcher(self._run, self.dispatcher.limits)
-        dispatcher.faults = self.dispatcher.faults | dict.fromkeys(self._theirs, "it is in another run")
-        return dispatcher
+        of_run = Dispatcher(self._run, self.dispatcher.limits)
+        of_run.faults = self.dispatcher.faults | dict.fromkeys(self._theirs, "it is in another run")
+        return of_run
 
     def note_model(self) -> None:
         """Note that we have this run's final model. We tell the neighbours so as we leave it."""
@@ -74,19 +74,18 @@ class Agenda:
 
     @property
     def has_read_all(self) -> bool:
-        """Whether our run has handled all that came before the neighbours' present places."""
+        """Whether our run has handled all that came before the neighbours' present whereabouts."""
         return not (self._run and self._run.events)
 
     @property
     def is_finished_elsewhere(self) -> bool:
         """Whether a neighbour has left our run with the final model, so that nobody trains it any more."""
-        return any(place.run == self._ours.run and place.cause and place.has_model for place in self._theirs.values())
+        return any(where.run == self._ours.run and where.cause and where.has_model for where in self._theirs.values())
 
     @property
-    def is_deserted(self) -> bool:
-        """Whether all neighbours have left our run, for whatever reason."""
-        gone = {name for name, place in self._theirs.items() if _has_left(place, self._ours.run)}
-        return gone >= set(self.dispatcher.endpoint.neighbours)
+    def gone(self) -> set[str]:
+        """The neighbours that have left our run, for whatever reason."""
+        return {name for name, where in self._theirs.items() if _has_left(where, self._ours.run)}
 
     def expected(self) -> set[str]:
         """Return the neighbours to wait for: those that are connected, and at first those that may yet call."""
@@ -101,15 +100,20 @@ class Agenda:
         self.dispatcher.wait(lambda: self.expected() <= self._theirs.keys())
         if is_last:
             self._pool_number = LAST_POOL
-        sums = self._pools.add_up((self._ours.run, self._pool_number, 0), tensors)
+        sums = self._pools.add_up(self._turn, tensors)
         self._pool_number += 1
         return sums
 
+    @property
+    def _turn(self) -> Turn:
+        """The turn of our next pool. Of a turn's three numbers, a job needs only two."""
+        return self._ours.run, self._pool_number, 0
+
     def _is_past(self, turn: Turn) -> bool:
-        return turn < (self._ours.run, self._pool_number, 0)
+        return turn < self._turn
 
     def _processes(self) -> dict[str, str]:
-        return {name: place.process for name, place in self._theirs.items()}
+        return {name: where.process for name, where in self._theirs.items()}
 
     # Records
 
@@ -117,29 +121,30 @@ class Agenda:
         """Return a record's value, or None if there is none."""
         return json.loads(self.records[key].text) if key in self.records else None
 
-    def publish(self, key: str, value: Any, rank: int = 0) -> None:
-        self.learn({key: Record(rank=rank, text=json.dumps(value))})
+    def publish(self, key: str, value: Any, priority: int = 0) -> None:
+        self.learn({key: Record(priority=priority, text=json.dumps(value))})
 
     def learn(self, records: Mapping[str, Record], source: Peer | None = None) -> None:
         """Keep those of the records that are news, and pass them on."""
-        news = {key: record for key, record in records.items() if record.outranks(self.records.get(key))}
+        news = {key: record for key, record in records.items() if record.replaces(self.records.get(key))}
         self.records |= news
         for peer in self.dispatcher.connected.values():
             if peer is not source:
                 self._send_records(peer, news)
 
     def _send_records(self, peer: Peer, records: Mapping[str, Record]) -> None:
-        for key, record in records.items():  # one to a frame, as all together may be too long
-            self.dispatcher.send(peer, Kind.RECORDS, Records(records={key: record}).encode())
+        for key, record in records.items():
+            self.dispatcher.send(peer, Kind.RECORD, KeyedRecord(key=key, record=record).encode())
 
-    def _hear_records(self, peer: Peer, payload: bytes) -> None:
-        self.learn(Records.decode(payload).records, source=peer)
+    def _hear_record(self, peer: Peer, payload: bytes) -> None:
+        note = KeyedRecord.decode(payload)
+        self.learn({note.key: note.record}, source=peer)
 
-    # Places
+    # Whereabouts
 
     def _greet(self, peer: Peer) -> None:
         self._send_records(peer, self.records)
-        self._tell_place(peer)
+        self._tell_whereabouts(peer)
 
     def _leave(self, cause: str) -> None:
         self._run = None
@@ -148,23 +153,23 @@ class Agenda:
     def _move(self, **changes: Any) -> None:
         self._ours = self._ours.model_copy(update=changes)
         for peer in self.dispatcher.connected.values():
-            self._tell_place(peer)
+            self._tell_whereabouts(peer)
 
-    def _tell_place(self, peer: Peer) -> None:
+    def _tell_whereabouts(self, peer: Peer) -> None:
         self._told_at[peer] = self.dispatcher.now()
-        self.dispatcher.send(peer, Kind.PLACE, self._ours.encode())
+        self.dispatcher.send(peer, Kind.WHEREABOUTS, self._ours.encode())
 
-    def _hear_place(self, peer: Peer, payload: bytes) -> None:
-        place = Place.decode(payload)
-        self._theirs[peer.name] = place
+    def _hear_whereabouts(self, peer: Peer, payload: bytes) -> None:
+        where = Whereabouts.decode(payload)
+        self._theirs[peer.name] = where
         self._met.add(peer.name)
-        if self._run and _has_left(place, self._ours.run):
-            self._run.part_from(peer.name, f'it hung up, saying "{printable(place.cause)}"')
+        if self._run and _has_left(where, self._ours.run):
+            self._run.part_from(peer.name, f'it hung up, saying "{printable(where.cause)}"')
         self._join_if_together(peer.name)
 
     def _join_if_together(self, name: str) -> None:
-        place = self._theirs[name]
-        if self._run and place.run == self._ours.run and not place.cause:
+        where = self._theirs[name]
+        if self._run and where.run == self._ours.run and not where.cause:
             self._run.join(self.dispatcher.connected[name])
 
     def _note_fault(self, name: str, peer: Peer | None) -> None:
@@ -182,11 +187,11 @@ class Agenda:
             if now - max(waiting_since, peer.heard_at) > timeout:
                 self.dispatcher.drop(peer, f"its results were {timeout:g} seconds late")
             elif name in self._theirs and now - self._told_at[peer] > self._theirs[name].timeout / BEATS:
-                self._tell_place(peer)
+                self._tell_whereabouts(peer)
 
 
-def _has_left(place: Place, run: int) -> bool:
-    return place.run > run or (place.run == run and bool(place.cause))
+def _has_left(where: Whereabouts, run: int) -> bool:
+    return where.run > run or (where.run == run and bool(where.cause))
 
 
 class _RunEndpoint:

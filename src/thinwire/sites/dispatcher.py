@@ -73,8 +73,8 @@ class Dispatcher:
         self.on_tick: list[Callable[[float], None]] = []
         """Called after each look for frames, with the time at which the wait began."""
         self.on_file_change: Callable[[FileChanged], None] = lambda event: None
-        self.require_hope: Callable[[], None] = lambda: None
-        """Called while a wait goes on. It raises if nothing can come of that any more."""
+        self.raise_if_run_is_over: Callable[[], None] = lambda: None
+        """A job sets this. So any wait in a run, even in its set-up, ends with an error once the others have left."""
 
     def listen(self, seconds: float = NAP) -> None:
         """Handle all that has come. If nothing has, wait for it."""
@@ -94,7 +94,7 @@ class Dispatcher:
             self.tick(began)
             if is_over():
                 return
-            self.require_hope()
+            self.raise_if_run_is_over()
             seconds = NAP
 
     def tick(self, waiting_since: float) -> None:

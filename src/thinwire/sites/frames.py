@@ -35,8 +35,8 @@ class Kind(IntEnum):
     POOL_WAITING = 18
     POOL_SUM = 19
     POOL_TOTAL = 20
-    PLACE = 21
-    RECORDS = 22
+    WHEREABOUTS = 21
+    RECORD = 22
 
 
 Limits = dict[Kind, int]
@@ -52,7 +52,7 @@ def frame_limits(values: int = 0, matrix: int = 0) -> Limits:
     A sparse entry takes up to 16 bytes.
     """
     limits = dict.fromkeys(Kind, LONGEST_NOTE)
-    for kind in (Kind.FACTS, Kind.RECORDS, Kind.POOL_SUM, Kind.POOL_TOTAL):
+    for kind in (Kind.FACTS, Kind.RECORD, Kind.POOL_SUM, Kind.POOL_TOTAL):
         limits[kind] = LONGEST_FACTS
     for kind in (Kind.WEIGHTS, Kind.POINT, Kind.ROUND, Kind.POST, Kind.SUM, Kind.MEAN):
         limits[kind] += 16 * values

@@ -223,7 +223,7 @@ class PoolSum(Note):
     clashes: list[str]
 
 
-class Place(Note):
+class Whereabouts(Note):
     """Where in a job the sender is."""
 
     process: str
@@ -238,12 +238,12 @@ class Place(Note):
 class Record(Note):
     """Something that all sites of a job must come to know."""
 
-    rank: Number
+    priority: Number
     text: str
     """Its value, as JSON."""
 
-    def outranks(self, other: "Record | None") -> bool:
-        return other is None or (self.rank, self.text) > (other.rank, other.text)
+    def replaces(self, other: "Record | None") -> bool:
+        return other is None or (self.priority, self.text) > (other.priority, other.text)
 
     @field_validator("text")
     @classmethod
@@ -255,8 +255,9 @@ class Record(Note):
         return text
 
 
-class Records(Note):
-    records: dict[str, Record]
+class KeyedRecord(Note):
+    key: str
+    record: Record
 
 
 class RoundHeader(NamedTuple):

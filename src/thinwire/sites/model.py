@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from thinwire.errors import InputError
 from thinwire.exchange.soundness import Gauge, is_bounded
 from thinwire.parameters import frozen_parameters
 from thinwire.sites.frames import BadFrameError
@@ -32,6 +33,8 @@ class SiteModel:
         return max((part.step for part in self.parts), default=0)
 
     def add(self, part: Part, rejoin: Rejoin) -> None:
+        if any(other.module is part.module and set(other.personal) != set(part.personal) for other in self.parts):
+            raise InputError("give all Gossips of a model the same personal, or one would send what another keeps")
         part.number = len(self.parts)
         part.step = self.step
         self.parts.append(part)

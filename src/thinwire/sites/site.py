@@ -25,7 +25,7 @@ from thinwire.sites.membership import Rules
 from thinwire.sites.messages import Hello
 from thinwire.sites.proxy import Proxy
 from thinwire.sites.roster import Roster, require_address
-from thinwire.sites.team import Series, Sites, SiteTeam
+from thinwire.sites.team import SharedStart, Sites, SiteTeam
 
 log = logging.getLogger("thinwire")
 
@@ -180,19 +180,19 @@ def make_team(
     lag: int,
     refuse_wild: bool = True,
     facts: Sequence[Values] = (),
-    series: Series | None = None,
+    shared_start: SharedStart | None = None,
     on_event: Callable[[LinkEvent], None] = lambda event: None,
 ) -> SiteTeam:
     """Return the team for one run, once the sites have compared their sites files.
 
     Args:
-        facts, series: as in `SiteTeam`.
+        facts, shared_start: as in `SiteTeam`.
         on_event: called whenever a link opens, closes or fails.
     """
     roster = site._roster
     rules = Rules(site.name, site.agent, lag, timeout, site._options.patience)
     gauge = Gauge(refuse_wild and site._options.refuse_wild)
-    team = SiteTeam(dispatcher, Sites(roster.names, roster.linked, roster.graph), rules, gauge, facts, series)
+    team = SiteTeam(dispatcher, Sites(roster.names, roster.linked, roster.graph), rules, gauge, facts, shared_start)
     team.runner.on_event = on_event
     site._team = team
     _require_one_roster(site, team)

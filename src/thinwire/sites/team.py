@@ -54,7 +54,7 @@ class Sites(NamedTuple):
 
 
 @dataclass
-class Series:
+class SharedStart:
     """What the teams of a job with several runs have in common.
 
     All sites first agree on the facts of every run. A run then starts from those, with whichever sites are there.
@@ -62,6 +62,7 @@ class Series:
 
     expected: Callable[[], Collection[str]]
     """Returns the neighbours that a run waits for at its start."""
+    is_resumed: bool
     is_planning: bool = True
     """Whether the sites are still agreeing."""
     starting_weights: Tensors = field(default_factory=dict)
@@ -103,7 +104,7 @@ class SiteTeam:
     In training it passes the calls on to `Membership`, which decides when links open, who rejoins and who is in a mean.
 
     Args:
-        facts: the `shared_facts` of a run that is resumed, or those that a `series` has agreed on.
+        facts: the `shared_facts` of a run that is resumed, or those that a `shared_start` has agreed on.
     """
 
     def __init__(
@@ -113,9 +114,9 @@ class SiteTeam:
         rules: Rules,
         gauge: Gauge,
         facts: Sequence[Values] = (),
-        series: Series | None = None,
+        shared_start: SharedStart | None = None,
     ) -> None:
-        self._series = series
+        self._shared_start = shared_start
         self._dispatcher = dispatcher
         self._sites = sites
         self._rules = rules
@@ -127,7 +128,9 @@ class SiteTeam:
         self.runner = MembershipRunner(dispatcher, rules, gauge)
         self._membership = self.runner.membership
         self._model = self.runner.model
-        self._starting_weights = StartingWeights(dispatcher, rules.timeout, series.starting_weights if series else None)
+        self._starting_weights = StartingWeights(
+            dispatcher, rules.timeout, shared_start.starting_weights if shared_start else None
+        )
         self._pools = Pools(dispatcher, rules.name, self._membership.process, self._membership.processes, self._is_past)
         self._calls = _Calls(step=0)
         self._lockstep = Lockstep(dispatcher, self.runner, rules.agent, len(sites.names))
@@ -140,7 +143,7 @@ class SiteTeam:
         self.is_closed = False
         self._takes_more_parts = False
         """Whether another optimizer may still join in. That ends with the first step."""
-        self._is_resumed = bool(facts)
+        self._is_resumed = shared_start.is_resumed if shared_start else bool(facts)
         self._is_setting_up = True
         self._has_opened_links = False
         self._has_stepped_since_mean = False
@@ -189,7 +192,9 @@ class SiteTeam:
         forms = forms_of(tensors, trainable)
         checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
         founders = self.everyone.gather([self._membership.process, forms, checksums])
-        self.is_founder = bool(self._series) or self._membership.process in [process for process, _, _ in founders]
+        self.is_founder = bool(self._shared_start) or self._membership.process in [
+            process for process, _, _ in founders
+        ]
         _, first_forms, first_checksums = founders[0]
         require_same_forms(first_forms, forms, self.facts.founders[0], self.name)
 
@@ -215,7 +220,7 @@ class SiteTeam:
 
     def lock_step(self, parameters: int) -> None:
         """Open all links for good. From now on the loss of one stops this site."""
-        if self._series and self._series.is_planning:
+        if self._shared_start and self._shared_start.is_planning:
             raise NotPlannedError
         matrix = min(8 * parameters**2, memory_limit())  # until the first step: a server asks for the smoothness
         self._dispatcher.limits |= frame_limits(self._model_size, matrix)
@@ -344,7 +349,11 @@ class SiteTeam:
 
     @property
     def _turn(self) -> Turn:
-        """The turn that a pool would have if the user's loop called for it now."""
+        """The turn that a pool would have if the user's loop called for it now.
+
+        A loop that calls `pool`, `finish`, `pool` and `pool` after step 20 has the turns (20, 0, 0), (20, 1, 0) and
+        (20, 1, 1). From its first `send` of step 21 on, its turn is (21, 0, 0).
+        """
         step = self._membership.step_in_hand
         if self._membership.result or step == self._calls.step:
             return step, self._calls.means, self._calls.pools
@@ -396,8 +405,8 @@ class SiteTeam:
 
     def _fellow_starters(self) -> Collection[str]:
         """Return the neighbours that start at step 0 together with us."""
-        if self._series:
-            return self._series.expected()
+        if self._shared_start:
+            return self._shared_start.expected()
         return set(self.facts.founders) & set(self._dispatcher.endpoint.neighbours) if self.is_founder else set()
 
     def _settle(self, is_stopped: IsStopped) -> None:

@@ -77,7 +77,7 @@ def require_same_metrics(
 
 
 def _run(folder: Path, processes: int) -> dict[str, list[dict[str, Any]]]:
-    options = ["--out", str(folder / str(processes)), "--processes", str(processes)]
+    options = ["--out", str(folder / str(processes)), "--processes", str(processes), "--no-report"]
     command = [sys.executable, "-m", "thinwire", "run", str(folder / "contract.toml"), *options]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     require(done.returncode == 0, f"the run on {processes} processes failed: {done.stderr[-2000:]}")

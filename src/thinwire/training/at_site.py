@@ -2,7 +2,8 @@
 
 1. **Agree.** With several runs, all sites first agree on the facts of every run, and keep those as records. So no
    later run needs a site that is lost meanwhile. A single run agrees on its facts as it starts.
-2. **Train** each run with the sites that are there. A site that finds a run over goes on to the next.
+2. **Train** each run with the sites that are there. A site that has restarted enters every run in turn. One that it has
+   finished comes from its checkpoint. In any other, its first wait shows whether the neighbours have left.
 3. **Conclude** it. The sites pool the final model's results, and keep those as a record too. So a site that has missed
    a run still gets its result, and all choose the same best setting.
 """
@@ -23,12 +24,13 @@ from thinwire.sites.dispatcher import Peer
 from thinwire.sites.facts import Values
 from thinwire.sites.membership import LostError
 from thinwire.sites.site import Site, close_team, farewell, lag_of, make_team, open_agenda
-from thinwire.sites.team import NotPlannedError, Series, SiteTeam
+from thinwire.sites.team import NotPlannedError, SharedStart, SiteTeam
 from thinwire.store.agenda import read_records, write_records
 from thinwire.store.checkpoints import read_newest_piece
 from thinwire.store.layout import CHECKPOINTS
 from thinwire.training.conclusion import conclude, read_outcome
-from thinwire.training.job import Ended, Job
+from thinwire.training.instance import Instance
+from thinwire.training.job import Ended, Job, PlannedRun
 from thinwire.training.resuming import FREE_KEYS
 from thinwire.training.run import Run
 
@@ -44,9 +46,10 @@ class RunOverError(Exception):
 
 
 class Item(NamedTuple):
-    """One run, and the keys of its records."""
+    """One run, and the keys of its records. A key follows from the settings, so it holds if a sweep gains a value."""
 
     job: Job
+    case: str
     seed: int
     place: int
     """The method's, in its job."""
@@ -57,20 +60,23 @@ class Item(NamedTuple):
 
     @property
     def data_key(self) -> str:
+        """Names the facts about the data and the starting model, which all methods of one seed share."""
         settings = self.job.shared_settings
         about_data = {key: value for key, value in settings.items() if key not in (*FREE_KEYS, "method", "seeds")}
         return f"data {_digest(about_data)} {self.seed}"
 
     @property
     def method_key(self) -> str:
+        """Names the facts from preparing the method, such as its automatic settings. They hold for any `steps`."""
         method = self.job.shared_settings["method"][self.place]
         return f"method {_digest([self.data_key, method | {'steps': None}])}"
 
     @property
     def outcome_key(self) -> str:
+        """Names the run's `Outcome`. A run that is given more steps needs a new one."""
         settings = self.job.settings
         steps = self.job.methods[self.place].steps or settings.steps
-        return f"outcome {_digest([self.method_key, steps, settings.pool])}"
+        return f"outcome {_digest([self.case, self.method_key, steps, settings.pool])}"
 
 
 def train_at_site(site: Site, jobs: Sequence[Job], out: Path | None) -> Iterator[Ended]:
@@ -91,8 +97,12 @@ class _SiteJobs:
         self._jobs = jobs
         self._out = out
         self._items = [
-            Item(job, seed, place) for job in jobs for seed in job.settings.seeds for place in range(len(job.methods))
+            Item(job, job.out.name if job.out and job.out != out else "", seed, place)
+            for job in jobs
+            for seed in job.settings.seeds
+            for place in range(len(job.methods))
         ]
+        self._has_several_runs = len(self._items) > 1
         self._item: Item | None = None
         """The run that we are in."""
         self._contacts: dict[str, Contact] = {}
@@ -103,14 +113,14 @@ class _SiteJobs:
         self._agenda.learn(saved)
         self._agenda.dispatcher.on_connect.append(self._note_connection)
         self._agenda.dispatcher.on_file_change = self._note_file_change
-        self._series = Series(self._agenda.expected) if len(self._items) > 1 else None
+        self._shared_start = SharedStart(self._agenda.expected, jobs[0].resume) if self._has_several_runs else None
 
     def train(self) -> Iterator[Ended]:
-        if self._series:
+        if self._shared_start:
             with suppress(RunOverError):
                 self._agree()
             close_team(self._site, FINISHED)
-            self._series.is_planning = False
+            self._shared_start.is_planning = False
         for number, item in enumerate(self._items, AGREEING + 1):
             self._item = item
             with item.job.notes.listening():
@@ -140,7 +150,7 @@ class _SiteJobs:
                     team.facts.take_read()
                     agreed[item.method_key] = []
         for key, entries in agreed.items():
-            if key not in self._agenda.records:  # which runs that have begun rest on
+            if key not in self._agenda.records:  # a run that has begun must keep the facts that it began with
                 self._agenda.publish(key, entries)
 
     def _has_agreed(self) -> bool:
@@ -149,7 +159,7 @@ class _SiteJobs:
 
     def _facts_of(self, item: Item) -> list[Values]:
         """Return what the sites have agreed on for a run. A single run has that in its checkpoints, if anywhere."""
-        if self._series:
+        if self._has_several_runs:
             keys = (ROSTER_KEY, item.data_key, item.method_key)
             return [entry for key in keys for entry in self._agenda.look_up(key)]
         job = item.job
@@ -161,27 +171,25 @@ class _SiteJobs:
     # One run
 
     def _take_part(self, number: int, item: Item) -> Ended:
-        """Train a run and conclude it. Only a run that no site has finished or diverged in ends the job."""
-        run = None
-        failure: Exception | None = None
-        ended = Ended(item.job, item.label, item.seed, None)
+        """Train a run and conclude it.
+
+        If it fails here and is the only one, the job ends with that error. Among several runs, the others decide:
+
+        | The run has | Its entry here | The job |
+        |---|---|---|
+        | finished at other sites | gets their results, and is "missed" unless our own model diverged | goes on |
+        | finished nowhere, and diverged at some site | is "diverged" | goes on |
+        | been lost to all, as when a site in lockstep is killed | is "stopped" | ends with the error |
+        """
         try:
             run, ended = self._train(number, item)
         except (RunOverError, LostError, UnsoundError) as error:
-            if not self._series:
+            if not self._has_several_runs:
                 raise
-            failure = error
-        if run and not run.divergence and not run.trains_alone:
-            self._agenda.note_model()
-        close_team(self._site, farewell(None if isinstance(failure, RunOverError) else failure))
-
-        if item.outcome_key not in self._agenda.records:
-            has_diverged = isinstance(failure, UnsoundError) or bool(run and run.divergence)
-            conclude(self._agenda, item.outcome_key, self._site.name, None if has_diverged else run, has_diverged)
-        if failure and item.outcome_key not in self._agenda.records:
-            raise LostError(str(failure)) if isinstance(failure, RunOverError) else failure
-        if failure:
-            log.warning("%s: %s", item.label, failure)
+            self._conclude_without_model(item, error)
+            ended = Ended(item.job, item.label, item.seed, None)
+        else:
+            self._conclude(item, run)
         self._record_outcome(item)
         self._save_records()
         return ended
@@ -190,22 +198,41 @@ class _SiteJobs:
         job = item.job
         team = self._enter(number, job, self._facts_of(item))
         instance = job.checked_instance(item.seed, team)
-        plan = job.plan(item.place, instance)
+        try:
+            plan = job.plan(item.place, instance)
+        except RunOverError:  # a method in lockstep waits even to be prepared
+            self._open(job, instance, [])
+            raise
         job.require_resuming_alike(team, plan)
-        if not job.is_open:
-            job.open(instance, [plan])
-            self._make_room_for_later_jobs(job)
-            self._save_records()
+        self._open(job, instance, [plan])
         run = job.start(instance, plan)
         return run, job.train_run(run, plan)
 
+    def _conclude(self, item: Item, run: Run) -> None:
+        finished = None if run.divergence else run
+        if finished and not finished.trains_alone:
+            self._agenda.note_model()
+        close_team(self._site, FINISHED)
+        conclude(self._agenda, item.outcome_key, self._site.name, finished, has_diverged=not finished)
+
+    def _conclude_without_model(self, item: Item, error: Exception) -> None:
+        is_over = isinstance(error, RunOverError)
+        close_team(self._site, FINISHED if is_over else farewell(error))
+        conclude(self._agenda, item.outcome_key, self._site.name, None, has_diverged=isinstance(error, UnsoundError))
+        if item.outcome_key not in self._agenda.records:
+            raise LostError(str(error)) if is_over else error
+        if item.job.entry_of(item.label, item.seed).get("status") != "finished":
+            log.warning("%s: %s", item.label, error)
+
     def _enter(self, number: int, job: Job, facts: Sequence[Values]) -> SiteTeam:
         dispatcher = self._agenda.enter(number)
-        dispatcher.require_hope = self._require_hope
+        dispatcher.raise_if_run_is_over = self._raise_if_run_is_over
         site = self._site
-        return make_team(site, dispatcher, job.settings.timeout, lag_of(site), True, facts, self._series, self._note)
+        return make_team(
+            site, dispatcher, job.settings.timeout, lag_of(site), True, facts, self._shared_start, self._note
+        )
 
-    def _require_hope(self) -> None:
+    def _raise_if_run_is_over(self) -> None:
         """End a wait for sites that have gone on."""
         agenda = self._agenda
         if not agenda.has_read_all:
@@ -213,21 +240,30 @@ class _SiteJobs:
         if self._item is None:
             if self._has_agreed():
                 raise RunOverError
-        elif agenda.is_finished_elsewhere or self._item.outcome_key in agenda.records:
-            kind = RunOverError if self._series else LostError
+        # An outcome alone is no reason, as all sites may have resumed, and be passing through this run together.
+        elif agenda.is_finished_elsewhere or (agenda.gone and self._item.outcome_key in agenda.records):
+            kind = RunOverError if self._has_several_runs else LostError
             raise kind("the other sites have ended this run without this one")
-        elif self._series and agenda.is_deserted:
+        elif self._has_several_runs and agenda.gone >= set(agenda.dispatcher.endpoint.neighbours):
             raise RunOverError("all neighbours have left this run")
 
-    def _make_room_for_later_jobs(self, opened: Job) -> None:
-        """Under `overwrite`, clear all cases at once. If this site is killed, `resume` must find no older results."""
-        if opened is self._jobs[0] and opened.overwrite:
-            for job in self._jobs[1:]:
-                job.clear_results()
+    def _open(self, job: Job, instance: Instance, plans: Sequence[PlannedRun]) -> None:
+        """Open a job at its first run. Under `overwrite` that clears the later cases too.
+
+        If this site is killed and resumes, it would else take their older results for its own.
+        """
+        if job.is_open:
+            return
+        job.open(instance, plans)
+        if job.overwrite and sum(other.is_open for other in self._jobs) == 1:
+            for other in self._jobs:
+                if not other.is_open:
+                    other.clear_results()
+        self._save_records()
 
     def _record_outcome(self, item: Item) -> None:
         if item.job.is_open and (outcome := read_outcome(self._agenda.look_up(item.outcome_key))):
-            item.job.record_outcome(item.label, item.seed, outcome.is_finished, outcome.pooled)
+            item.job.record_outcome(item.label, item.seed, outcome)
 
     def _save_records(self) -> None:
         if self._out and any(job.is_open for job in self._jobs):

@@ -30,6 +30,7 @@ from thinwire.teams.cluster import Cluster
 from thinwire.teams.team import Team
 from thinwire.training import locks
 from thinwire.training.checkpoints import Checkpoints, saved_origins
+from thinwire.training.conclusion import Outcome
 from thinwire.training.instance import Instance
 from thinwire.training.loop import Loop
 from thinwire.training.outputs import Outputs
@@ -48,6 +49,7 @@ RANKS_OWN_KEYS = ("device", "timeout", "title")
 SITES_OWN_KEYS = (*RANKS_OWN_KEYS, "site", "report", "problem")
 AFTER_A_LOSS = "Continue with --resume, or if the others have finished, copy the model of one of them"
 MISSED = {"status": "missed", "message": "the other sites ended this run without this one, so its model is with them"}
+ANOTHER_MODEL = "the model here is the mean of {ours}, whereas the pooled results are of that of {theirs}"
 DIVERGED_ELSEWHERE = {"status": "diverged", "message": "it diverged at other sites, and none finished it"}
 
 T = TypeVar("T")
@@ -298,13 +300,15 @@ class Job:
         self.on_end(run)
         return Ended(self, run.label, run.instance.seed, model)
 
-    def record_outcome(self, label: str, seed: int, is_finished: bool, pooled: dict[str, Any] | None) -> None:
+    def record_outcome(self, label: str, seed: int, outcome: Outcome) -> None:
         """Add to a run's entry how it has ended at the sites together, whatever became of it here."""
-        entry = {"seed": seed, "steps": 0} | self._outputs.entry_of(label, seed)
+        entry: dict[str, Any] = {"seed": seed, "steps": 0} | self._outputs.entry_of(label, seed)
         if entry.get("status") not in ("finished", "diverged"):
             entry = _without(entry, ("model", "model_sha256"))
-            entry |= MISSED if is_finished else DIVERGED_ELSEWHERE
-        self._outputs.record(label, entry | ({"pooled": pooled} if pooled else {}))
+            entry |= MISSED if outcome.is_finished else DIVERGED_ELSEWHERE
+        elif outcome.pooled and sorted(entry.get("mean_of", outcome.mean_of)) != outcome.mean_of:
+            entry["message"] = ANOTHER_MODEL.format(ours=", ".join(entry["mean_of"]), theirs=", ".join(outcome.mean_of))
+        self._outputs.record(label, entry | ({"pooled": outcome.pooled} if outcome.pooled else {}))
 
     def _has_checkpoint(self, plan: PlannedRun) -> bool:
         return bool(self.out and self.resume and pieces_in(self.out / CHECKPOINTS / plan.name))

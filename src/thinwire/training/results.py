@@ -8,18 +8,18 @@ from torch import Tensor
 from thinwire.data.rows import gather_lists
 from thinwire.metrics.assessment import MOST_SITES, assess
 from thinwire.metrics.evaluation import Metrics
-from thinwire.metrics.pooled import PREFIXES, Arrays, Share, intervals_of, read_sums
+from thinwire.metrics.pooled import PREFIXES, Arrays, LocalTallies, intervals_of, read_sums
 from thinwire.teams.sums import add_over_ranks
 from thinwire.training.instance import Instance
 
 
-class Results(NamedTuple):
+class FinalResults(NamedTuple):
     pooled: dict[str, Any]
     """The metrics by column, with the numbers of rows and the intervals."""
     assessment: dict[str, Any]
 
 
-def of_mean_model(instance: Instance, x: Tensor, buffers: Tensor, metrics: Metrics) -> Results:
+def of_mean_model(instance: Instance, x: Tensor, buffers: Tensor, metrics: Metrics) -> FinalResults:
     """Return the results of one model, whose `metrics` have been measured."""
     task = instance.task
     objective = instance.objective
@@ -38,20 +38,20 @@ def of_mean_model(instance: Instance, x: Tensor, buffers: Tensor, metrics: Metri
         if prefix == ("test_" if task.test else "") and labels.size:
             measured |= intervals_of(measured, labels, task.named_metrics)
         pooled |= {prefix + name: value for name, value in measured.items()}
-    return Results(pooled, assessment)
+    return FinalResults(pooled, assessment)
 
 
-def of_own_models(instance: Instance, points: Tensor, statistics: Tensor) -> Results:
+def of_own_models(instance: Instance, points: Tensor, statistics: Tensor) -> FinalResults:
     """Return the results of agents that have trained alone: each one's own model on its own rows, taken together."""
 
     def add_up(arrays: Arrays) -> Arrays:
         ours = {name: torch.from_numpy(array) for name, array in arrays.items()}
         return {name: sums.numpy() for name, sums in add_over_ranks(ours, instance.team.reporters).tensors.items()}
 
-    share = Share(instance.objective, points, statistics, are_own_models=True)
+    share = LocalTallies(instance.objective, points, statistics, are_own_models=True)
     pooled = _sites_present(instance) | read_sums(add_up(share.arrays), share, dict(enumerate(instance.names)), add_up)
     assessment = pooled.pop("assessment")
-    return Results(pooled, assessment)
+    return FinalResults(pooled, assessment)
 
 
 def _sites_present(instance: Instance) -> dict[str, Any]:

@@ -15,13 +15,13 @@ from thinwire.kernels import random
 from thinwire.methods.base import Method
 from thinwire.metrics.divergence import explosion
 from thinwire.metrics.evaluation import Evaluator, Metrics
-from thinwire.metrics.pooled import Share
+from thinwire.metrics.pooled import LocalTallies
 from thinwire.stepsizes.step_size import StepSize
 from thinwire.teams.part import POINT
 from thinwire.teams.team import IsStopped, never
 from thinwire.training.driver import Driver
 from thinwire.training.instance import Instance
-from thinwire.training.results import Results, of_mean_model, of_own_models
+from thinwire.training.results import FinalResults, of_mean_model, of_own_models
 from thinwire.training.sampled_part import SampledPart
 from thinwire.training.state import Flat, fields
 from thinwire.training.stepper import CHECK_EVERY, Stepper, remedy
@@ -246,7 +246,7 @@ class Run:
         return self.objective.replica.model_at(*self._result())
 
     @torch.no_grad()
-    def results(self) -> Results:
+    def results(self) -> FinalResults:
         """Return the final model's results, over the rows of the agents that this run reports on."""
         if self.trains_alone and self.instance.reports_all:
             return of_own_models(self.instance, self.x, self.objective.statistics)
@@ -255,9 +255,9 @@ class Run:
         return of_mean_model(self.instance, x, buffers, metrics)
 
     @torch.no_grad()
-    def share(self) -> Share:
+    def tallies(self) -> LocalTallies:
         """Return what a site adds to the pooled results."""
-        return Share(self.objective, *self._result(), are_own_models=self.trains_alone)
+        return LocalTallies(self.objective, *self._result(), are_own_models=self.trains_alone)
 
     # Saving and resuming
 

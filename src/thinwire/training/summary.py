@@ -68,6 +68,8 @@ def describe_method(method: Method) -> dict[str, Any]:
 def describe_run(run: Run, automatic: dict[str, Any]) -> dict[str, Any]:
     entry: dict[str, Any] = {"seed": run.instance.seed, "steps": run.step}
     entry["evaluation_bytes_per_agent"] = run.counts()["evaluation_bytes"] / run.instance.reported_agents
+    if run.mean_sites:
+        entry["mean_of"] = run.mean_sites
     if automatic:
         entry["automatic"] = automatic
     if run.step_size:

@@ -15,7 +15,7 @@ from matplotlib.mathtext import MathTextParser
 from matplotlib.text import Text
 
 from thinwire.errors import InputError, unknown
-from thinwire.report.latex import printable
+from thinwire.report.table import printable
 
 DPI = 200
 FONT_SIZE = 9
