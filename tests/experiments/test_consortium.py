@@ -119,6 +119,21 @@ def test_tune_aims_at_any_column_and_its_next_command_repeats_the_best_trial(cli
     assert ("gains" in [table.name for table in tables(cases)]) == (ALONE in methods)
 
 
+def test_a_sweep_over_what_is_searched_becomes_one_search(cli, folder):
+    write(folder, [TOGETHER | {"lr": {"sweep": [0.01, 0.1, 1]}, "batch_size": {"sweep": [4, 8]}}])
+    trials, _ = tune(cli, folder, "loss")
+    tuned = tomllib.loads((folder / "tuning" / "tuned.toml").read_text())["method"]
+    assert [method["label"] for method in tuned] == ["gnsd batch_size=4", "gnsd batch_size=8"]
+    assert trials[0]["lr"] == "0.1"
+
+
+def test_a_setting_that_diverged_is_named_though_only_the_best_is_shown(cli, folder):
+    path = write(folder, [TOGETHER | {"lr": {"sweep": [0.1, 1e9]}}], model={"l2": 1}, report={"best": "loss"})
+    status, _, errors = cli("run", path, "--sites", folder / "sites.toml", "--out", folder / "o", "--no-report")
+    assert status == 1
+    assert errors.splitlines()[-1].endswith("note: gnsd lr=1000000000.0 diverged")
+
+
 def test_the_penalty_is_not_searched_for_a_goal_that_includes_it(cli, folder):
     write(folder, [TOGETHER])
     trials, _ = tune(cli, folder, "loss")

@@ -75,7 +75,7 @@ def test_the_best_setting_is_by_the_median_and_a_diverged_seed_ranks_last(write_
     best = read_results(write_folder(methods, about={"a lr=3": {"runs": runs}}), best="loss")
     assert list(best.series) == ["a lr=2", "b"]
     assert [row[:3] for row in tables([best])[-1].rows] == [["a", "lr=2", "4.000"], ["b", "", "7.000"]]
-    assert cautions([best]) == []
+    assert cautions([best]) == ["a lr=3 diverged"]
     assert best.curve("a", "loss")[1].tolist() == [9, 4]
 
 

@@ -10,6 +10,7 @@ from sites.setting import STAR, results, train_site, write_sites
 
 import thinwire as tw
 from thinwire.report.reading import model_file
+from thinwire.store.events import read_events
 from thinwire.store.models import SavedModel
 
 RELEASED = Path(__file__).parents[1] / "training" / "format-2-sites"
@@ -48,6 +49,9 @@ def test_released_checkpoints_keep_their_facts_over_two_resumes(world, tmp_path,
     assert [SavedModel.read(model_file(tmp_path / name)).schema for name in STAR] == [run.schema] * 3
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
+    released, now = read_events(RELEASED / "out" / case / "a"), read_events(tmp_path / "a")
+    assert now[: len(released)] == released
+    assert (released[0].fingerprint, now[-1].fingerprint) == ("", "b's fingerprint")
     if case == "lockstep":
         torch.testing.assert_close(first, load_file(RELEASED / "unbroken" / "lockstep.safetensors"))
 

@@ -100,5 +100,5 @@ def _note_gaps(files: list[Samples], source: str, settings: DataSettings) -> Non
         outcome += ", for want of a label or site. All other gaps are filled"
     if is_own(source):
         origins = [samples.origin for samples in files if samples.gaps]
-        source = origins[0] if len(origins) == 1 else f"{origins[0]} to {origins[-1]}"
+        source = origins[0] if len(origins) == 1 else f"{source}, in {len(origins):,} files,"
     note_own(f"{source} lacks {counts.total():,} values ({columns}). {outcome}", is_only_ours=settings.has_own_files)

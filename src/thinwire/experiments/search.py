@@ -16,6 +16,7 @@ import optuna
 from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
 
 from thinwire.documents import TomlTable
+from thinwire.experiments.document import without
 from thinwire.experiments.experiment import make_method
 from thinwire.log_lines import print_line
 from thinwire.methods.base import Method
@@ -147,6 +148,18 @@ class Search:
                 study.tell(asked, ending.score)
             self._record(Trial(settings, ending.outcome, run.step, ending.cost))
             del run  # before the next one allocates its state
+
+    @property
+    def fixed_settings(self) -> TomlTable:
+        """The method's table without what is searched. Its label loses a sweep's words for those keys too."""
+        of_searched_keys = tuple(f"{key}{mark}" for key in self._space for mark in "=.")
+        words = [word for word in self.label.split(" ") if not word.startswith(of_searched_keys)]
+        label = {"label": " ".join(words)} if "label" in self._table and words else {}
+        return without(self._table, *self._space) | label
+
+    def relabel(self, label: str) -> None:
+        self.label = label
+        self._table = self._table | {"label": label}
 
     def tuned_table(self) -> TomlTable:
         """Return the method's table with the best settings, or unchanged if no trial met the goal."""

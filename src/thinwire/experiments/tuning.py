@@ -58,6 +58,7 @@ def tune_experiment(
     instance.check_data()
     base = experiment.path.parent
     searches = [Search(table, base, instance, aim, compression) for table in swept_methods(experiment.document)]
+    searches = _without_repeats(searches)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     notes = Notes(shown=True)  # so that each note is shown once, not at every trial
     with notes.listening(), locked(out, Collectives(), "tune"):
@@ -74,6 +75,19 @@ def tune_experiment(
         tuned = {"format": FORMAT} | _tuned_document(experiment, searches, aim)
         folder.write("tuned.toml", tomli_w.dumps(_with_paths_moved(tuned, base, out)).encode())
     return _best_settings(searches, aim)
+
+
+def _without_repeats(searches: list[Search]) -> list[Search]:
+    """Keep the middle one of a sweep over settings that are searched anyway, and take its value out of its label."""
+    alike: dict[str, list[Search]] = {}
+    for search in searches:
+        alike.setdefault(str(search.fixed_settings), []).append(search)
+    kept = [group[len(group) // 2] for group in alike.values()]
+    labels = [search.fixed_settings.get("label", search.label) for search in kept]
+    for search, label in zip(kept, labels, strict=True):
+        if label != search.label and labels.count(label) == 1:
+            search.relabel(label)
+    return kept
 
 
 def _goal_of(experiment: Experiment, name: str | None) -> Goal:

@@ -39,12 +39,13 @@ def keep_best(results: Results, by: str) -> Results:
         label: [pooled.get("sites", ()) for other in tried for pooled in results.series[other].pooled]
         for label, tried in candidates.items()
     }
+    diverged = [label for label, series in results.series.items() if series.diverged]
     methods = {label: method for label, method in results.methods.items() if label in candidates}
     return replace(
         results,
         summary=results.summary | {"methods": methods},
         rows=[row for row in results.rows if row["method"] in candidates],
-        choice=BestChoice(column, candidates, sites_of),
+        choice=BestChoice(column, candidates, sites_of, diverged),
     )
 
 

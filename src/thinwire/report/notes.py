@@ -47,7 +47,7 @@ def cautions(results: Sequence[Results]) -> list[str]:
     found = [f"{_list_labels(labels)}: {caution}" for caution, labels in labels_by_caution.items()]
 
     for result in results:
-        for caution in (_seeds_redraw_data(result), _positive_class(result)):
+        for caution in (_passed_over_as_diverged(result), _seeds_redraw_data(result), _positive_class(result)):
             if caution and caution not in found:
                 found.append(caution)
     return found
@@ -115,6 +115,12 @@ def _best_at_end_of_sweep(series: Series, results: Results) -> str | None:
     if has_middle and sweeps_one_key and series.label in (tried[0], tried[-1]):
         return "the best setting is at an end of its sweep, so a wider sweep may find a better one"
     return None
+
+
+def _passed_over_as_diverged(results: Results) -> str | None:
+    """Name the settings that have diverged and that no table shows, as only the best are kept."""
+    hidden = [label for label in results.choice.diverged if label not in results.series] if results.choice else []
+    return f"{_list_labels(hidden)} diverged" if hidden else None
 
 
 def _seeds_redraw_data(results: Results) -> str | None:

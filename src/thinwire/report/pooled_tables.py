@@ -71,11 +71,10 @@ def _pooled_table(results: Sequence[Results]) -> Table | None:
     columns |= {metric: describe(metric) for metric in metrics}
     if not any("sites" in pooled for pooled in everything):
         del columns["sites"]
-    scores = {
-        label: [pooled | {"sites": len(pooled.get("sites", ())) or None} for pooled in series.pooled]
-        for label, series in methods.items()
-    }
-    rows = [({"Method": label}, seeds) for label, seeds in scores.items()]
+    rows = []
+    for label, series in methods.items():
+        fewest_sites = min(len(pooled.get("sites", ())) for pooled in series.pooled)  # a median could hide a loss
+        rows.append(({"Method": label}, [pooled | {"sites": fewest_sites or None} for pooled in series.pooled]))
     return _table_with_intervals("pooled", f"Results over all sites{median_remark(methods)}", columns, rows)
 
 

@@ -87,7 +87,10 @@ def _models_in_report(folder: Path) -> list[Path]:
         if run.get("model"):
             break
         if run.get("status") == "missed":
-            raise InputError(f"this site missed the end of {label!r}, and lacks its model. Copy a neighbour's file")
+            raise InputError(
+                f"this site missed the end of {label!r}, and lacks its model. Fetch that from a neighbour's models/, "
+                "and name the file in place of this folder"
+            )
     return [folder / run["model"] for _, run in runs if run.get("model")]
 
 

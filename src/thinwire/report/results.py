@@ -80,6 +80,8 @@ class BestChoice(NamedTuple):
     """For each label that was kept, all the labels of its sweep."""
     sites_of: Mapping[str, Sequence[Sequence[str]]]
     """For each label that was kept, the sites in each pooled result of its sweep."""
+    diverged: Sequence[str]
+    """The labels, kept or not, of which a run has diverged."""
 
 
 @dataclass(frozen=True)

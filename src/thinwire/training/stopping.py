@@ -96,7 +96,7 @@ def stopping_on_sigterm() -> Iterator[None]:
     """Turn SIGTERM into a `StoppedError`, so that a site takes its leave also while it has no run to save."""
 
     def stop(number: int, frame: object) -> None:
-        raise stopped_error("stopped between runs. Continue with --resume", by_sigterm=True)
+        raise stopped_error("stopped, with no run under way. Continue with --resume", by_sigterm=True)
 
     if threading.current_thread() is not threading.main_thread():
         yield
