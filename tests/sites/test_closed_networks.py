@@ -122,6 +122,14 @@ def test_a_wrong_key_is_told_from_a_wrong_proxy(pair, stack, tmp_path):
     assert "refused our certificate" in fault_of(pair.start("a", proxy=proxy))
 
 
+def test_hosts_in_no_proxy_are_dialled_directly(pair, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    pair.start("b")
+    a = pair.start("a", proxy=pair.reserve_address())
+    until(lambda: a.is_linked)
+    assert not a.faults
+
+
 def test_the_usual_variables_are_not_used_but_named(pair, monkeypatch):
     monkeypatch.setenv("https_proxy", f"http://{pair.reserve_address()}")
     a = pair.start("a")

@@ -285,6 +285,18 @@ def test_resuming_a_finished_job_changes_nothing(world, monkeypatch, tmp_path, m
     assert sites.runs("a") == before
 
 
+def test_sites_in_lockstep_need_not_all_write_results(world, tmp_path):
+    def train(name):
+        site = tw.Site(path, name, patience=2)
+        out = tmp_path / name if name == "a" else None
+        return tw.run(problem([site.agent]), tw.FedAvg(lr=0.05), site, steps=5, timeout=20, out=out).status
+
+    path = write_sites(tmp_path, STAR)
+    processes = [world.start(name, lambda name=name: train(name)) for name in STAR]
+    world.run()
+    assert results(*processes) == ["finished"] * 3
+
+
 def test_a_site_restarts_after_runs_in_lockstep(world, tmp_path):
     methods = [{"name": "fedavg", "lr": 0.1, "steps": 5}, {"name": "gnsd", "lr": 0.1}]
     sites = Consortium(world, tmp_path, {"b": [], "a": ["b"], "c": ["a", "b"]}, method=methods, seeds=[0, 1], steps=100)

@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from thinwire.report.table import Table, printable
 
-WIDEST = 64
+WIDEST = 72
 """The characters that fit across the text of LaTeX's own `article`, in small type."""
 GAP = 2
 """Between two columns, in characters."""
@@ -82,25 +82,27 @@ def _lines_of_words(table: Table, row: int) -> list[list[str]]:
 def _column_groups(table: Table) -> Iterator[list[int]]:
     """Yield as many columns of numbers at a time as fit beside the words."""
     lines = [line for row in range(len(table.rows)) for line in _lines_of_words(table, row)]
-    words = sum(max(len(line[column]) for line in (table.header, *lines)) for column in range(table.text_columns))
+    words = sum(max(_width(line[column]) for line in (table.header, *lines)) for column in range(table.text_columns))
     room = WIDEST - words - GAP * (table.text_columns - 1)
     group: list[int] = []
     for column in range(table.text_columns, len(table.header)):
         if group and sum(_width_of(table, each) for each in (*group, column)) > room:
+            stays_with_its_metric = table.header[column].endswith("interval") and len(group) > 1
+            next_group = [group.pop()] if stays_with_its_metric else []
             yield group
-            group = []
+            group = next_group
         group.append(column)
     yield group
 
 
 def _width_of(table: Table, column: int) -> float:
-    """Estimate a column's width in characters. A power of ten takes two more than its text, and small type less."""
+    spreads = [0.85 * _width(table.spreads_of(row)[column]) for row in range(len(table.rows))]  # in smaller type
+    return GAP + max([_width(table.header[column]), *(_width(row[column]) for row in table.rows), *spreads])
 
-    def width(text: str) -> int:
-        return len(text) + 2 * len(re.findall(r"e[-+]\d", text))
 
-    spreads = [0.85 * width(table.spreads_of(row)[column]) for row in range(len(table.rows))]
-    return GAP + max([len(table.header[column]), *(width(row[column]) for row in table.rows), *spreads])
+def _width(text: str) -> float:
+    """Estimate a cell's width in characters. Capitals are wide, and so is a power of ten."""
+    return len(text) + 0.6 * sum(map(str.isupper, text)) + 2 * len(re.findall(r"e[-+]\d", text))
 
 
 def _row_groups(table: Table) -> Iterator[list[int]]:

@@ -8,9 +8,11 @@
    a run still gets its result, and all choose the same best setting.
 """
 
+import gc
 import hashlib
 import json
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -39,6 +41,7 @@ log = logging.getLogger("thinwire")
 AGREEING = 0
 """The number on the agenda of the first step above. The runs follow it."""
 ROSTER_KEY = "sites file"
+SECONDS_BETWEEN_COLLECTIONS = 10
 
 
 class RunOverError(Exception):
@@ -121,8 +124,12 @@ class _SiteJobs:
                 self._agree()
             close_team(self._site, FINISHED)
             self._shared_start.is_planning = False
+        collected_at = time.monotonic()
         for number, item in enumerate(self._items, AGREEING + 1):
             self._item = item
+            if time.monotonic() - collected_at > SECONDS_BETWEEN_COLLECTIONS:
+                gc.collect()  # a run and its team refer to each other, so their tensors would else pile up
+                collected_at = time.monotonic()
             with item.job.notes.listening():
                 yield self._take_part(number, item)
         for item in self._items:  # a fuller result may have come since

@@ -315,7 +315,7 @@ class Job:
 
     def _train(self, run: Run, plan: PlannedRun) -> nn.Module | None:
         checkpoints = self._checkpoints(run, plan)
-        if checkpoints and all(run.team.in_step.gather(self.resume)):
+        if all(run.team.in_step.gather(self.resume)) and checkpoints:
             self._restore(run, checkpoints)
         record = partial(self._record, run, plan)
         loop = Loop(run, self._columns, checkpoints, self._outputs, self._stopping, self.display)
