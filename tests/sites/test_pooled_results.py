@@ -68,7 +68,7 @@ def numbers_of(scores):
         {"weighting": "size", "l2": 0.1},
         {"metrics": {"spread": lambda output, target: output.abs().mean()}},
     ],
-    ids=str,
+    ids=lambda options: "-".join(options),
 )
 @pytest.mark.parametrize("method", [METHOD, tw.Alone(lr=0.05, batch_size="full")], ids=lambda method: method.name)
 def test_sites_get_the_simulators_results(world, tmp_path, options, method):
