@@ -1,4 +1,7 @@
-"""Seeded stories of faults, held to the six rules. `THINWIRE_SCHEDULES=3000` tells more of them."""
+"""Seeded stories of faults, held to the six rules. `THINWIRE_SCHEDULES=2000` tells more of them.
+
+Seed 2889 breaks rule 2, by a limit that `docs/mistakes.md` states: sites with no state take a neighbour's statistics.
+"""
 
 import pytest
 from sites.rules import judge
