@@ -59,7 +59,7 @@ def test_after_each_kind_of_stop_a_resumed_run_is_the_unbroken_one(experiment, t
     assert launch(experiment, *options, fault="save 1 35")[0] == -9
     status, errors = launch(experiment, *options, fault="terminate 0 45")
     assert "passing over the checkpoint of step 40" in errors
-    assert (status, "stopped and saved at step 50" in errors) == (1, True)
+    assert (status, "on SIGTERM, stopped and saved at step 50" in errors) == (143, True)
     assert launch(experiment, *options)[0] == launch(experiment, tmp_path / "unbroken", "--processes", 2)[0] == 0
     assert timeless(read_results(tmp_path / "out").rows) == timeless(read_results(tmp_path / "unbroken").rows)
 
