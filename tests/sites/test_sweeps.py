@@ -285,6 +285,17 @@ def test_resuming_a_finished_job_changes_nothing(world, monkeypatch, tmp_path, m
     assert sites.runs("a") == before
 
 
+@pytest.mark.parametrize(
+    ("text", "words"), [('{"format": 2}', "needs a newer thinwire"), ('{"for', "is damaged. Remove")]
+)
+def test_saved_records_that_cannot_be_read_are_named(world, tmp_path, text, words):
+    sites = Consortium(world, tmp_path, LINE)
+    (tmp_path / "a" / ".thinwire").mkdir(parents=True)
+    (tmp_path / "a" / ".thinwire" / "agenda.json").write_text(text)
+    with pytest.raises(tw.InputError, match=f"agenda.json .*{words}"):
+        train_cases_at_site(sites.file, sites.sites, "a", tmp_path / "a", resume=True)
+
+
 def test_sites_in_lockstep_need_not_all_write_results(world, tmp_path):
     def train(name):
         site = tw.Site(path, name, patience=2)
