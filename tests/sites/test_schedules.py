@@ -1,6 +1,7 @@
 """Seeded stories of faults, held to the six rules. `THINWIRE_SCHEDULES=2000` tells more of them.
 
-Seed 2889 breaks rule 2, by a limit that `docs/mistakes.md` states: sites with no state take a neighbour's statistics.
+The seeds 2889 and 3358 break rule 2, by a limit that `docs/mistakes.md` states: sites that restart with no state take a
+neighbour's statistics.
 """
 
 import pytest
