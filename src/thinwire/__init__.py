@@ -28,7 +28,7 @@ __all__ = [  # noqa: F405
     "BEER", "CEDAS", "CFGD1", "CFGD2", "DAGGT", "DMFW", "DSGD", "EF21", "GNSD", "GTHSGD", "Alone", "ChocoSGD",
     "CompressedGossip", "Compressor", "Conditions", "Context", "DeTAG", "DetCGD1", "DetCGD2", "DetMARINA", "DoCoM",
     "FedAvg", "Gossip", "Graph", "InputError", "LocalGossip", "Method", "MoTEF", "Network", "Objective",
-    "Optimizer", "Problem", "Result", "RunError", "Schedule", "Site", "State", "Uplink", "combine",
+    "Optimizer", "Privacy", "Problem", "Result", "RunError", "Schedule", "Site", "State", "Uplink", "combine",
     "fractional_gradient", "load", "ring", "run",
 ]  # fmt: skip
 

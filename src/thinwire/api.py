@@ -41,4 +41,5 @@ from thinwire.methods.schedule import Schedule
 from thinwire.objectives.fractional import fractional_gradient
 from thinwire.objectives.objective import Objective
 from thinwire.objectives.problem import Problem
+from thinwire.privacy.settings import Privacy
 from thinwire.sites.site import Site

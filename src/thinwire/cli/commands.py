@@ -171,7 +171,7 @@ def inspect(
     """
     from thinwire.documents import naming
     from thinwire.experiments.experiment import load_experiments
-    from thinwire.experiments.inspection import inspect_experiment, inspect_roster
+    from thinwire.experiments.inspection import count_runs, inspect_experiment, inspect_roster
 
     site_options = SiteOptions(sites, site, key, listen, proxy)
     roster = site_options.read_roster()
@@ -188,7 +188,7 @@ def inspect(
         if experiment.sweep:
             print(f"Case {experiment.sweep['name']}")
         with naming(file):
-            for title, facts in inspect_experiment(experiment):
+            for title, facts in inspect_experiment(experiment, count_runs(experiments.values())):
                 print_facts(title, facts)
 
 

@@ -1,6 +1,7 @@
 """Prints tables, reports, notes and errors in the terminal. Users' text is never read as markup."""
 
 import sys
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 PIPED_WIDTH = 140
 """The width of tables that go to a file or a pipe."""
 MAX_COLUMNS_OF_NARROW_TABLE = 6
+STATEMENT_WIDTH = 80
 
 
 def print_note(text: str) -> None:
@@ -64,6 +66,7 @@ def write_and_print_report(
     """Write one report of these folders into `out` if it `draws`, and then print its tables, its notes and its path."""
     from thinwire.report import tables, write_report
     from thinwire.report.notes import cautions, run_messages
+    from thinwire.report.privacy import privacy_statement
     from thinwire.report.reading import read_for_report
     from thinwire.report.result_tables import findings_tables
 
@@ -78,6 +81,8 @@ def write_and_print_report(
             print_note(f"{message.label}: {message.text}")
     for caution in cautions(results):
         print_note(caution)
+    for paragraph in privacy_statement(results):
+        print(textwrap.fill(paragraph, STATEMENT_WIDTH), end="\n\n")
     if page:
         print(f"Report: {page}")
 

@@ -54,12 +54,14 @@ class SiteOptions:
 
     def show_disclosure(self, experiments: Mapping[str, "Experiment"]) -> bool:
         """Print what this site would send about its data, and return whether its files could be read."""
-        from thinwire.experiments.inspection import inspect_disclosure
+        from thinwire.experiments.inspection import inspect_disclosure, inspect_own_noise
 
         assert self.site
         self.make_jobs(experiments)  # refuses a site that the sites file lacks
         try:
             for title, facts in inspect_disclosure(experiments.values(), self.site):
+                print_facts(title, facts)
+            for title, facts in inspect_own_noise(experiments.values(), self.site):
                 print_facts(title, facts)
         except InputError as error:  # the links are worth trying before the site's table is ready
             print_error(error)

@@ -22,7 +22,7 @@ from thinwire.store.folder import Folder
 from thinwire.store.layout import METRICS, REPORT, RESULTS, SUMMARY
 from thinwire.store.summary import find_summary
 from thinwire.training.at_site import train_at_site
-from thinwire.training.job import Job
+from thinwire.training.job import Job, share_budget
 from thinwire.training.locks import locked
 from thinwire.training.progress import make_display
 from thinwire.training.stopping import stopping_on_sigterm
@@ -59,9 +59,11 @@ def train_cases(
     if site_options.site:
         site, jobs = site_options.make_jobs(experiments, out, **options)
     else:
-        jobs = {name: make_job(experiment, ranks, out / name, **options) for name, experiment in experiments.items()}
+        jobs = {name: make_job(each, ranks, out / name, case=name, **options) for name, each in experiments.items()}
     for job in jobs.values():
         job.check_start()
+    if not site:
+        share_budget(list(jobs.values()), out)
 
     if make_room:
         if not site:

@@ -21,6 +21,7 @@ encoder to new rows.
 | `labels` | renaming and checking one file's labels |
 | `spellings` | when two texts are one value, and which texts are gaps |
 | `partitions` | sharing rows out among agents, and holding some out for tests |
+| `private` | what changes under differential privacy |
 | `notes` | telling the user what was done to a table |
 
 | Reader | Reads |

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from thinwire.data import formats, leaf
+from thinwire.data import formats, leaf, private
 from thinwire.data.labels import map_labels
 from thinwire.data.libsvm import looks_like_libsvm, parse_libsvm
 from thinwire.data.named_sets import NAMED_SETS, is_named, load_named
@@ -33,6 +33,9 @@ class DataFile:
     # In an agent's own training file, the rows that it trains on and those that `data.test_share` holds out.
     training_rows: np.ndarray | None = None
     held_rows: np.ndarray | None = None
+    # How many of each the others are told. Under privacy that includes the rows that cannot be used.
+    training_count: int = 0
+    held_count: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,16 +59,16 @@ def read_files(
         if settings.site and rules != FIRST_RULES:
             samples = _with_agents_spelt_alike(samples, agent_spellings)
         # Sites that have their own training files may each keep their own rows under the test file's name.
-        return DataFile(map_labels(samples, settings), is_test, min_rows if settings.has_own_source else 1)
+        return DataFile(_with_labels_settled(samples, settings), is_test, min_rows if settings.has_own_source else 1)
 
     def own_file(pattern: str, agent: int, is_test: bool) -> DataFile:
         site = sites[agent] if sites else None
         samples, test_part = _read_source(path_of(pattern, agent, site), settings, folder, is_test)
         if is_test:
-            return DataFile(map_labels(test_part or samples, settings), is_test, min_rows, agent, site)
+            return DataFile(_with_labels_settled(test_part or samples, settings), is_test, min_rows, agent, site)
         # Another site's file might bring no test rows, so a file's own are used only if data.test asks for them.
-        training_rows, held_rows = hold_out(np.arange(len(samples)), settings.test_share, seed, agent)
-        return DataFile(map_labels(samples, settings), is_test, min_rows, agent, site, training_rows, held_rows)
+        file = DataFile(_with_labels_settled(samples, settings), is_test, min_rows, agent, site)
+        return _with_rows_held_out(file, settings, seed, agent)
 
     checksum = None
     built_in_test = None
@@ -76,7 +79,7 @@ def read_files(
         samples, built_in_test = _read_source(settings.source, settings, folder, for_test=False)
         train = [shared_file(samples, is_test=False)]
         agents = count_agents(train[0].samples, settings.partition, settings.agents)
-        if sites:
+        if sites and not settings.is_private:
             checksum = zlib.crc32(str(samples.labels.tolist()).encode())
 
     if settings.test and is_own(settings.test):
@@ -91,6 +94,33 @@ def read_files(
     return Files(agents, train, test, checksum)
 
 
+def is_public(name: str, folder: Path) -> bool:
+    """Whether a source stands for a named set. A file in `folder` goes before that."""
+    return is_named(name) and not (folder / Path(name).expanduser()).is_file()
+
+
+def _with_labels_settled(samples: Samples, settings: DataSettings) -> Samples:
+    samples = map_labels(samples, settings)
+    return private.without_unknown_labels(samples, settings) if settings.is_private else samples
+
+
+def _with_rows_held_out(file: DataFile, settings: DataSettings, seed: int, agent: int) -> DataFile:
+    """Split an agent's own file into training and test rows.
+
+    Under privacy the rows that cannot be used take part, so that none of them shifts another row to the other side.
+    """
+    is_kept = file.samples.kept_rows if settings.is_private else np.ones(len(file.samples), bool)
+    training, held = hold_out(np.arange(len(is_kept)), settings.test_share, seed, agent)
+    place_among_kept = np.cumsum(is_kept) - 1
+    return replace(
+        file,
+        training_rows=place_among_kept[training[is_kept[training]]],
+        held_rows=place_among_kept[held[is_kept[held]]],
+        training_count=len(training),
+        held_count=len(held),
+    )
+
+
 def _with_agents_spelt_alike(samples: Samples, first_spellings: dict[str, str]) -> Samples:
     """Spell each value of a table's agent column as it was first spelt. `first_spellings` gains the new values."""
     if samples.users is None or not isinstance(samples.inputs, dict):
@@ -101,16 +131,18 @@ def _with_agents_spelt_alike(samples: Samples, first_spellings: dict[str, str]) 
 
 
 def _read_source(name: str, settings: DataSettings, folder: Path, for_test: bool) -> Split:
-    """Read the file or the named set that `name` stands for. A file in `folder` goes before a named set."""
+    """Read the file or the named set that `name` stands for."""
     path = folder / Path(name).expanduser()
     is_bare_name = name == Path(name).stem
-    if is_named(name) and not path.is_file():
+    if is_public(name, folder):
         # A set that is its own test set too must keep those rows out of training.
         has_other_test = settings.test_share or (settings.test and settings.test.lower() != name.lower())
         train, test = load_named(name, wants_test=for_test or not has_other_test)
     elif is_bare_name and not path.exists():
         raise InputError(f"{path} does not exist, and it is an {unknown('data set', name, NAMED_SETS)}")
     else:
+        if settings.is_private:
+            private.require_stated_classes(settings)
         train, test = _read_file(path, settings, for_test)
     if not len(train):
         raise no_rows(train.origin)
@@ -131,6 +163,8 @@ def _read_file(path: Path, settings: DataSettings, for_test: bool) -> Split:
     if suffix not in formats.TABLES:  # then it is LIBSVM or a text table, which its content may have to decide
         text = read_utf8(path, settings.encoding)
         if suffix in formats.LIBSVM or looks_like_libsvm(text):
+            if settings.is_private:
+                private.require_stated_width(settings, str(path))
             return parse_libsvm(text.decode(), path), None
 
     # These load PyArrow, which the formats above do without.

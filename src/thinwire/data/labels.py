@@ -140,6 +140,20 @@ def encode_labels(samples: Samples, classes: tuple[str, ...] | None, are_stated:
     return targets
 
 
+def stated_classes(settings: DataSettings) -> tuple[str, ...] | None:
+    """Return the names of the classes in `data.classes`, which may give only their number."""
+    if isinstance(settings.classes, int):
+        return tuple(map(str, range(settings.classes)))
+    return settings.classes
+
+
+def has_stated_class(samples: Samples, classes: tuple[str, ...]) -> np.ndarray:
+    """Return for each row whether its label is one of these classes."""
+    spellings = Spellings(classes)
+    labels, codes = factorize(samples.labels)
+    return np.array([spellings.find(_class_name(label)) is not None for label in labels])[codes]
+
+
 def _regression_targets(samples: Samples) -> np.ndarray:
     if not _are_text(samples.labels):
         return samples.labels.astype(np.float64)

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from thinwire.data import private
 from thinwire.data.agreement.exchange import DisagreementError, SharedFacts, exchange_facts, make_message
 from thinwire.data.agreement.facts import FileFacts, describe_file
 from thinwire.data.agreement.warm_start import with_saved_dictionary
 from thinwire.data.encoder import Encoder
-from thinwire.data.files import DataFile, Files, read_files
+from thinwire.data.files import DataFile, Files, is_public, read_files
 from thinwire.data.labels import count_classes
 from thinwire.data.notes import note_tables
 from thinwire.data.partitions import hold_out, partition_rows, partition_users
@@ -54,7 +55,7 @@ def load_data(
         ([190, 190, 189], (30,))
     """
     seed = _data_seed(settings, seed)
-    settings = _complete_settings(settings, sites, saved)
+    settings = _complete_settings(settings, folder, sites, saved)
     if is_plugin(settings.source):
         from thinwire.data.torch_datasets import load_datasets
 
@@ -103,6 +104,7 @@ def load_data(
         test=test,
         shared_test=shards.test is None and not is_own(settings.test or ""),
         schema=replace(encoder.schema, sites=shards.users),
+        counted_rows=np.array([file.training_count for file in files.train]) if settings.has_own_source else None,
     )
 
 
@@ -120,7 +122,7 @@ def preview_facts(
 ) -> Preview:
     """Read one site's files as `load_data` does, and stop where that would first send something."""
     seed = _data_seed(settings, seed)
-    settings = _complete_settings(settings, sites, saved)
+    settings = _complete_settings(settings, folder, sites, saved)
     agent = sites.index(site)
     if is_plugin(settings.source):
         from thinwire.data.torch_datasets import summarise_dataset
@@ -143,7 +145,9 @@ def _data_seed(settings: DataSettings, run_seed: int) -> int:
     return seed % 2**64
 
 
-def _complete_settings(settings: DataSettings, sites: Sequence[str], saved: Schema | None) -> DataSettings:
+def _complete_settings(
+    settings: DataSettings, folder: Path, sites: Sequence[str], saved: Schema | None
+) -> DataSettings:
     """Add the number of agents from the sites file, and the dictionary of a saved model."""
     if sites:
         if settings.agents not in (None, len(sites)):
@@ -153,7 +157,22 @@ def _complete_settings(settings: DataSettings, sites: Sequence[str], saved: Sche
         raise InputError(f"{SITE} in a path stands for a site's name, so it needs a sites file. Give one with --sites")
     if (settings.has_own_source or is_plugin(settings.source)) and settings.agents is None:
         raise InputError(f"data.agents is missing. Say how many agents {settings.source} serves, as in agents = 10")
-    return with_saved_dictionary(settings, saved) if saved else settings
+    if saved:
+        settings = with_saved_dictionary(settings, saved)
+    return _fit_for_privacy(settings, folder, sites) if settings.is_private else settings
+
+
+def _fit_for_privacy(settings: DataSettings, folder: Path, sites: Sequence[str]) -> DataSettings:
+    """Refuse what the settings alone show not to be private. The readers see to the rest."""
+    private.require_no_statistics(settings)
+    if is_plugin(settings.source):
+        private.require_stated_classes(settings)
+    elif sites and not settings.has_own_source and not is_public(settings.source, folder):
+        raise InputError(
+            f"under privacy each site needs its own file, as they could not compare their copies of {settings.source}. "
+            f'Put {SITE} in the path, as in "data/{SITE}.csv"'
+        )
+    return private.with_gaps_filled(settings)
 
 
 def _describe_files(files: Files, settings: DataSettings, rules: int, saved: Schema | None) -> list[FileFacts]:

@@ -117,3 +117,4 @@ class Data:
     test: Rows | list[Dataset] | None
     shared_test: bool  # one test set for all, or else one shard (perhaps empty) per local agent
     schema: Schema
+    counted_rows: np.ndarray | None = None  # the training rows of the agents' own files, as the others are told

@@ -36,6 +36,7 @@ class Samples:
     positions: np.ndarray | None = None  # each row's place in its file, if that is not simply its number
     unit: str = "line"  # what `positions` counts
     pixel_scale: tuple[float, float] | None = None  # as in `Schema`
+    is_kept: np.ndarray | None = None  # for each row of the file, whether it is here. None if all are
     # Labels
     label: str | None = None  # the name of the label column
     classes: int = 0  # if known in advance: labels count from 0 to below this, though some may not occur
@@ -60,10 +61,20 @@ class Samples:
             return place(self.origin, "row", row + 1, column)
         return place(self.origin, self.unit, self.positions[row], column)
 
+    @property
+    def kept_rows(self) -> np.ndarray:
+        """For each row of the file, whether it is among these."""
+        return np.ones(len(self), bool) if self.is_kept is None else self.is_kept
+
     def take(self, rows: np.ndarray) -> "Samples":
-        """Keep some of the rows. The inputs must be an array."""
+        """Keep some of the rows."""
+        if isinstance(self.inputs, dict):
+            inputs: Any = {name: column[rows] for name, column in self.inputs.items()}
+        else:
+            inputs = self.inputs[rows]
         users = None if self.users is None else self.users[rows]
-        return replace(self, inputs=self.inputs[rows], labels=self.labels[rows], users=users, positions=None)
+        positions = None if self.positions is None else self.positions[rows]
+        return replace(self, inputs=inputs, labels=self.labels[rows], users=users, positions=positions, is_kept=None)
 
 
 Split = tuple[Samples, Samples | None]

@@ -3,7 +3,16 @@
 import codecs
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    PrivateAttr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from thinwire.data.dictionary import Code, Entry
 from thinwire.data.named_sets import NAMED_SETS
@@ -55,6 +64,18 @@ class DataSettings(BaseModel):
     # LIBSVM files
     features: int | None = Field(default=None, ge=1, lt=2**31)
     index_base: Literal[0, 1] | None = None
+
+    _is_private: bool = PrivateAttr(False)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the rules of `private.py` apply. That is no key of `[data]`, but follows from `[privacy]`."""
+        return self._is_private
+
+    def under_privacy(self) -> Self:
+        private = self.model_copy()
+        private._is_private = True
+        return private
 
     @property
     def has_own_source(self) -> bool:

@@ -121,6 +121,8 @@ def make_experiment(document: TomlTable, path: Path, case: str = "", roster: Ros
     _require_known_keys(document)
     settings = RunSettings(**without(document, *OWN_KEYS))
     data = _section(DataSettings, document, "data")
+    if settings.privacy:
+        data = data.under_privacy()
     model = _section(ModelSettings, document, "model")
     network = _network(document, roster)
     report = _section(ReportSettings, {"report": {}} | document, "report")

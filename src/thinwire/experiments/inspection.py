@@ -17,23 +17,90 @@ from thinwire.memory import format_bytes, memory_limit
 from thinwire.methods.base import Facts, Method
 from thinwire.methods.roles import name_for, round_steps, value_for
 from thinwire.methods.schedule import base_value
+from thinwire.privacy.allowance import Grant
 from thinwire.sites.roster import Roster
+from thinwire.teams.cluster import Cluster
+from thinwire.training.budget import Budget
 from thinwire.training.instance import Instance
 from thinwire.training.run import Run
+from thinwire.transport.collectives import OneAgent
 
 STEPS_AVERAGED = 50
 """Where links change, bytes are a mean over at least so many steps."""
 MOST_SIZES_LISTED = 12
 
 
-def inspect_experiment(experiment: Experiment) -> Iterator[tuple[str, Facts]]:
-    """Yield a heading and its facts: first for the data and the graph, and then for each method."""
+def inspect_experiment(experiment: Experiment, runs: int = 1) -> Iterator[tuple[str, Facts]]:
+    """Yield a heading and its facts: first for the data and the graph, and then for each method.
+
+    `runs` is the number of runs in all cases of the file, which at sites share a privacy budget.
+    """
     instance = make_instance(experiment, experiment.settings.seeds[0])
     yield experiment.title, _shared_facts(instance)
     for given in experiment.methods:
         method = instance.prepare(given)
-        own_facts = method.inspection_facts(instance.start(), instance.objective, instance.network())
+        if instance.privacy:  # what theory has to say rests on exact gradients
+            own_facts = _noise_facts(method, instance, runs)
+        else:
+            own_facts = method.inspection_facts(instance.start(), instance.objective, instance.network())
         yield method.label or method.name, _costs(method, instance) | own_facts
+
+
+def count_runs(experiments: Collection[Experiment]) -> int:
+    return sum(len(experiment.methods) * len(experiment.settings.seeds) for experiment in experiments)
+
+
+def inspect_own_noise(experiments: Collection[Experiment], site: str) -> Iterator[tuple[str, Facts]]:
+    """Yield the noise that a site would add in each private method. Only its own files are read."""
+    for experiment in experiments:
+        if not (experiment.roster and experiment.settings.privacy):
+            continue
+        alone = Cluster(OneAgent(experiment.roster.names.index(site)))
+        instance = make_instance(experiment, experiment.settings.seeds[0], alone)
+        instance.check_data()
+        facts = {}
+        for given in experiment.methods:
+            (grant,) = _grants(instance.prepare(given), instance, count_runs(experiments))
+            facts[given.label or given.name] = _describe_grants([grant])
+        yield f"The noise that {site} would add in {experiment.title}, with {_budget(instance)}", facts
+
+
+def _noise_facts(method: Method, instance: Instance, runs: int) -> Facts:
+    """Say what noise each agent gets in the simulator, and at real sites if several runs share the budget there."""
+    facts = {"Privacy": _budget(instance)}
+    kinds = {"Noise": 1} if runs == 1 else {"Simulated noise": 1, f"Noise if {runs} runs share ε": runs}
+    for heading, sharers in kinds.items():
+        grants = _grants(method, instance, sharers)
+        if len(grants) > MOST_SIZES_LISTED or all(grant == grants[0] for grant in grants):
+            facts[heading] = _describe_grants(grants)
+            continue
+        for agent, grant in enumerate(grants):
+            owner = instance.names[agent] if instance.names else f"agent {agent}"
+            facts[f"{heading}, {owner}"] = _describe_grants([grant])
+    return facts
+
+
+def _grants(method: Method, instance: Instance, runs: int) -> list[Grant]:
+    """Return each local agent's grant, if this is the first of so many runs and nothing is spent yet."""
+    assert instance.privacy
+    budget = Budget(instance.privacy, [str(number) for number in range(runs)])
+    return budget.fund("0", method, instance).allowance.grants
+
+
+def _budget(instance: Instance) -> str:
+    privacy = instance.privacy
+    assert privacy
+    words = f"ε = {privacy.epsilon:g}, δ = {privacy.delta:g}, clip = {privacy.clip:g}"
+    return f"{words}, but repeatable and so NOT private" if privacy.repeatable else words
+
+
+def _describe_grants(grants: list[Grant]) -> str:
+    def span(values: list[float]) -> str:
+        return " to ".join(dict.fromkeys(f"{value:.4g}" for value in (min(values), max(values))))
+
+    noise = span([grant.noise_multiplier for grant in grants])
+    rate = span([grant.sample_rate for grant in grants])
+    return f"σ = {noise}, for {grants[0].planned:,} queries that take a row with the chance {rate}"
 
 
 def inspect_roster(roster: Roster) -> Facts:
@@ -88,8 +155,10 @@ def _disclosure(experiment: Experiment, seed: int, site: str) -> Iterator[tuple[
 
 
 def _pooled_in_words(experiment: Experiment) -> str:
+    outside = ". ε does not cover these" if experiment.settings.privacy else ""
     histogram = ", and a histogram of each class's scores" if "auc" in experiment.model.metrics else ""
-    return f"its own results, and its sums of losses and of right and wrong answers{histogram}, unless pool = false"
+    sums = f"its sums of losses and of right and wrong answers{histogram}"
+    return f"its own results, and {sums}, unless pool = false{outside}"
 
 
 def _as_lines(sent: dict[str, Any]) -> Facts:

@@ -62,7 +62,7 @@ def make_site_jobs(
             "data": experiment.data.model_copy(update={"agents": None}),
             "network": network.model_copy(update={"patience": None, "refuse_wild": None, "lag": lag}),
         }
-        jobs[case] = _job(experiment, described, Collectives(), out and out / case, site=site, **options)
+        jobs[case] = _job(experiment, described, Collectives(), out and out / case, site=site, case=case, **options)
     return site, jobs
 
 
@@ -117,7 +117,7 @@ def make_instance(experiment: Experiment, seed: int, team: Team | None = None, r
         model = _build_model(experiment, data.schema, seed)
         require_room(model.module, data.agents, experiment.methods, everyone)
         _set_starting_weights(experiment, model.module, dtype)
-        task = make_task(_problem(experiment, model, data, seed), everyone, seed, dtype)
+        task = make_task(_problem(experiment, model, data, seed), everyone, seed, dtype, experiment.data.is_private)
         graph = team.graph or _graph(experiment, data.agents, seed, data.schema.sites)
     conditions = experiment.network.conditions if experiment.network else None
     names = experiment.roster.names if experiment.roster else data.schema.sites or ()

@@ -17,6 +17,7 @@ from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.methods.base import Method
 from thinwire.objectives.problem import Functions, Problem, count_agents
+from thinwire.privacy.settings import Privacy
 from thinwire.sites.site import Site, conditions_at_site, lag_of, names_of
 from thinwire.teams.team import Team
 from thinwire.training.at_site import train_at_site
@@ -38,6 +39,7 @@ def run(
     *,
     steps: int,
     conditions: Conditions | None = None,
+    privacy: Privacy | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -53,6 +55,7 @@ def run(
         graph: a `Graph`, or anything that `Graph` takes, such as `"ring"`. Server methods need none. Or a
             `Site`, and then `problem` may have that site's shard alone.
         conditions: how the graph's links and agents come and go.
+        privacy: makes all that the agents send differentially private. Sites and processes then need `out`.
         out: a folder for the metrics, the summary, the models, checkpoints and the report.
         resume: continue from the checkpoints in `out`, if there are any.
         overwrite: replace the results in `out`.
@@ -71,7 +74,7 @@ def run(
     """
     methods = list(method) if isinstance(method, Sequence) else [method]
     _require_right_types(problem, methods, conditions, callback)
-    run_settings = RunSettings(steps=steps, **settings)
+    run_settings = RunSettings(steps=steps, privacy=privacy, **settings)
     site = graph if isinstance(graph, Site) else None
     if site:
         problem = _at_site(problem, site)
@@ -83,7 +86,8 @@ def run(
         with team.everyone.barrier():
             if isinstance(problem.model, nn.Module):
                 require_room(problem.model, agents, methods, team.everyone)
-            task = make_task(problem, team.everyone, seed, run_settings.dtype and getattr(torch, run_settings.dtype))
+            dtype = getattr(torch, run_settings.dtype) if run_settings.dtype else None
+            task = make_task(problem, team.everyone, seed, dtype, is_private=privacy is not None)
             chosen_graph = team.graph or graph
             if not isinstance(chosen_graph, Graph | None):
                 chosen_graph = Graph(chosen_graph, agents, seed=seed)
@@ -136,6 +140,8 @@ def _describe(problem: Problem, conditions: Conditions | None, site: Site | None
         model["class_weight"] = {str(key): np.asarray(weight).tolist() for key, weight in problem.class_weight.items()}
     elif problem.class_weight is not None:
         model["class_weight"] = np.asarray(problem.class_weight).tolist()
+    if problem.classes:
+        model["classes"] = problem.classes
     if problem.positive != 1:
         model["positive"] = problem.positive
     if problem.optimum is not None:

@@ -99,6 +99,27 @@ def fractional_gradients(
     return result
 
 
+@compiled(parallel=True)
+def clipped_sums(
+    design: Design,
+    rows: np.ndarray,
+    bounds: np.ndarray,
+    points: np.ndarray,
+    old_points: np.ndarray,
+    old_weight: float,
+    clip: float,
+) -> np.ndarray:
+    """Return each agent's sum of `g_row(point) - old_weight * g_row(old_point)`, with each row's cut to `clip`.
+
+    Agent i has the rows `rows[bounds[i] : bounds[i + 1]]`. One whose gradient is not finite is left out.
+    """
+    result = np.zeros((len(bounds) - 1, points.shape[1]), points.dtype)
+    for i in prange(len(result)):
+        own_rows = rows[bounds[i] : bounds[i + 1]]
+        _add_clipped(design, own_rows, _point_of(points, i), _point_of(old_points, i), old_weight, clip, result[i])
+    return result
+
+
 @compiled(inline="always")
 def _point_of(points: np.ndarray, agent: int) -> np.ndarray:
     """Return the agent's own point, or the only one."""
@@ -131,6 +152,43 @@ def _gradient(design: Design, terms: Terms, agent: int, point: np.ndarray, resul
             for block in range(design.blocks):
                 slope = real(share * scores[r, min(block, design.outputs - 1)])
                 _add_row(design, group[r], slope, result, block * design.width)
+
+
+@compiled(fastmath=REORDER, error_model="numpy")
+def _add_clipped(
+    design: Design,
+    rows: np.ndarray,
+    point: np.ndarray,
+    old_point: np.ndarray,
+    old_weight: float,
+    clip: float,
+    result: np.ndarray,
+) -> None:
+    """Add one agent's clipped gradients to `result`. A row's is that row times its slopes, and so is its norm."""
+    slopes = np.empty(design.outputs)
+    old_slopes = np.zeros(design.outputs)
+    for row in rows:
+        _score(design, row, point, slopes)
+        _to_slopes(design.link, slopes, design.labels[row])
+        if old_weight:
+            _score(design, row, old_point, old_slopes)
+            _to_slopes(design.link, old_slopes, design.labels[row])
+
+        slopes_square = 0.0
+        for output in range(design.outputs):
+            slopes[output] -= old_weight * old_slopes[output]
+            slopes_square += slopes[output] ** 2
+        row_square = 0.0
+        for entry in range(design.starts[row], design.starts[row + 1]):
+            row_square += np.float64(design.values[entry]) ** 2
+        norm = np.sqrt(design.blocks / design.outputs * slopes_square * row_square)
+        if not np.isfinite(norm):
+            continue
+
+        factor = clip / norm if norm > clip else 1.0
+        for block in range(design.blocks):
+            slope = point.dtype.type(factor * slopes[min(block, design.outputs - 1)])
+            _add_row(design, row, slope, result, block * design.width)
 
 
 @compiled(error_model="numpy")

@@ -121,6 +121,13 @@ class Method(Settings):
         """Return lines for `thinwire inspect` to show about the prepared method, beside its costs."""
         return {}
 
+    def queries(self, steps: int) -> int | None:
+        """Return the most gradients that a run of this length asks for, with those of `init`. Privacy plans for them.
+
+        None means that every round asks for as many as the first, which is then tried and counted.
+        """
+        return None
+
     def _check_compressors(self, network: Network) -> None:
         """Refuse a compressor that does not fit the model, such as top-k with a k above the model's size."""
         for key, value in self:

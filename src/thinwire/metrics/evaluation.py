@@ -72,12 +72,16 @@ class Evaluator:
         if with_mean:
             mean, buffers = self.mean_model(x)
             metrics = self.at(mean, buffers)
-            if x.dim() == 2:
-                metrics["consensus_gap"] = self._total(self._present(norms(x - mean, 2)).sum().item())
+            metrics |= self._consensus(x, mean)
         points = self._as_rows(x)
         if with_mean and x.dim() == 1 and not self._objective.buffers.sizes:
             return metrics | self._of_equal_models(points, metrics, worst)
         return metrics | self._of_own_models(points, with_mean, worst)
+
+    def without_data(self, x: Tensor) -> Metrics:
+        """Return the metrics that follow from the points alone."""
+        mean, _ = self.mean_model(x)
+        return self._consensus(x, mean)
 
     def measure(self, x: Tensor, column: str) -> float | None:
         """Return one column, at less cost than all of them."""
@@ -142,6 +146,11 @@ class Evaluator:
         return {}
 
     # Each agent's own model
+
+    def _consensus(self, x: Tensor, mean: Tensor) -> Metrics:
+        if x.dim() == 1:
+            return {}
+        return {"consensus_gap": self._total(self._present(norms(x - mean, 2)).sum().item())}
 
     def _of_equal_models(self, points: Tensor, of_mean: Metrics, worst: Collection[str]) -> Metrics:
         """Return the metrics of the agents' own models, where each is the mean model and so needs no further pass."""

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from thinwire.kernels.random import seeded
 from thinwire.objectives.replica import Replica
 from thinwire.objectives.shards import Batch, concatenate, tensors_in
+from thinwire.parameters import Layout
 
 
 def agree(found: Tensor, expected: Tensor, precision: torch.dtype, floor: float = 0.0) -> bool:
@@ -25,6 +26,14 @@ def agree(found: Tensor, expected: Tensor, precision: torch.dtype, floor: float 
     size = torch.where(is_finite, expected, 0).double().norm()
     tolerance = torch.finfo(precision).eps ** 0.5
     return torch.equal(found.isfinite(), is_finite) and bool(error <= tolerance * (size + floor))
+
+
+def gradients_agree(found: Tensor, expected: Tensor, parameters: Layout) -> bool:
+    """Whether two gradients agree layer by layer, so that a small layer counts too."""
+    floor = 0.01 * expected.norm()  # one layer's gradient may be all round-off
+    found_layers = parameters.views(found)
+    expected_layers = parameters.views(expected)
+    return all(agree(found_layers[name], expected_layers[name], parameters.precision, floor) for name in found_layers)
 
 
 def splits_alike(replica: Replica, batch: Batch, cut: int) -> bool:
@@ -62,6 +71,21 @@ def keeps_rows_apart(replica: Replica, batch: Batch, other: Batch, common: int) 
         loss_after_other_pass = _loss(replica, output, targets)
         return agree(loss_after_other_pass, loss, torch.float64)
     return False
+
+
+@torch.no_grad()
+def first_rows_ignore_others(replica: Replica, batch: Batch, other: Batch, common: int) -> bool:
+    """Whether the first `common` rows, which two batches share, get the same outputs in both.
+
+    Outputs that have no axis of rows are passed over.
+    """
+    rows = len(tensors_in(batch)[0])
+    firsts = []
+    for inputs, _ in (batch, other):
+        replica.reset()
+        outputs = tensors_in(_output(replica, inputs))
+        firsts.append([output[:common] for output in outputs if output.shape[:1] == (rows,)])
+    return all_agree(firsts[0], firsts[1], replica.parameters.precision)
 
 
 def all_agree(found: Any, expected: Any, precision: torch.dtype) -> bool:

@@ -3,18 +3,26 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from thinwire.kernels.combine import combine
 from thinwire.objectives.fractional import Caputo
 from thinwire.objectives.smoothness import Smoothness
 
 log = logging.getLogger("thinwire")
 
 BatchSize = int | Literal["full"]
+
+
+class Carry(Protocol):
+    """Carries a running estimate `v` of the gradients to a new point. `Objective.carry_from` returns one."""
+
+    def __call__(self, v: Tensor, to: Tensor, beta: float) -> Tensor:
+        """Return `g(to) + (1 - beta) (v - g(x_old))`, as a new tensor."""
 
 
 class Objective(ABC):
@@ -27,7 +35,8 @@ class Objective(ABC):
 
         gradient(x, t)[i] = ∇f_i(x[i]; ξ_i(t))
 
-    So two calls with the same `t` differ only by their points, as variance reduction needs.
+    So two calls with the same `t` differ only by their points. That does not hold under privacy, where each call has
+    its own batch and noise. Variance reduction should therefore use `carry_from`.
 
     Example:
         >>> class LocalDescent(thinwire.Method):
@@ -64,6 +73,21 @@ class Objective(ABC):
     def gradient(self, x: Tensor, t: int, batch_size: BatchSize | None = None) -> Tensor:
         """Return the gradients as a new `[agents, d]` tensor. `batch_size` defaults to the method's."""
 
+    def carry_from(self, x_old: Tensor, t: int) -> Carry:
+        """Begin a step of variance reduction at `x_old`, and return the function that ends it at the new point:
+
+            carry(V, to=X, beta=β) = g(X) + (1 - β) (V - g(X_old))
+
+        Both gradients are on the batch of step `t`. The first is taken now, so that it can overlap an exchange.
+        """
+        g_old = self.gradient(x_old, t)
+
+        def carry(v: Tensor, to: Tensor, beta: float) -> Tensor:
+            g = self.gradient(to, t)
+            return combine(g, 1 - beta, v, minus=g_old, out=g)
+
+        return carry
+
     def loss(self, x: Tensor, t: int) -> Tensor:
         """Return each local agent's `f_i`, of which `gradient(x, t)` is the gradient. This counts no samples."""
         raise NotImplementedError(f"{type(self).__name__} gives no loss")
@@ -80,6 +104,13 @@ class Objective(ABC):
         """Return the local agents' smoothness matrices. Any estimate is made at the shared point `x`."""
 
     # What the training loop calls
+
+    def for_trial(self, agents: int) -> "Objective":
+        """Return the objective for a step of this many agents that is thrown away."""
+        return self
+
+    def note_start(self) -> None:  # noqa: B027
+        """Take note that a method is about to start, with its `init`."""
 
     def take_part(self, present: np.ndarray, active: np.ndarray) -> None:  # noqa: B027
         """From now on, count only the `present` local agents in sums, and the samples of only the `active` ones."""

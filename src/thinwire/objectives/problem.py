@@ -18,6 +18,7 @@ from thinwire.parameters import require_usable
 
 Metric = Callable[[Any, Any], Tensor | float]
 
+MOST_CLASSES = 10**6
 METRICS_OF_CLASSES = ("auc", "precision", "recall", "f1", "balanced_accuracy")
 METRICS_OF_NUMBERS = ("rmse", "mae")
 NAMED_METRICS = (*METRICS_OF_CLASSES, *METRICS_OF_NUMBERS)
@@ -49,6 +50,8 @@ class Problem:
         weighting: `"equal"` gives each agent the same say, and `"size"` each row.
         metrics: names, such as `["auc", "f1"]`, which fill the columns `NAME` and `test_NAME`. Or a dict from columns
             to names and to your own functions. Each `metric(output, targets)` is a mean over a batch, like the loss.
+        classes: how many a built-in model has. By default the highest label says so, which privacy does not allow
+            between processes or sites.
         positive: which of two classes, 0 or 1, precision, recall and F1 are about.
         class_weight: `"balanced"`, or a list or dict with a weight for each class. It multiplies each row's loss.
         collate: makes `(inputs, targets)` of a list of a `Dataset`'s items, as a `DataLoader`'s `collate_fn` does.
@@ -77,6 +80,7 @@ class Problem:
     nonconvex: float = 0.0
     weighting: Literal["equal", "size"] = "equal"
     metrics: Mapping[str, Metric | str] | Sequence[str] = field(default_factory=dict)
+    classes: int | None = None
     positive: int = 1
     class_weight: Literal["balanced"] | Mapping[Any, float] | Sequence[float] | None = None
     collate: Callable[[list[Any]], Any] | None = None
@@ -118,7 +122,7 @@ class Problem:
     def __post_init__(self) -> None:
         self._check_model()
         self._check_agents()
-        for key in ("l2", "nonconvex", "positive"):
+        for key in ("l2", "nonconvex", "positive", "classes"):
             value = getattr(self, key)
             if isinstance(value, np.generic):  # NumPy's numbers cannot be written as JSON
                 object.__setattr__(self, key, value.item())
@@ -157,6 +161,10 @@ class Problem:
             raise InputError(f'weighting must be "equal" or "size", not {self.weighting!r}')
         if not isinstance(self.positive, int) or self.positive not in (0, 1):
             raise InputError(f"positive must be 0 or 1, the number of one of two classes, not {self.positive!r}")
+        if self.classes is not None and not (isinstance(self.classes, int) and 2 <= self.classes <= MOST_CLASSES):
+            raise InputError(f"classes must be their number, from 2 to {MOST_CLASSES:,}, not {self.classes!r}")
+        if self.classes and not isinstance(self.model, str):
+            raise InputError("classes is for a built-in model. A module of your own has its outputs already")
         if self.collate and isinstance(self.model, str):
             raise InputError("collate is for a module of your own, as a built-in model takes rows of one size")
 
@@ -193,6 +201,13 @@ class Task:
     schema: Schema | None = None
     originals: Sequence[Tensor] = ()
     """The parameters of the user's module, if `module` is a copy of it."""
+    counted_rows: np.ndarray | None = None
+    """Under privacy, each local agent's rows together with those that cannot be used."""
+
+    @property
+    def public_sizes(self) -> np.ndarray:
+        """The local agents' numbers of training rows, as the others know them."""
+        return self.train.sizes if self.counted_rows is None else self.counted_rows
 
 
 class Point(nn.Module):

@@ -17,7 +17,7 @@ from thinwire.errors import InputError
 from thinwire.kernels.random import seeded
 from thinwire.objectives.models import Loss
 from thinwire.objectives.module_copies import copy_module, ready_for_use
-from thinwire.objectives.shards import Batch, map_tensors
+from thinwire.objectives.shards import Batch, copy_of, map_tensors
 from thinwire.parameters import Layout, is_plain, saved_buffers, trained_parameters
 
 log = logging.getLogger("thinwire")
@@ -183,8 +183,7 @@ class Replica(Caller):
     def gradient_on(self, batch: Batch, x: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loss on a batch and its gradient, with the same random draws at every call."""
         self.install(x, statistics)
-        # A model may change its input in place.
-        inputs, targets = map_tensors(lambda value: value.clone() if isinstance(value, Tensor) else value, batch)
+        inputs, targets = copy_of(batch)
         gradient = torch.zeros_like(x)
         with seeded(0, self.device), torch.enable_grad():
             loss = self.loss(self(inputs), targets)

@@ -52,6 +52,7 @@ class SampledObjective(Objective):
         self.local = local
         self.all_sizes = all_sizes
         self.sizes = task.train.sizes
+        self.public_sizes = task.public_sizes
         self.seed = seed
         self.device = device
         self.dtype = task.dtype
@@ -78,7 +79,7 @@ class SampledObjective(Objective):
 
     def _agent_weights(self) -> np.ndarray:
         if self.task.weighting == "size":
-            return self.sizes * len(self.all_sizes) / sum(self.all_sizes)
+            return self.public_sizes * len(self.all_sizes) / sum(self.all_sizes)
         return np.ones(len(self.sizes))
 
     # Before a run

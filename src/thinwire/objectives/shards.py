@@ -46,6 +46,11 @@ def map_tensors(function: Callable[..., Any], *trees: Any) -> Any:
     return function(*trees)
 
 
+def copy_of(batch: Batch) -> Batch:
+    """Return a copy of a batch, for a model that may change its input in place."""
+    return map_tensors(lambda value: value.clone() if isinstance(value, Tensor) else value, batch)
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     """Return the tensors in nested tuples, lists and dicts."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -16,6 +16,7 @@ seed. Tables and figures show the median over the seeds, and `write_report` puts
 | `latex` | writes a `Table` as LaTeX that fits a page |
 | `result_tables` | which tables a report has, and what is in each |
 | `pooled_tables` | those about the final model: over all sites, at each site, and what each gains |
+| `privacy` | the table and the statement about differential privacy |
 | `notes` | the notes under the tables: the runs' messages, and what could mislead a reader |
 | `panel` | `Panel`, which describes one panel of a figure |
 | `figure` | `draw_panels`, which checks panels, draws them and saves the figure |

@@ -9,7 +9,7 @@ from thinwire.report.columns import METRICS, ON_REQUEST
 PAGE = "report.html"
 FIGURE_FORMATS = ("png", "pdf")
 """The file formats in which each figure is saved."""
-TABLE_NAMES = ("final", "other", "best", "target", "link", "pooled", "gains")
+TABLE_NAMES = ("final", "other", "best", "target", "link", "pooled", "gains", "privacy")
 
 
 def figure_stems(columns: Sequence[str], built_in_columns: Collection[str]) -> dict[str, str]:

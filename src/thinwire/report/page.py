@@ -17,6 +17,7 @@ from thinwire.report.latex import to_latex
 from thinwire.report.notes import cautions, run_messages
 from thinwire.report.options import Link, Target
 from thinwire.report.pooled_tables import assessment_tables
+from thinwire.report.privacy import privacy_statement
 from thinwire.report.reading import read_for_report
 from thinwire.report.result_tables import link_events_table, other_final_values, tables
 from thinwire.report.results import Event, Results, folder_names, series_by_label
@@ -90,6 +91,7 @@ def _make_files(results: Sequence[Results], target: Target | None, link: Link | 
         checksums={name: sha256(content).hexdigest() for name, content in table_files.items()},
         run_messages=run_messages(results),
         cautions=cautions(results),
+        privacy=privacy_statement(results),
         assessments=assessment_tables(results),
         curves=curves,
         several_seeds=any(len(series.seeds) > 1 for series in series_by_label(results).values()),

@@ -8,6 +8,7 @@ from thinwire.errors import unknown
 from thinwire.report.columns import ON_REQUEST, Column, all_columns, describe, filled_metrics
 from thinwire.report.options import Link, Target
 from thinwire.report.pooled_tables import consortium_tables, is_about_sites
+from thinwire.report.privacy import privacy_tables
 from thinwire.report.results import Results, Series, folder_names, series_by_label, split_label
 from thinwire.report.table import RowValues, Table, median_remark, numeric_table
 from thinwire.store.metrics import Row
@@ -37,7 +38,8 @@ def tables(results: Sequence[Results], target: Target | None = None, link: Link 
     1. The final results. At a site those over all sites come first, and in a simulation of sites they follow.
     2. The cost to reach `target`, or without a target the time of the whole run on `link`.
     3. Each method's best setting.
-    4. The findings of a paper's experiment.
+    4. What was spent of a privacy budget.
+    5. The findings of a paper's experiment.
 
     `target` and `link` default to the `[report]` settings of the first results.
     """
@@ -62,7 +64,7 @@ def tables(results: Sequence[Results], target: Target | None = None, link: Link 
         found.append(_link_time_table(methods, link))
     if choice := results[0].choice:
         found.append(_best_settings_table(results, choice.column))
-    return found + findings_tables(results)
+    return found + privacy_tables(results) + findings_tables(results)
 
 
 # Final values.

@@ -9,6 +9,7 @@
 | an `Optimizer`'s `state_dict` | 3 | `states` |
 | a `Gossip`'s `state_dict` | 2 | `states` |
 | `.thinwire/agenda.json`, what a job's sites have agreed and found | 1 | `agenda` |
+| `.thinwire/ledger/`, what each agent has spent of its privacy budget | 1 | `ledger` |
 | `.thinwire/files.jsonl`, the record of which files are thinwire's | 1 | `folder` |
 
 A reader refuses a newer format, and upgrades an older one through `migrations/`. That package lists the few

@@ -10,6 +10,7 @@ EVENTS = "events.csv"
 CHECKPOINTS = "checkpoints"
 PRIVATE = ".thinwire"
 """Holds the record of thinwire's files, and the locks."""
+LEDGER = f"{PRIVATE}/ledger"
 REPORT = ("report.html", "figures", "tables")
 RESULTS = (METRICS, SUMMARY, EVENTS, *REPORT, "models", CHECKPOINTS)
 """The files and folders that a run writes."""

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, StrictFloat, StrictInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, StrictFloat, StrictInt, ValidationError
 
 from thinwire.errors import InputError
 from thinwire.store.layout import SUMMARY
@@ -52,7 +52,19 @@ class Pooled(BaseModel, extra="allow"):
     assessment: Assessment | None = None
 
 
+class Spent(BaseModel):
+    """What one agent has spent of its privacy budget by the end of a run."""
+
+    epsilon: float = Field(ge=0, allow_inf_nan=False)
+    delta: StrictFloat
+    noise_multiplier: StrictFloat
+    sample_rate: StrictFloat
+    queries: StrictInt
+    is_private: bool
+
+
 class RunEntry(BaseModel):
+    privacy: list[Spent] | None = None
     status: str | None = None
     pooled: Pooled | None = None
     assessment: Assessment | None = None
@@ -114,7 +126,14 @@ class SweepEntry(BaseModel):
     name: str
 
 
+class PrivacyEntry(BaseModel):
+    epsilon: StrictFloat
+    delta: StrictFloat
+    repeatable: bool
+
+
 class SettingsEntry(BaseModel):
+    privacy: PrivacyEntry | None = None
     sweep: SweepEntry | None = None
     seeds: list[int] | None = None
     data: dict[str, Any] | None = None

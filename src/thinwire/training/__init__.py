@@ -18,6 +18,7 @@ the pieces of `LocalGossip`'s step itself, around the user's optimizer.
 | `instance`, `sampled_part`, `run` | one run on data that thinwire holds |
 | `loop`, `stopping`, `progress`, `stopwatch` | what happens while it goes |
 | `job`, `settings` | all runs, and the settings that they share |
+| `budget` | under privacy, each run's share of the budget |
 | `results` | the final model's results, as the summary holds them |
 | `at_site`, `conclusion` | a site's way through all runs, and how it ends each together with the others |
 | `checkpoints`, `resuming` | saving a run, and going on with it |

@@ -32,7 +32,7 @@ from thinwire.store.checkpoints import read_newest_piece
 from thinwire.store.layout import CHECKPOINTS
 from thinwire.training.conclusion import conclude, read_outcome
 from thinwire.training.instance import Instance
-from thinwire.training.job import Ended, Job, PlannedRun
+from thinwire.training.job import Ended, Job, PlannedRun, share_budget
 from thinwire.training.resuming import FREE_KEYS
 from thinwire.training.run import Run
 
@@ -52,7 +52,6 @@ class Item(NamedTuple):
     """One run, and the keys of its records. A key follows from the settings, so it holds if a sweep gains a value."""
 
     job: Job
-    case: str
     seed: int
     place: int
     """The method's, in its job."""
@@ -79,11 +78,12 @@ class Item(NamedTuple):
         """Names the run's `Outcome`. A run that is given more steps needs a new one."""
         settings = self.job.settings
         steps = self.job.methods[self.place].steps or settings.steps
-        return f"outcome {_digest([self.case, self.method_key, steps, settings.pool])}"
+        return f"outcome {_digest([self.job.case, self.method_key, steps, settings.pool])}"
 
 
 def train_at_site(site: Site, jobs: Sequence[Job], out: Path | None) -> Iterator[Ended]:
     """Yield each run as it ends. `out` holds the jobs' folders, or is that of the only one."""
+    share_budget(jobs, out)
     with site:
         yield from _SiteJobs(site, jobs, out).train()
 
@@ -100,10 +100,7 @@ class _SiteJobs:
         self._jobs = jobs
         self._out = out
         self._items = [
-            Item(job, job.out.name if job.out and job.out != out else "", seed, place)
-            for job in jobs
-            for seed in job.settings.seeds
-            for place in range(len(job.methods))
+            Item(job, seed, place) for job in jobs for seed in job.settings.seeds for place in range(len(job.methods))
         ]
         self._has_several_runs = len(self._items) > 1
         self._item: Item | None = None

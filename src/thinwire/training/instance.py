@@ -1,6 +1,7 @@
 """One instance of a problem: the data, the starting model and the graph that one seed gives. All methods share it."""
 
 import copy
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -22,24 +23,32 @@ from thinwire.graphs.graph import Graph
 from thinwire.graphs.timetable import Timetable
 from thinwire.memory import require_memory
 from thinwire.methods.base import Method
-from thinwire.methods.roles import value_for
+from thinwire.methods.roles import name_for, value_for
 from thinwire.metrics.optimum import Optimum
 from thinwire.metrics.tallies import tally_of
 from thinwire.objectives.devices import place
 from thinwire.objectives.functions import FunctionObjective
 from thinwire.objectives.linear import LinearObjective
 from thinwire.objectives.module import ModuleObjective
+from thinwire.objectives.objective import Objective
 from thinwire.objectives.problem import Functions, Task
 from thinwire.objectives.sampled import SampledObjective
 from thinwire.objectives.shards import Pool
+from thinwire.privacy.clipping.selector import ClipperSelector
+from thinwire.privacy.models import require_private_behaviour, require_private_parts
+from thinwire.privacy.objective import GradientsOnly
 from thinwire.teams.team import Team
 from thinwire.training.preparing import prepare_method
 from thinwire.training.settings import RunSettings
 from thinwire.transport.collectives import Collectives
 
+log = logging.getLogger("thinwire")
+
 # For the estimate of a process's memory:
 MODULE_ROWS = 3
 """Rows of `d` values for a backward pass through the one module that a process's agents share."""
+QUERY_ROWS = 3
+"""Further rows for each agent under privacy: the noise, a copy of it, and the old point."""
 BUFFER_BYTES = 2**22
 """What the matrix products and the transport hold, whatever the model."""
 SPARE_BLOCKS = 8
@@ -69,12 +78,15 @@ class Instance:
         self.task = task
         self.graph = graph
         self.settings = settings
+        self.privacy = settings.privacy
         self.seed = seed
         self.team = team
         everyone = team.everyone
         conditions = conditions or Conditions()
         kernels.share_threads()
         with everyone.barrier():
+            if self.privacy:
+                self._require_fit_for_privacy()
             device = choose_device(settings.device)
             place(task, device, seed)
         team.start_alike(task.module)
@@ -85,8 +97,11 @@ class Instance:
             if graph and graph.agents != task.agents and self.reports_all:
                 raise InputError(f"the graph has {graph.agents} agents, but the data is shared among {task.agents}")
             self.timetable = _timetable(conditions, graph, seed)
-            sizes = gather_lists(everyone.gather, task.train.sizes.tolist())
+            sizes = gather_lists(everyone.gather, task.public_sizes.tolist())
             self.objective = _objective_for(task)(task, local, sizes, seed, device, settings.sampling == "cyclic")
+            if self.privacy:
+                self._require_small_delta(self.privacy.delta)
+                require_private_behaviour(self.objective.replica, task.train)
             self._require_same_buffers()
         context = Context(self.objective.shapes, task.dtype)
         self.plan = NetworkPlan(task.agents, graph, context, device, seed, self.timetable, conditions.forget)
@@ -95,6 +110,17 @@ class Instance:
     def reports_all(self) -> bool:
         """Whether the metrics are about all agents. They are not at a site, which measures only its own."""
         return self.reported_agents == self.task.agents
+
+    @property
+    def measures_rows(self) -> bool:
+        """Whether there are metrics of the data. Under privacy, processes that would have to share them have none."""
+        return not self.privacy or self.settings.pool or self.team.reporters.size == 1
+
+    @cached_property
+    def clippers(self) -> ClipperSelector:
+        """What sums the rows' clipped gradients, under privacy."""
+        assert isinstance(self.objective, ModuleObjective)
+        return ClipperSelector(self.objective)
 
     @cached_property
     def optimum(self) -> Optimum | None:
@@ -112,8 +138,8 @@ class Instance:
         changed.task = replace(self.task, **changes)
         is_cyclic = self.settings.sampling == "cyclic"
         changed.objective = type(old)(changed.task, old.local, old.all_sizes, self.seed, old.device, is_cyclic)
-        vars(changed).pop("optimum", None)
-        vars(changed).pop("without_others", None)
+        for cached in ("optimum", "without_others", "clippers"):
+            vars(changed).pop(cached, None)
         return changed
 
     @cached_property
@@ -149,10 +175,15 @@ class Instance:
         try:
             with self.team.everyone.barrier():
                 require_memory(self.memory_needed(method), f"training {len(objective.local):,} agents", LESS_MEMORY)
-                objective.plan_batches(method.batch_size)
+                if self.privacy:
+                    method = _with_one_batch_size(method)
+                    _ = self.clippers.clipper  # chosen now, so that the first step's time does not include the probes
+                else:
+                    objective.plan_batches(method.batch_size)
             objective.restart(method.batch_size)
             x = objective.replica.start.expand(len(objective.local), -1)
-            return prepare_method(method, self.team, self.plan, objective, x)
+            shown: Objective = GradientsOnly(objective, method.batch_size) if self.privacy else objective
+            return prepare_method(method, self.team, self.plan, shown, x)
         except InputError as error:
             error.args = (f"method {method.label or method.name!r}: {error}",)
             raise
@@ -160,7 +191,7 @@ class Instance:
     def memory_needed(self, method: Method) -> float:
         """Estimate this process's peak in bytes, above its data."""
         agents = len(self.objective.local)
-        rows = method.copies * agents + MODULE_ROWS
+        rows = (method.copies + (QUERY_ROWS if self.privacy else 0)) * agents + MODULE_ROWS
         if method.family == "gossip" and self.graph:
             codecs = [codec_of(value) for _, value in method if isinstance(value, Compressor)]
             is_sparse = bool(codecs) and all(codec.is_sparse for codec in codecs)
@@ -170,6 +201,30 @@ class Instance:
         batch_bytes = self.objective.batch_bytes(max(size if isinstance(size, int) else 1 for size in batch_sizes))
         spare_bytes = SPARE_BLOCKS * min(row_bytes * agents, LARGEST_SPARE_BLOCK)
         return rows * row_bytes + batch_bytes + spare_bytes + BUFFER_BYTES
+
+    def _require_fit_for_privacy(self) -> None:
+        require_private_parts(self.task)
+        if self.measures_rows:
+            return
+        wanted = {
+            "worst_agent": bool(self.settings.worst_agent),
+            "average_gradient": self.settings.average_gradient,
+            "optimum": self.task.optimum is not None,
+        }
+        if keys := [key for key, is_wanted in wanted.items() if is_wanted]:
+            raise InputError(
+                f"under privacy, processes share no metric of their rows, and {keys[0]} is one. Remove it, or set "
+                "pool = true for metrics that ε does not cover"
+            )
+
+    def _require_small_delta(self, delta: float) -> None:
+        """Refuse a δ under which it would count as private to publish some row as it is."""
+        most_rows = max(*self.objective.all_sizes, *self.objective.public_sizes.tolist())
+        if delta * most_rows >= 1:
+            raise InputError(
+                f"privacy.delta = {delta:g} is too large for an agent with {most_rows:,} rows. It must be below "
+                f"one over that, so take {10.0 ** -len(str(most_rows)):g} or less"
+            )
 
     def _require_same_buffers(self) -> None:
         ours = set(self.objective.buffers.tensors)
@@ -198,6 +253,16 @@ def choose_device(name: str) -> torch.device:
     if device.index is None:
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % cards)
     return device
+
+
+def _with_one_batch_size(method: Method) -> Method:
+    """Give a method's first gradient the usual batch. Under privacy a larger one would take much of the budget."""
+    key = name_for(method, "first_batch")
+    if not key:
+        return method
+    if key in method.model_fields_set and getattr(method, key) != method.batch_size:
+        log.warning("under privacy the first gradient takes batch_size too, and %s has no effect", key)
+    return method.model_copy(update={key: method.batch_size})
 
 
 def _objective_for(task: Task) -> type[SampledObjective]:

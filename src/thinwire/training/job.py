@@ -25,10 +25,12 @@ from thinwire.store.checkpoints import Origin, pieces_in
 from thinwire.store.events import EventsFile
 from thinwire.store.folder import Folder
 from thinwire.store.layout import CHECKPOINTS, EVENTS, RESULTS, model_name, run_name
+from thinwire.store.ledger import has_ledger
 from thinwire.store.summary import Summary, find_summary
 from thinwire.teams.cluster import Cluster
 from thinwire.teams.team import Team
 from thinwire.training import locks
+from thinwire.training.budget import Budget, Funding, fund_alone
 from thinwire.training.checkpoints import Checkpoints, saved_origins
 from thinwire.training.conclusion import Outcome
 from thinwire.training.instance import Instance
@@ -39,7 +41,7 @@ from thinwire.training.resuming import EarlierAttempts, defaults_of, load_checkp
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings
 from thinwire.training.stopping import Callback, Stopping
-from thinwire.training.summary import describe_job, describe_method, describe_run, fingerprint
+from thinwire.training.summary import describe_job, describe_method, describe_privacy, describe_run, fingerprint
 from thinwire.transport.collectives import Collectives
 
 log = logging.getLogger("thinwire")
@@ -77,6 +79,8 @@ class PlannedRun(NamedTuple):
     automatic: dict[str, Any]
     notes: list[str]
     """What was logged while it was prepared."""
+    funding: Funding | None
+    """Under privacy, its share of the budget."""
 
 
 @dataclass
@@ -91,6 +95,7 @@ class Job:
         site: given if this process is one site among others.
         base: the folder at which the paths in `described` start.
         on_end: called with each run as it ends.
+        case: its name among the jobs of one experiment.
     """
 
     make_instance: MakeInstance
@@ -107,6 +112,7 @@ class Job:
     base: Path | None = None
     callback: Callback | None = None
     on_end: Callable[[Run], None] = lambda run: None
+    case: str = ""
 
     def __post_init__(self) -> None:
         self.rows: list[Metrics] = []
@@ -130,6 +136,10 @@ class Job:
         self._columns: list[str] = []
         self._outputs = Outputs(None, self.summary, self._columns, len(self._runs))
         self._lock = ExitStack()
+        self.budget: Budget | None = None
+        """The privacy budget that its runs share, if they do. `share_budget` sets it."""
+        if self.settings.privacy:
+            self.ranks.keeps_causes = True
 
     @property
     def is_open(self) -> bool:
@@ -170,10 +180,14 @@ class Job:
         with Notes(shown=False, own_shown=False).listening():
             instance = self.checked_instance(self.settings.seeds[0], Cluster(self.ranks))
             for method in self.methods:
-                instance.prepare(method)
+                prepared = instance.prepare(method)
+                if instance.privacy:
+                    fund_alone(prepared, instance)
 
     def train(self) -> Iterator[Ended]:
         """Train every run on our ranks, and yield each as it ends."""
+        if not self.budget:
+            share_budget([self], self.out)
         with self.notes.listening():
             for seed in self.settings.seeds:
                 instance = self.checked_instance(seed, Cluster(self.ranks))
@@ -188,6 +202,8 @@ class Job:
         self._outputs.flush()
 
     def close(self) -> None:
+        if self.budget:
+            self.budget.close()
         with self._lock, suppress(RunError):  # only an error leaves something unwritten, and that one is to be shown
             self.flush()
 
@@ -209,6 +225,10 @@ class Job:
     def _require_fit_for_site(self) -> None:
         if self.settings.output != "last":
             raise InputError('a site may miss the step that output = "random" draws. Remove that')
+        if self.settings.privacy and self.settings.privacy.repeatable:
+            raise InputError(
+                "with privacy.repeatable a neighbour could redraw the noise, so sites refuse it. Remove it"
+            )
         if self.settings.stop_at:
             raise InputError("a site measures on its own data, so sites would not agree on stop_at. Remove it")
 
@@ -240,7 +260,18 @@ class Job:
         given = self.methods[place]
         name = self.run_name(place, instance.seed)
         method = instance.prepare(self._earlier.continued(name, given, instance))
-        return PlannedRun(place, name, method, automatic_values(given, method), self.notes.take_recent())
+        funding = self._fund(place, method, instance) if instance.privacy else None
+        return PlannedRun(place, name, method, automatic_values(given, method), self.notes.take_recent(), funding)
+
+    def budget_key(self, place: int, seed: int) -> str:
+        """Name a run in the ledger, which all cases of an experiment share."""
+        return json.dumps([self.case, self.labels[place], seed], ensure_ascii=False)
+
+    def _fund(self, place: int, method: Method, instance: Instance) -> Funding:
+        with self.ranks.barrier():
+            if self.budget:
+                return self.budget.fund(self.budget_key(place, instance.seed), method, instance)
+            return fund_alone(method, instance)
 
     def require_resuming_alike(self, team: Team, plan: PlannedRun) -> None:
         """Refuse sites in lockstep of which only some would go on from a checkpoint."""
@@ -257,6 +288,8 @@ class Job:
         folder, earlier = self._take_folder(self.out, methods) if self.out else (None, {})
         title = self.described.get("title", "thinwire")
         self.summary = describe_job(title, self._given, instance, methods, earlier)
+        if self.settings.privacy:
+            self.summary["has_ledger"] = self.budget is not None
         if self.out and self.base:
             self.summary["folder"] = os.path.relpath(self.base.resolve(), self.out.resolve() / "models")
         self._outputs = Outputs(folder if self.ranks.leads else None, self.summary, self._columns, len(self._runs))
@@ -293,7 +326,7 @@ class Job:
         self.notes.recent = plan.notes
         if instance.seed == self.settings.seeds[0]:
             self.summary["methods"][self.labels[plan.place]]["settings"].update(describe_method(plan.method))
-        return Run(plan.method, instance, lambda: self._stopping.is_wanted, resumes=self._has_checkpoint(plan))
+        return Run(plan.method, instance, lambda: self._stopping.is_wanted, self._has_checkpoint(plan), plan.funding)
 
     def train_run(self, run: Run, plan: PlannedRun) -> Ended:
         model = self._train(run, plan)
@@ -331,6 +364,8 @@ class Job:
                     raise self._stopping.error(str(error)) from None
                 raise
             finally:
+                if run.private:
+                    run.private.allowance.settle()
                 self.rows += [dict.fromkeys(self._columns) | row for row in run.rows]
         if run.divergence:
             record("diverged", message=run.divergence)
@@ -386,7 +421,33 @@ class Job:
 
     def _record(self, run: Run, plan: PlannedRun, status: str, **more: Any) -> None:
         entry = describe_run(run, plan.automatic) | {"status": status, "notes": self.notes.recent}
+        if run.private:
+            entry["privacy"] = describe_privacy(run, is_running=status == "running")
         self._outputs.record(run.label, entry | {key: value for key, value in more.items() if value})
+
+
+def share_budget(jobs: Sequence[Job], out: Path | None) -> None:
+    """Give an experiment's jobs one privacy budget, with its ledger in `out`, unless their messages are simulated."""
+    first = jobs[0]
+    all_privacy = [job.settings.privacy for job in jobs]
+    is_real = bool(first.site) or first.ranks.size > 1 or bool(out and has_ledger(out))
+    if not is_real or all(privacy is None or privacy.repeatable for privacy in all_privacy):
+        return
+    privacy = all_privacy[0]
+    if len({each and (each.epsilon, each.delta, each.repeatable) for each in all_privacy}) > 1:
+        raise InputError(
+            "at sites and across processes all cases share one privacy budget, so they need the same privacy.epsilon "
+            "and privacy.delta. Compare budgets in the simulator"
+        )
+    if not out:
+        raise InputError("privacy at a site or across processes needs out=, the folder that keeps the budget's ledger")
+    assert privacy
+    runs = [
+        job.budget_key(place, seed) for job in jobs for seed in job.settings.seeds for place in range(len(job.methods))
+    ]
+    budget = Budget(privacy, runs, out, is_site=bool(first.site), resumes=first.resume)
+    for job in jobs:
+        job.budget = budget
 
 
 def _without(settings: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:

@@ -11,11 +11,10 @@ import torch
 from thinwire.data import Data, Rows, Schema
 from thinwire.data.rows import gather_lists
 from thinwire.errors import InputError
-from thinwire.objectives.problem import Problem, count_agents
+from thinwire.objectives.problem import MOST_CLASSES, Problem, count_agents
 from thinwire.objectives.shards import Collated, Pool, Separate, Shards, are_sets, is_flat_pair, is_pair, make_shards
 from thinwire.transport.collectives import Collectives
 
-MOST_CLASSES = 10**6
 HOW_TO_NUMBER_CLASSES = (
     "A built-in model takes whole targets as class numbers from 0. Renumber them, or for regression pass your own "
     "module and loss"
@@ -74,7 +73,7 @@ def given_data(problem: Problem, everyone: Collectives, dtype: torch.dtype) -> L
 
     schema = None
     if isinstance(problem.model, str):
-        schema = _prepare_for_built_in([train, test] if test else [train], everyone)
+        schema = _prepare_for_built_in([train, test] if test else [train], problem.classes, everyone)
     return LocalData(train, test, is_test_shared, schema)
 
 
@@ -126,7 +125,7 @@ def _require_alike(ours: Variants, what: str, everyone: Collectives) -> None:
             raise InputError(f"{owner} has {what} {value}, but {first_owner} has {first_value}")
 
 
-def _prepare_for_built_in(all_shards: list[Shards], everyone: Collectives) -> Schema:
+def _prepare_for_built_in(all_shards: list[Shards], classes: int | None, everyone: Collectives) -> Schema:
     """Cast the rows as a built-in model takes them, and describe them. Targets that are all whole are classes."""
     _require_alike(_row_shapes(all_shards), "rows of the shape", everyone)
     pools = [pool for pool in all_shards if isinstance(pool, Pool) and pool.targets.ndim == 1]
@@ -140,15 +139,20 @@ def _prepare_for_built_in(all_shards: list[Shards], everyone: Collectives) -> Sc
             pool.inputs = pool.inputs.astype(np.float64)
     shape = pools[0].inputs.shape[1:]
 
-    targets = np.concatenate([pool.targets for pool in pools])
-    summaries = everyone.gather([bool((targets % 1).any()), float(targets.max(initial=1))])
-    has_fractions, highest = zip(*summaries, strict=True)
-    if any(has_fractions):
-        return Schema(shape)
+    if classes:
+        remedy = f"With classes={classes}, targets are whole numbers from 0 to {classes - 1}"
+    else:
+        targets = np.concatenate([pool.targets for pool in pools])
+        summaries = everyone.gather([bool((targets % 1).any()), float(targets.max(initial=1))])
+        has_fractions, highest = zip(*summaries, strict=True)
+        if any(has_fractions):
+            return Schema(shape)
+        classes = min(int(max(highest)) + 1, MOST_CLASSES)
+        remedy = HOW_TO_NUMBER_CLASSES
     for pool in pools:
-        _refuse_targets(pool, (pool.targets < 0) | (pool.targets >= MOST_CLASSES), HOW_TO_NUMBER_CLASSES)
-        pool.targets = pool.targets.astype(np.int64)
-    classes = int(max(highest)) + 1
+        labels = pool.targets
+        _refuse_targets(pool, (labels < 0) | (labels >= classes) | (labels % 1 != 0), remedy)
+        pool.targets = labels.astype(np.int64)
     return Schema(shape, tuple(map(str, range(classes))))
 
 

@@ -77,6 +77,8 @@ class Outputs:
             return None
         given = self._summary["given"]
         recipe = {"model": given["model"], "data": given["data"], "seed": seed}
+        if given.get("privacy"):
+            recipe["privacy"] = given["privacy"]
         if "folder" in self._summary and "site" not in given:  # all sites must write the same bytes
             recipe["folder"] = self._summary["folder"]
         with self._folder.replacing(model_name(run)) as partial:

@@ -59,6 +59,7 @@ def _prepare_and_try(method: M, team: Team, plan: NetworkPlan, objective: Object
         _ = network.graph if method.family == "gossip" else network.server  # each raises if the plan has none to give
     prepared = prepare_as_founders(method, team, lambda given: given.prepare(x, objective, network))
     if network.can_change:
-        Stepper(prepared, objective, network, x.clone(memory_format=torch.contiguous_format)).advance(1)
+        rows = x.clone(memory_format=torch.contiguous_format)
+        Stepper(prepared, objective.for_trial(len(rows)), network, rows).advance(1)
         network.traffic.settle()
     return prepared

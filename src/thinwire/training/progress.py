@@ -115,8 +115,9 @@ def _title(run: Run) -> str:
 
 def _status(run: Run) -> str:
     row = run.rows[-1] if run.rows else {}
-    loss = row.get("loss", row.get("local_loss", float("nan")))
-    status = f"loss {loss:.4g}, {format_bytes(row.get('bytes_per_agent', 0))} per agent"
+    status = f"{format_bytes(row.get('bytes_per_agent', 0))} per agent"
+    if (loss := row.get("loss", row.get("local_loss"))) is not None:
+        status = f"loss {loss:.4g}, {status}"
     if run.team.links is not None:
         status += f", links: {', '.join(run.team.links) or 'none'}"
     return status

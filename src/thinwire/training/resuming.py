@@ -166,6 +166,11 @@ def _require_unchanged(
     defaults = defaults | {"method": by_place(defaults["method"]), "problem": given["problem"]}
     for key, before, now in differences(_with_defaults(saved, given, defaults), given):
         is_free = key.partition(".")[0] in FREE_KEYS or key.endswith(".steps")
+        if given.get("privacy") and key.rpartition(".")[2] == "steps":
+            raise InputError(
+                f"cannot resume: {key} was {short(before)} and is now {short(now)}. Under privacy the noise was chosen "
+                "for that number, so undo that"
+            )
         is_kept = key in kept and kept[key] == before
         if not (is_free or is_kept):
             raise InputError(

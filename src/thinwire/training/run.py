@@ -4,6 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,9 +17,12 @@ from thinwire.methods.base import Method
 from thinwire.metrics.divergence import explosion
 from thinwire.metrics.evaluation import Evaluator, Metrics
 from thinwire.metrics.pooled import LocalTallies
+from thinwire.objectives.module import ModuleObjective
+from thinwire.privacy.objective import PrivateObjective
 from thinwire.stepsizes.step_size import StepSize
 from thinwire.teams.part import POINT
 from thinwire.teams.team import IsStopped, never
+from thinwire.training.budget import Funding, fund_alone
 from thinwire.training.driver import Driver
 from thinwire.training.instance import Instance
 from thinwire.training.results import FinalResults, of_mean_model, of_own_models
@@ -52,11 +56,17 @@ class Run:
         method: as `Instance.prepare` returns it.
         is_stopped: whether the user has asked this process to stop.
         resumes: whether a checkpoint will be restored. A site then opens its links only after that.
+        funding: its share of a privacy budget. Without one, a simulated run has all of it.
     """
 
     @torch.no_grad()
     def __init__(
-        self, method: Method, instance: Instance, is_stopped: IsStopped = never, resumes: bool = False
+        self,
+        method: Method,
+        instance: Instance,
+        is_stopped: IsStopped = never,
+        resumes: bool = False,
+        funding: Funding | None = None,
     ) -> None:
         self.trains_alone = method.family == "alone"
         """Whether the agents' models have nothing to do with each other, so that their mean is never taken."""
@@ -94,11 +104,13 @@ class Run:
 
         self.objective.restart(method.batch_size)
         self._weigh_gauge()
-        self._part = SampledPart(method, instance)
+        self.private = self._private_objective(funding)
+        """What the method gets in place of `objective`, under privacy."""
+        self._part = SampledPart(method, instance, self.private or self.objective)
         self.driver = Driver(self.team, self._part, is_stopped)
         if self.team.is_founder and not resumes:
             self.driver.open_links()
-        with self.stopwatch.running():
+        with self.stopwatch.running(), self.private.answering_nothing() if self.private and resumes else nullcontext():
             self.driver.start()
 
         self.output_step: int | None = None
@@ -197,6 +209,8 @@ class Run:
         traffic = self.team.reporters.transport.traffic
         self.rows.append(self._costs() | self._metrics(with_mean=self.settings.mean_model or is_last))
         self.judge()
+        if self.private:
+            self.instance.clippers.require_model_unchanged()
         self._evaluation_bytes += self.team.reporters.transport.traffic - traffic
         return self.rows[-1]
 
@@ -215,6 +229,8 @@ class Run:
     @torch.no_grad()
     def judge(self) -> None:
         """Set `divergence` if the rows show one. The newest must be this step's."""
+        if self.private:  # the others would see the run end, and the loss has no noise
+            return
         row = self.rows[-1]
         fault = None
         if not all(math.isfinite(row.get(column, 0.0)) for column in ("loss", "local_loss")):
@@ -248,6 +264,8 @@ class Run:
     @torch.no_grad()
     def results(self) -> FinalResults:
         """Return the final model's results, over the rows of the agents that this run reports on."""
+        if not self.instance.measures_rows:
+            return FinalResults(pooled={}, assessment={})
         if self.trains_alone and self.instance.reports_all:
             return of_own_models(self.instance, self.x, self.objective.statistics)
         x, buffers = self._result()
@@ -311,12 +329,29 @@ class Run:
         step_plan = self.network.step_plan
         return int(step_plan.present.sum()) if step_plan else self.instance.reported_agents
 
+    def _private_objective(self, funding: Funding | None) -> PrivateObjective | None:
+        instance = self.instance
+        if not instance.privacy:
+            return None
+        assert isinstance(self.objective, ModuleObjective)
+        queries, allowance = funding or fund_alone(self.method, instance)
+        return PrivateObjective(self.objective, instance.clippers, instance.privacy, allowance, queries.in_steps)
+
     def _weigh_gauge(self) -> None:
-        """Tell the gauge if sites count by their rows, since a large site's moves are then longer by right."""
+        """Tell the gauge if some sites' moves are longer by right.
+
+        Those are the large sites' if sites count by their rows. Else, under privacy, the small ones have more noise.
+        """
         gauge = self.team.gauge
-        if gauge and self.instance.task.weighting == "size":
-            gauge.weight = int(self.objective.sizes[0])
-            gauge.heaviest = max(gauge.weight, *self.objective.all_sizes)
+        if not gauge:
+            return
+        ours = int(self.objective.public_sizes[0])
+        if self.instance.task.weighting == "size":
+            gauge.weight = ours
+            gauge.heaviest = max(ours, *self.objective.all_sizes)
+        elif self.instance.privacy:
+            gauge.weight = 1 / ours
+            gauge.heaviest = 1 / min(ours, *self.objective.all_sizes)
 
     def _take_steps(self, stop: int, wishes: Wishes) -> None:
         driver = self.driver
@@ -388,6 +423,8 @@ class Run:
 
     def _metrics(self, with_mean: bool) -> Metrics:
         with_mean &= not (self.trains_alone and self.instance.reports_all)
+        if not self.instance.measures_rows:
+            return self.evaluator.without_data(self.x) if with_mean else {}
         metrics = self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)
         if self.instance.reports_all:
             return metrics

@@ -5,6 +5,7 @@ from torch import Tensor
 from thinwire.exchange.network import Network, NetworkPlan
 from thinwire.methods.base import Method
 from thinwire.methods.roles import round_steps
+from thinwire.objectives.objective import Objective
 from thinwire.teams.part import POINT, Part
 from thinwire.training.instance import Instance
 from thinwire.training.stepper import Stepper
@@ -15,15 +16,19 @@ class SampledPart(Part):
     """A prepared method on an instance. The agents' weights are rows of the method's state, and not in the module.
 
     Only a site asks for `weights` and `buffers`, or calls `load`, and there the block is one agent.
+
+    Args:
+        shown: the objective that the method gets. Under privacy that is not the instance's own.
     """
 
-    def __init__(self, method: Method, instance: Instance) -> None:
+    def __init__(self, method: Method, instance: Instance, shown: Objective) -> None:
         objective = instance.objective
         super().__init__(objective.replica.module, list(objective.replica.parameters.tensors), round_steps(method))
         self.trains_alone = method.family == "alone"
         self._method = method
         self._instance = instance
         self._objective = objective
+        self._shown = shown
         self._start_point = objective.replica.start
         """Where the method starts next."""
         self.stepper: Stepper | None = None
@@ -41,7 +46,7 @@ class SampledPart(Part):
     def start(self, network: Network) -> None:
         network.gauge = self._instance.team.gauge
         x = self._start_point.repeat(len(network.local), 1)
-        self.stepper = Stepper(self._method, self._objective, network, x)
+        self.stepper = Stepper(self._method, self._shown, network, x)
         self._start_point = self._objective.replica.start  # which lets go of a neighbour's
 
     def advance(self, t: int) -> None:

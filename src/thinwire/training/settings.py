@@ -1,12 +1,13 @@
 """The settings that all of a job's runs share."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, StrictBool, StrictInt, field_validator, model_validator
 
 from thinwire.errors import InputError, unknown
 from thinwire.methods.base import Count
+from thinwire.privacy.settings import Privacy
 from thinwire.report import Target
 from thinwire.settings import Settings
 
@@ -33,6 +34,7 @@ class RunSettings(Settings):
     output: Literal["last", "random"] = "last"
     pool: StrictBool = True
     timeout: Timeout = 300.0
+    privacy: Privacy | None = None
 
     def interval(self, steps: int) -> int:
         """Return the steps between evaluations, in a run of this length."""
@@ -46,6 +48,28 @@ class RunSettings(Settings):
         if "seeds" in settings:
             raise InputError("seed and seeds are both given. Remove one")
         return {**settings, "seeds": [settings["seed"]]}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _privacy_pools_nothing_unasked(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return {"pool": False} | settings if settings.get("privacy") is not None else settings
+
+    @model_validator(mode="after")
+    def _fit_for_privacy(self) -> Self:
+        if self.privacy and self.sampling == "cyclic":
+            raise InputError('under privacy each batch is a secret random sample. Remove sampling = "cyclic"')
+        if self.privacy and self.stop_at:
+            raise InputError("under privacy, stop_at would let a metric without noise decide on the model. Remove it")
+        return self
+
+    @field_validator("privacy", mode="before")
+    @classmethod
+    def _privacy_from_table(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return Privacy(**given)
+        if not isinstance(given, Privacy | None):
+            raise InputError(f"give a table with epsilon, or in Python thinwire.Privacy(epsilon=1), not {given!r}")
+        return given
 
     @field_validator("seeds")
     @classmethod

@@ -32,6 +32,7 @@ class Stepper:
         self.objective = objective
         self.network = network
         self._start_gauge(x)
+        objective.note_start()
         self.state = method.init(x, objective, network)
         if self.state is None or not isinstance(state.fields(self.state).get("x"), Tensor):
             raise InputError(f"{method.name}.init must return a thinwire.State that holds the point as x")

@@ -79,6 +79,17 @@ def describe_run(run: Run, automatic: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
+def describe_privacy(run: Run, is_running: bool) -> list[dict[str, Any]]:
+    """Return what each agent that a private run reports on has spent."""
+    assert run.private
+    assert run.instance.privacy
+    ours = []
+    for agent, spent in zip(run.objective.local, run.private.allowance.describe(is_running), strict=True):
+        site = {"site": run.instance.names[agent]} if run.instance.names else {}
+        ours.append({"agent": agent, **site, **spent, "is_private": not run.instance.privacy.repeatable})
+    return gather_lists(run.team.reporters.gather, ours)
+
+
 def fingerprint(instance: Instance) -> dict[str, Any]:
     """Return what must not change under a run, though no setting names it."""
     objective = instance.objective
@@ -110,7 +121,10 @@ def _data_checksum(instance: Instance) -> int:
     """Return a checksum of the schema and of the training rows, as far as they are held in memory."""
     train = instance.task.train
     schema = instance.task.schema
-    ours = [train.checksum(agent) for agent in range(len(train.sizes))] if isinstance(train, Pool) else []
+    is_secret = instance.privacy and instance.team.reporters.size > 1  # sites keep theirs, but processes compare them
+    ours = []
+    if isinstance(train, Pool) and not is_secret:
+        ours = [train.checksum(agent) for agent in range(len(train.sizes))]
     everyones = gather_lists(instance.team.reporters.gather, ours)
     return zlib.crc32(json.dumps([everyones, schema and (schema.classes, schema.columns)]).encode())
 
@@ -132,7 +146,8 @@ def _describe_data(instance: Instance) -> dict[str, Any]:
         "classes": classes,
         "class_counts": None,
     }
-    if classes and len(classes) <= MOST_CLASSES and isinstance(task.train, Pool) and instance.reports_all:
+    may_count = instance.reports_all and not (instance.privacy and instance.team.reporters.size > 1)
+    if classes and len(classes) <= MOST_CLASSES and isinstance(task.train, Pool) and may_count:
         shards = np.split(task.train.targets, task.train.bounds[1:-1])
         ours = [np.bincount(targets, minlength=len(classes)).tolist() for targets in shards]
         described["class_counts"] = gather_lists(instance.team.reporters.gather, ours)

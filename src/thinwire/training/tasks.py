@@ -3,12 +3,14 @@
 Every problem comes through here, from a script or from an experiment file.
 """
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from thinwire.data import Data
+from thinwire.data.rows import alone
 from thinwire.errors import InputError
 from thinwire.objectives.models import BuiltModel, build_model
 from thinwire.objectives.module_copies import Memo, copy_loss_or_metric, copy_module
@@ -19,8 +21,12 @@ from thinwire.training.local_data import given_data, loaded_data
 from thinwire.transport.collectives import Collectives
 
 
-def make_task(problem: Problem, everyone: Collectives, seed: int, dtype: torch.dtype | None) -> Task:
+def make_task(
+    problem: Problem, everyone: Collectives, seed: int, dtype: torch.dtype | None, is_private: bool = False
+) -> Task:
     """Return this process's share of a problem. All processes must call it, as they compare their data."""
+    if is_private:
+        _require_no_counting(problem, everyone)
     dtype = dtype or _dtype_of(problem.model)
     if isinstance(problem.shards, Data):
         data = loaded_data(problem.shards, everyone, dtype)
@@ -58,8 +64,25 @@ def make_task(problem: Problem, everyone: Collectives, seed: int, dtype: torch.d
         link=model.link,
         schema=data.schema,
         originals=originals,
+        counted_rows=problem.shards.counted_rows if isinstance(problem.shards, Data) else None,
     )
-    return weigh_classes(task, problem.class_weight, everyone.gather)
+    return weigh_classes(task, problem.class_weight, alone if is_private else everyone.gather)
+
+
+def _require_no_counting(problem: Problem, everyone: Collectives) -> None:
+    """Under privacy, refuse what would tell the others which labels an agent has."""
+    if isinstance(problem.class_weight, str):
+        raise InputError(
+            'under privacy, class_weight = "balanced" would give away the number of rows in each class. Give explicit '
+            "weights, as in [1, 3]"
+        )
+    if isinstance(problem.class_weight, Mapping) and isinstance(problem.model, nn.Module):
+        raise InputError("under privacy, give class_weight as a list, with a weight for each of the module's classes")
+    if isinstance(problem.model, str) and not problem.classes and everyone.size > 1:
+        raise InputError(
+            "under privacy, no agent may say which labels it has. Give the Problem their number as classes=, or for "
+            "regression a module of your own"
+        )
 
 
 def _dtype_of(model: object) -> torch.dtype:

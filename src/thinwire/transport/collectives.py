@@ -4,6 +4,7 @@ Every process must make the same calls in the same order, as a frame is labelled
 """
 
 import json
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
@@ -17,7 +18,10 @@ from thinwire.transport.base import Label, Transport
 from thinwire.transport.placement import Placement
 from thinwire.transport.tensors import Tensors, pack, unpack
 
+log = logging.getLogger("thinwire")
+
 _LONGEST_FRAME = memory_limit()
+CAUSE_IS_KEPT = "it has stopped. Its own output says why"
 
 
 class Collectives:
@@ -32,6 +36,8 @@ class Collectives:
         self.size = self.transport.size
         self.leads = self.rank == 0
         """Whether this is rank 0, which is the server and writes the results."""
+        self.keeps_causes = False
+        """Whether the words of an error stay in their process. Under privacy they must, as they may quote a row."""
         self._calls = count()
 
     def place(self, agents: int) -> Placement:
@@ -74,7 +80,7 @@ class Collectives:
         """
         if self.size == 1:
             return [value]
-        own_report = {"value": value, "error": error and str(error), "input": isinstance(error, InputError)}
+        own_report = {"value": value, "error": error and self._words_of(error), "input": isinstance(error, InputError)}
         collected = self.collect(json.dumps(own_report).encode())
         as_json_list = b"[" + b",".join(collected) + b"]"
         reports = json.loads(self.broadcast(as_json_list))
@@ -97,6 +103,13 @@ class Collectives:
                 self.gather(None, error)
             raise
         self.gather(None)
+
+    def _words_of(self, error: Exception) -> str:
+        if not self.keeps_causes:
+            return str(error)
+        if not self.leads:  # the command line leaves it to rank 0 to print an error that all have heard of
+            log.error("rank %d: %s", self.rank, error)
+        return CAUSE_IS_KEPT
 
 
 class OneAgent(Collectives):

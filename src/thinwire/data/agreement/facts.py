@@ -119,16 +119,15 @@ def describe_file(file: DataFile, settings: DataSettings, rules: int, is_warm_st
         facts = FileFacts(form=TABLE, label=samples.label, lacks=list(samples.lacks))
         facts.columns = _describe_columns(file, settings, rules, measured_rows, wants_scaling)
     else:
-        facts = _describe_array(inputs)
+        facts = _describe_array(inputs, settings)
         if wants_scaling and measured_rows is not None and len(measured_rows) >= file.min_rows:
             facts.moments = moments_of(inputs[measured_rows])
     facts.origin = samples.origin
     facts.agent = file.agent
     facts.site = file.site
     facts.is_test = file.is_test
-    if file.training_rows is not None:
-        facts.training_rows = len(file.training_rows)
-        facts.holds_out = facts.training_rows < len(samples)
+    facts.training_rows = file.training_count
+    facts.holds_out = file.held_count > 0
     _add_label_facts(facts, file, settings)
     return facts
 
@@ -136,10 +135,12 @@ def describe_file(file: DataFile, settings: DataSettings, rules: int, is_warm_st
 # Arrays and LIBSVM files
 
 
-def _describe_array(inputs: Any) -> FileFacts:
+def _describe_array(inputs: Any, settings: DataSettings) -> FileFacts:
     if isinstance(inputs, np.ndarray):
         kind = "bytes" if inputs.dtype == np.uint8 else "numbers"
         return FileFacts(form=f"arrays of {kind} with shape {inputs.shape[1:]}")
+    if settings.is_private and settings.features and settings.index_base is not None:
+        return FileFacts(form=LIBSVM)
     largest_index = int(inputs.indices.max(initial=0))
     return FileFacts(form=LIBSVM, largest_index=largest_index, has_index_zero=bool(0 in inputs.indices))
 

@@ -9,7 +9,7 @@ from thinwire.data.agreement.exchange import SharedFacts, from_shared_facts
 from thinwire.data.agreement.facts import LIBSVM, TABLE, ColumnReports, FileFacts, facts_by_column, training_files
 from thinwire.data.agreement.warm_start import keep_saved_classes, keep_saved_inputs
 from thinwire.data.dictionary import entries_for
-from thinwire.data.labels import FEW_CLASSES, MEASUREMENTS, NumberLabel, require_distinct_numbers
+from thinwire.data.labels import FEW_CLASSES, MEASUREMENTS, NumberLabel, require_distinct_numbers, stated_classes
 from thinwire.data.rows import FIRST_RULES, Schema
 from thinwire.data.samples import Samples, column_key
 from thinwire.data.settings import DataSettings
@@ -165,10 +165,8 @@ def _sort_texts(texts: list[str]) -> list[str]:
 
 def _agree_on_classes(files: list[FileFacts], settings: DataSettings, rules: int) -> tuple[str, ...]:
     """Return the classes that the settings state, or else every class that some agent trains on, in rising order."""
-    if isinstance(settings.classes, int):
-        return tuple(map(str, range(settings.classes)))
-    if settings.classes:
-        return settings.classes
+    if stated := stated_classes(settings):
+        return stated
 
     places: dict[str, str] = {}
     for file in files:

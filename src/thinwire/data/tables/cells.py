@@ -1,7 +1,7 @@
 """Reading a table's cells as numbers or as text, for training and for `predict` alike."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from typing import TypeAlias
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from thinwire.data.dictionary import Entry
+from thinwire.data.notes import note_own
 from thinwire.data.settings import DataSettings
 from thinwire.data.spellings import GAP_AMONG_NUMBERS, GAP_ANYWHERE, GAP_OR_NA, Spellings, are_gaps, list_texts
 from thinwire.data.tables.categories import require_categories
@@ -49,6 +50,7 @@ class CellReader:
     ) -> None:
         self._kinds = kinds
         self._entries = entries
+        self._is_private = settings.is_private
         self._expects_gaps = settings.missing != "refuse"
         chosen = replace(table, columns={name: table.columns[name] for name in kinds})
         columns = chosen.map_columns(lambda name: _as_floats_or_text(chosen, name, kinds[name]))
@@ -109,7 +111,7 @@ class CellReader:
     def _apply_entry(self, name: str, cells: pa.ChunkedArray, entry: Entry) -> pa.ChunkedArray:
         """Apply an entry's `map`, and empty the cells that hold its `missing` codes.
 
-        If it lists `categories`, each cell comes out as one of them or empty, and any other is refused.
+        If it lists `categories`, each cell comes out as one of them or empty, and `_judge_unlisted` sees any other.
         """
         mark = self.decimal_mark
         if cells.type != pa.string():
@@ -118,6 +120,7 @@ class CellReader:
         mapped_codes = _Codes(entry.map, mark)
         missing_codes = _Codes(entry.missing, mark)
         listed_codes = _Codes(categories, mark)
+        unlisted = []
 
         def translate(cell: str) -> str | None:
             text = cell.strip()
@@ -133,16 +136,28 @@ class CellReader:
                 return text
             category = listed_codes.find(text)
             if category is None and not are_gaps([text]):
-                row = first_true(pc.equal(cells, cell)) or 0
-                raise InputError(
-                    f"{self.table.where(row, name)}: {text!r} is none of the categories in data.dictionary "
-                    f"({list_texts(categories)}). Correct it, or add it to the column's categories, map or missing"
-                )
+                unlisted.append(cell)
             return category
 
         encoded = cells.dictionary_encode().combine_chunks()
         translated = pa.array(map(translate, encoded.dictionary.to_pylist()), pa.string())
+        if unlisted:
+            self._judge_unlisted(name, cells, unlisted, categories)
         return pa.chunked_array([translated.take(encoded.indices)])
+
+    def _judge_unlisted(
+        self, name: str, cells: pa.ChunkedArray, unlisted: list[str], categories: Sequence[str]
+    ) -> None:
+        """Refuse values that are none of a column's categories. Under privacy a refusal would give one row away."""
+        is_unlisted = pc.is_in(cells, pa.array(unlisted, pa.string()))
+        count = pc.sum(is_unlisted).as_py()
+        fault = (
+            f"{self.table.where(first_true(is_unlisted) or 0, name)}: {unlisted[0].strip()!r} is none of the "
+            f"categories in data.dictionary ({list_texts(categories)})"
+        )
+        if not self._is_private or count > len(cells) / 2:
+            raise InputError(f"{fault}. Correct it, or add it to the column's categories, map or missing")
+        note_own(f"{fault}. Such a value counts as a gap, in {count:,} of {len(cells):,} rows")
 
 
 def trim_texts(cells: pa.ChunkedArray, gap: str = "") -> pa.DictionaryArray:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from thinwire.data.dictionary import Entry, entries_for
 from thinwire.data.labels import NumberLabel, require_distinct_numbers
+from thinwire.data.private import require_described_columns
 from thinwire.data.samples import Categories, Samples, first_rows
 from thinwire.data.settings import DataSettings
 from thinwire.data.spellings import MISSING, require_one_spelling
@@ -35,6 +36,8 @@ class _Roles:
 def training_samples(table: Table, settings: DataSettings, for_test: bool) -> Samples:
     """Read a table's inputs, labels and agent column. A test file need not have every column that the settings name."""
     roles = _assign_roles(table, settings, for_test)
+    if settings.is_private:
+        require_described_columns(filter(roles.is_input, roles.kinds), settings, table.origin)
     reader = CellReader(table, roles.kinds, roles.entries, settings)
 
     def read(name: str) -> Column:
@@ -178,6 +181,7 @@ def _collect_samples(table: Table, roles: _Roles, settings: DataSettings) -> Sam
         labels=_value_of_each_row(arrays[roles.label]),
         users=_value_of_each_row(arrays[roles.agent_column]) if roles.agent_column else None,
         positions=kept.positions,
+        is_kept=np.isin(np.arange(len(table.positions)), rows) if dropped else None,
         unit=table.unit,
         label=roles.label,
         gaps=gaps,

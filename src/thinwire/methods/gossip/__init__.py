@@ -7,6 +7,7 @@ The equations treat all agents at once, with one row for each, and their lines r
 | `X` | `s.x` | the agents' points |
 | `g(X)` | `objective.gradient(x, t)` | each agent's gradient on its batch of step `t` |
 | `V`, `V'` | `s.v`, `v` | each agent's estimate of its own gradient, at the last step and at this one |
+| `g(X) + (1 - β) (V - g(X_old))` | `objective.carry_from(x_old, t)(v, x, β)` | `V`, carried to the new point |
 | `Y` | `s.y` | the *tracker*: each agent's estimate of the mean gradient of all agents |
 | `W X` | `network.mix(x)` | one round of gossip: each agent takes a weighted mean of its row and its neighbours' |
 | `Xh` | `s.x_hat` | the *public copy* of `X`: what an agent's neighbours know of its row |

@@ -58,9 +58,9 @@ class DMFW(Method):
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
         wait_for_mixed_x = network.mix_later(s.x, tracker=False)
-        correction = s.v - objective.gradient(s.p, t)  # V - g(P_old), while the message travels
+        carry = objective.carry_from(s.p, t)  # takes g(P_old) while the message travels
         s.p = wait_for_mixed_x()
-        v = objective.gradient(s.p, t) + (1 - 2 / (t + 1)) * correction
+        v = carry(s.v, to=s.p, beta=2 / (t + 1))
         s.mixed_y = network.mix(s.mixed_y + (v - s.v), tracker=True)
         s.v = v
         s.x = s.p.lerp(self._best_point_of_ball(s.mixed_y), 2 / (t + 2))

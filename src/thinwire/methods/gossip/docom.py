@@ -60,11 +60,10 @@ class DoCoM(TrackingMethod):
         x_old = s.x
         s.x = combine(x_old, -self.lr(t), s.y)
         s.x_hat.send(s.x)
-        g_old = objective.gradient(x_old, t)  # while the message travels
+        carry = objective.carry_from(x_old, t)  # takes g(X_old) while the message travels
         s.x_hat.pull(s.x, self.consensus_step(t))
 
-        g = objective.gradient(s.x, t)
-        v = combine(g, 1 - self.beta(t), s.v, minus=g_old, out=g)
+        v = carry(s.v, to=s.x, beta=self.beta(t))  # g(X) + (1 - β) (V - g(X_old))
 
         combine(s.y, 1, v, minus=s.v, out=s.y)
         s.v = v

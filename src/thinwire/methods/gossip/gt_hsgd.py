@@ -50,8 +50,8 @@ class GTHSGD(Method):
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
         wait_for_new_x = network.mix_later(combine(s.x, -self.lr(t), s.y), tracker=False)
-        g_old = objective.gradient(s.x, t)  # while the message travels
+        carry = objective.carry_from(s.x, t)  # takes g(X_old) while the message travels
         s.x = wait_for_new_x()
-        v = combine(objective.gradient(s.x, t), 1 - self.beta(t), s.v, minus=g_old)
+        v = carry(s.v, to=s.x, beta=self.beta(t))  # g(X) + (1 - β) (V - g(X_old))
         s.y = network.mix(combine(s.y, 1, v, minus=s.v), tracker=True)
         s.v = v

@@ -53,6 +53,9 @@ class DetMARINA(MatrixMethod):
         whole_bytes = context.size * context.dtype.itemsize
         return min(1.0, self.compressor.max_bytes(context) / whole_bytes)
 
+    def queries(self, steps: int) -> int:
+        return 1 + 2 * steps
+
     def init(self, x: Tensor, objective: Objective, network: Network) -> State:
         g = network.average(objective.fractional_gradient(x[0], 0, self.caputo))
         return State(x=x[0].clone(), g=g, uplink=Uplink(network, self.compressor), D=self.step_size)

@@ -91,10 +91,10 @@ class Workload:
             self._kept = kept
         return kept.batch
 
-    def add_nonconvex(self, gradient: Tensor, x: Tensor) -> Tensor:
-        """Add the gradient of the non-convex penalty to `gradient`, in place, and return that."""
+    def add_nonconvex(self, gradient: Tensor, x: Tensor, factor: float = 1.0) -> Tensor:
+        """Add `factor` times the gradient of the non-convex penalty to `gradient`, in place, and return that."""
         if self.task.nonconvex:
-            gradient.addcdiv_(x, x.square().add_(1).square_(), value=2 * self.task.nonconvex)
+            gradient.addcdiv_(x, x.square().add_(1).square_(), value=2 * factor * self.task.nonconvex)
         return gradient
 
 

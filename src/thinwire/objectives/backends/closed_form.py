@@ -4,6 +4,7 @@
 which of those rows each agent's function sums over. Besides gradients it gives losses and fractional gradients.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -61,6 +62,18 @@ class ClosedFormBackend(FastBackend):
         """Return the sum of the gradients of the agents that are `present`, on all their rows."""
         values = linear.gradients(self.train.design, self.train.terms, self._to_kernel(x))
         return self._from_kernel(values[present]).sum(0)
+
+    def clipped_sums(
+        self, rows: Sequence[np.ndarray], x: Tensor, x_old: Tensor | None, old_weight: float, clip: float
+    ) -> Tensor:
+        """Sum `g_row(x) - old_weight * g_row(x_old)` over each agent's `rows`, with each cut to the length `clip`."""
+        whole = self.train.terms
+        pooled_rows = np.concatenate([own + first for own, first in zip(rows, whole.bounds, strict=False)])
+        bounds = np.cumsum([0, *map(len, rows)])
+        points = self._to_kernel(x)
+        old_points = points if x_old is None else self._to_kernel(x_old)
+        sums = linear.clipped_sums(self.train.design, pooled_rows, bounds, points, old_points, old_weight, clip)
+        return self._from_kernel(sums)
 
     def losses(self, rows: np.ndarray | None, x: Tensor) -> Tensor:
         """Return each agent's mean loss on these rows, times its weight, without the penalties."""

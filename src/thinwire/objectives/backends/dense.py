@@ -38,7 +38,7 @@ class DenseBackend(StackedBackend):
         all_rows = inputs.flatten(0, 1)
         with DenseLayers(self._replica.parameters, x, len(all_rows)) as layers:
             outputs = self._replica.module(all_rows)
-        losses = _agent_losses(self._replica.loss, outputs, targets, len(x))
+        losses = losses_of_groups(self._replica.loss, outputs, targets, len(x))
         layers.write_gradient(losses, weights, self._l2, result)
         return losses
 
@@ -48,6 +48,16 @@ class _LinearCall(NamedTuple):
 
     offset: Tensor
     """What was added to the product. Its gradient is that of the layer's output."""
+    inputs: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+class LayerGradient(NamedTuple):
+    """The gradient from one call of a linear layer. That of its weight is `slopes.mT @ inputs`."""
+
+    slopes: Tensor
+    """The gradient with respect to the layer's output, as `[agents, rows, outputs]`."""
     inputs: Tensor
     weight: Tensor
     bias: Tensor | None
@@ -73,17 +83,22 @@ class DenseLayers(TorchFunctionMode):
             raise NotDenseError
         return result
 
+    def backpropagate(self, losses: Tensor, weights: Tensor) -> list[LayerGradient]:
+        """Return the gradient of the weighted sum of the losses, for each call on which that depends."""
+        offsets = [call.offset for call in self._calls]
+        all_slopes = torch.autograd.grad(losses, offsets, weights, allow_unused=True)
+        pairs = zip(self._calls, all_slopes, strict=True)
+        return [
+            LayerGradient(slopes, call.inputs, call.weight, call.bias) for call, slopes in pairs if slopes is not None
+        ]
+
     def write_gradient(self, losses: Tensor, weights: Tensor, l2: float, result: Tensor) -> None:
         """Fill each agent's row of `result` with the gradient of its loss, times its weight, plus `l2 x`."""
-        offsets = [call.offset for call in self._calls]
-        output_gradients = torch.autograd.grad(losses, offsets, weights, allow_unused=True)
         gradients: dict[Tensor, Tensor] = {}
-        for call, output_gradient in zip(self._calls, output_gradients, strict=True):
-            if output_gradient is None:  # the loss does not depend on this call
-                continue
-            _accumulate(gradients, call.weight, output_gradient.mT @ call.inputs)
-            if call.bias is not None:
-                _accumulate(gradients, call.bias, output_gradient.sum(1))
+        for layer in self.backpropagate(losses, weights):
+            _accumulate(gradients, layer.weight, layer.slopes.mT @ layer.inputs)
+            if layer.bias is not None:
+                _accumulate(gradients, layer.bias, layer.slopes.sum(1))
 
         for parameter in self._parameters.tensors.values():
             x = self._parameters.view(self._x, parameter)
@@ -131,14 +146,14 @@ def _accumulate(gradients: dict[Tensor, Tensor], parameter: Tensor, gradient: Te
     gradients[parameter] = gradient
 
 
-def _agent_losses(loss: Loss, outputs: Tensor, targets: Any, agents: int) -> Tensor:
-    """Return each agent's loss, from the outputs for all rows and targets that are stacked by agent."""
-    if agents == 1 and isinstance(targets, Tensor):
+def losses_of_groups(loss: Loss, outputs: Tensor, targets: Any, groups: int) -> Tensor:
+    """Return the loss of each group of rows, from the outputs for all rows and targets that are stacked by group."""
+    if groups == 1 and isinstance(targets, Tensor):
         return loss(outputs, targets[0])[None]
     if _is_plain_cross_entropy(loss) and targets.dim() == 2:  # `vmap` would run this loss in Python
         row_losses = F.cross_entropy(outputs, targets.flatten(), reduction="none").view_as(targets)
         return row_losses.sum(1) / (targets != IGNORED_LABEL).sum(1)
-    return torch.vmap(loss)(outputs.unflatten(0, (agents, -1)), targets)
+    return torch.vmap(loss)(outputs.unflatten(0, (groups, -1)), targets)
 
 
 def _is_plain_cross_entropy(loss: Loss) -> bool:

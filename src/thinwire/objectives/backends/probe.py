@@ -79,20 +79,21 @@ def _fault_of(workload: Workload, on_batch: OnBatch, make_case: MakeCase, moves_
     return None
 
 
-def _training_case(workload: Workload, batch_size: int) -> tuple[Batch, Tensor]:
-    """Return real rows, and points near the start.
-
-    No two points are alike and no layer is zero, as either could hide a fault.
-    """
-    replica = workload.replica
-    agents = min(workload.agents, PROBED_AGENTS)
-    keys = random.make_keys(0, 0, agents, 0, random.PROBE)
-    batch = workload.cached_batch(PROBED_STEP, random.integers(keys, workload.task.train.sizes, batch_size))
-    x = replica.start.repeat(agents, 1)
+def points_near_start(replica: Replica, count: int) -> Tensor:
+    """Return random points to probe at. No two are alike and no layer is zero, as either could hide a fault."""
+    x = replica.start.repeat(count, 1)
     for layer in replica.parameters.views(x).values():
         scale = layer.square().mean().sqrt().clamp(min=0.01)
         layer += 0.1 * scale * torch.randn_like(layer)
-    return batch, x
+    return x
+
+
+def _training_case(workload: Workload, batch_size: int) -> tuple[Batch, Tensor]:
+    """Return real rows, and points near the start."""
+    agents = min(workload.agents, PROBED_AGENTS)
+    keys = random.make_keys(0, 0, agents, 0, random.PROBE)
+    batch = workload.cached_batch(PROBED_STEP, random.integers(keys, workload.task.train.sizes, batch_size))
+    return batch, points_near_start(workload.replica, agents)
 
 
 def _linear_case(workload: Workload) -> tuple[Batch, Tensor]:
@@ -136,13 +137,9 @@ def _run_backend(replica: Replica, on_batch: OnBatch, batch: Batch, x: Tensor) -
 
 
 def _agree(found: AgentResult, expected: AgentResult, parameters: Layout) -> bool:
-    """Compare two results. Gradients are compared layer by layer, so that a small layer counts too."""
     precision = parameters.precision
     if not equivalence.agree(found.loss, expected.loss, precision):
         return False
     if not equivalence.agree(found.statistics, expected.statistics, precision):
         return False
-    floor = 0.01 * expected.gradient.norm()  # one layer's gradient may be all round-off
-    found_layers = parameters.views(found.gradient)
-    expected_layers = parameters.views(expected.gradient)
-    return all(equivalence.agree(found_layers[name], expected_layers[name], precision, floor) for name in found_layers)
+    return equivalence.gradients_agree(found.gradient, expected.gradient, parameters)
