@@ -78,8 +78,8 @@ def write_ring(folder: Path) -> None:
     (folder / "sites.toml").write_text(tomli_w.dumps({"site": sites}))
 
 
-def train(folder: Path) -> None:
-    (folder / "heart.toml").write_text(tomli_w.dumps(EXPERIMENT))
+def train(folder: Path, experiment: dict) -> None:
+    (folder / "heart.toml").write_text(tomli_w.dumps(experiment))
     command = [sys.executable, "-m", "thinwire", "run", "heart.toml", "--sites", "sites.toml", "--no-report"]
     processes = []
     for name in HOSPITALS:
@@ -91,9 +91,13 @@ def train(folder: Path) -> None:
             sys.exit((folder / f"{name}.log").read_text())
 
 
+def test_rows(folder: Path) -> pd.DataFrame:
+    return pd.concat(pd.read_csv(folder / f"{hospital}-test.csv") for hospital in HOSPITALS)
+
+
 def judge(folder: Path) -> bool:
     """Print each site's pooled results beside scikit-learn's on that site's model, and return whether they pass."""
-    test = pd.concat(pd.read_csv(folder / f"{hospital}-test.csv") for hospital in HOSPITALS)
+    test = test_rows(folder)
     passes = True
     for hospital in HOSPITALS:
         common, alone = read_results(folder / hospital, best="loss").series.values()
@@ -120,7 +124,7 @@ def main() -> None:
         folder = Path(scratch)
         split_as_flamby(Path(sys.argv[1]), folder)
         write_ring(folder)
-        train(folder)
+        train(folder, EXPERIMENT)
         sys.exit(0 if judge(folder) else 1)
 
 

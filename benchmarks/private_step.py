@@ -100,7 +100,9 @@ def compare(batch_size):
     medians = {name: statistics.median(each) for name, each in times.items()}
     ratio = min(value for name, value in medians.items() if name != "thinwire") / medians["thinwire"]
     listed = "; ".join(f"{name} {value:.1f} ms" for name, value in medians.items())
-    print(f"batches of {batch_size}, {torch.get_num_threads()} threads: {listed}. thinwire is {ratio:.1f} times as fast")
+    print(
+        f"batches of {batch_size}, {torch.get_num_threads()} threads: {listed}. thinwire is {ratio:.1f} times as fast"
+    )
     return ratio
 
 

@@ -7,7 +7,7 @@ from importlib import import_module
 import forking
 
 subprocess.Popen = forking.Popen  # before torchrun imports that name
-for module in ("torch._dynamo", "sklearn.datasets", "thinwire.api", "thinwire.cli", "thinwire.report.page"):
+for module in ("torch._dynamo", "sklearn.datasets", "opacus", "thinwire.api", "thinwire.cli", "thinwire.report.page"):
     import_module(module)
 
 # Numba sets itself up at its first call. This loop is not a parallel one, as those cannot be used again after a fork.

@@ -18,10 +18,14 @@ def make_model():
     return nn.Sequential(nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 10))
 
 
+def own_rows():
+    ours = ~is_test & (labels % SITES == SITE)
+    return TensorDataset(images[ours], labels[ours])
+
+
 def batches(count):
     """The same count at every site, however much data it has."""
-    ours = ~is_test & (labels % SITES == SITE)
-    rows = TensorDataset(images[ours], labels[ours])
+    rows = own_rows()
     return DataLoader(rows, 16, sampler=RandomSampler(rows, num_samples=16 * count))
 
 

@@ -164,7 +164,6 @@ def _complete_settings(
 
 def _fit_for_privacy(settings: DataSettings, folder: Path, sites: Sequence[str]) -> DataSettings:
     """Refuse what the settings alone show not to be private. The readers see to the rest."""
-    private.require_no_statistics(settings)
     if is_plugin(settings.source):
         private.require_stated_classes(settings)
     elif sites and not settings.has_own_source and not is_public(settings.source, folder):
@@ -172,7 +171,7 @@ def _fit_for_privacy(settings: DataSettings, folder: Path, sites: Sequence[str])
             f"under privacy each site needs its own file, as they could not compare their copies of {settings.source}. "
             f'Put {SITE} in the path, as in "data/{SITE}.csv"'
         )
-    return private.with_gaps_filled(settings)
+    return private.with_gaps_filled(settings)  # a saved model may have brought the dictionary
 
 
 def _describe_files(files: Files, settings: DataSettings, rules: int, saved: Schema | None) -> list[FileFacts]:

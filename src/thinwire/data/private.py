@@ -25,6 +25,12 @@ from thinwire.data.settings import DataSettings
 from thinwire.errors import InputError
 
 
+def settings_for(settings: DataSettings) -> DataSettings:
+    """Return the settings as a private experiment uses them, and as its model is saved with them."""
+    _require_no_statistics(settings)
+    return with_gaps_filled(settings.under_privacy())
+
+
 def with_gaps_filled(settings: DataSettings) -> DataSettings:
     """Return the settings with `missing = "fill"` if they describe a table."""
     if not settings.dictionary:
@@ -32,7 +38,7 @@ def with_gaps_filled(settings: DataSettings) -> DataSettings:
     return settings.model_copy(update={"missing": "fill"})
 
 
-def require_no_statistics(settings: DataSettings) -> None:
+def _require_no_statistics(settings: DataSettings) -> None:
     """Refuse the settings that would measure the rows."""
     if settings.standardize:
         raise InputError(

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from thinwire.compressors import Compressor, make_compressor
-from thinwire.data import DataSettings
+from thinwire.data import DataSettings, private
 from thinwire.documents import TomlTable, naming, read_document, tables
 from thinwire.errors import InputError, unknown
 from thinwire.experiments.document import cases, overridden, without
@@ -122,7 +122,7 @@ def make_experiment(document: TomlTable, path: Path, case: str = "", roster: Ros
     settings = RunSettings(**without(document, *OWN_KEYS))
     data = _section(DataSettings, document, "data")
     if settings.privacy:
-        data = data.under_privacy()
+        data = private.settings_for(data)
     model = _section(ModelSettings, document, "model")
     network = _network(document, roster)
     report = _section(ReportSettings, {"report": {}} | document, "report")

@@ -1,5 +1,6 @@
 """Runs `thinwire tune`: a search for each method, and the files that record what they found."""
 
+import logging
 import os
 import time
 from contextlib import suppress
@@ -31,6 +32,8 @@ from thinwire.training.locks import locked
 from thinwire.training.progress import Notes
 from thinwire.transport.collectives import Collectives
 
+log = logging.getLogger("thinwire")
+
 COSTS = {"bytes": "bytes_per_agent", "seconds": "seconds"}
 """For each goal that needs a target, the column that it makes small."""
 
@@ -56,6 +59,8 @@ def tune_experiment(
     _free_folder(out, overwrite)
     instance = make_instance(experiment, experiment.settings.seeds[0])
     instance.check_data()
+    if instance.privacy:
+        log.warning("ε does not cover the search, which judges by exact results. Tune on made-up or public rows")
     base = experiment.path.parent
     searches = [Search(table, base, instance, aim, compression) for table in swept_methods(experiment.document)]
     searches = _without_repeats(searches)

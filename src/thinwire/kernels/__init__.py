@@ -9,6 +9,7 @@ counterparts.
 |---|---|
 | `compiling` | the decorator `compiled`, and what its options mean |
 | `random` | random numbers as a pure function of seed, agent, step and purpose |
+| `normal` | normal numbers from random bits, for privacy's noise |
 | `rows` | `Entries`, a block of dense or sparse rows; norms and finiteness |
 | `combine` | `x + factor * (y - minus)` in one pass |
 | `mixing` | products with the mixing matrix of a fixed graph |

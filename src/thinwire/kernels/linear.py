@@ -22,6 +22,9 @@ SIGMOID: Final = 1
 SOFTMAX: Final = 2
 """A score for each class: cross-entropy."""
 
+LARGEST_NORM: Final = 1e18
+"""A longer row or gradient is not clipped but left out. In float32 its factor would be too small to be exact."""
+
 ROWS_AT_ONCE: Final = 16  # each phase of a gradient takes several rows, so that their waits for memory overlap
 REORDER: Final = {"reassoc", "contract"}  # lets sums use vector instructions, and keeps NaN's meaning
 
@@ -182,7 +185,7 @@ def _add_clipped(
         for entry in range(design.starts[row], design.starts[row + 1]):
             row_square += np.float64(design.values[entry]) ** 2
         norm = np.sqrt(design.blocks / design.outputs * slopes_square * row_square)
-        if not np.isfinite(norm):
+        if not (norm <= LARGEST_NORM and row_square <= LARGEST_NORM**2):  # NaN fails this too
             continue
 
         factor = clip / norm if norm > clip else 1.0

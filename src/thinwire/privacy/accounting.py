@@ -15,6 +15,11 @@ from thinwire.privacy.settings import Privacy
 
 LARGEST_TIGHT_EPSILON = 100
 """Beyond this the PRV accountant needs too fine a grid, and the looser bound by Rényi divergences has to do."""
+QUICK_ORDERS = [2, 3, 4, 6, 8, 16, 32, 64]
+"""Whole Rényi orders cost next to nothing, and are enough to tell whether ε is that large."""
+SMALLEST_TIGHT_DELTA = 1e-10
+"""Below this the round-off of the PRV accountant's transforms could matter, and the looser bound has to do."""
+SMALLEST_EPSILON = 1e-12
 LEAST_NOISE = 1e-3
 MOST_NOISE = 1e6
 NOISE_DIGITS = 4
@@ -40,26 +45,30 @@ def least_noise(sample_rate: float, queries: int, privacy: Privacy, earlier: Ite
 
 @lru_cache(maxsize=4096)
 def _least_noise(sample_rate: float, queries: int, privacy: Privacy, earlier: tuple[Charge, ...]) -> float:
-    def overspending(noise: float) -> float:
-        return epsilon_of([*earlier, Charge(noise, sample_rate, queries)], privacy) - privacy.epsilon
+    def epsilon_at(noise: float) -> float:
+        return epsilon_of([*earlier, Charge(noise, sample_rate, queries)], privacy)
 
-    if overspending(LEAST_NOISE) <= 0:
-        return LEAST_NOISE
-    too_little, enough = _bracket(overspending, first_guess=max(1.0, sample_rate * math.sqrt(queries)))
-    noise = _round_up(brentq(overspending, too_little, enough, rtol=10**-NOISE_DIGITS))
-    while overspending(noise) > 0:  # the root may have been on the wrong side
+    def spare(noise: float) -> float:
+        """Positive if the noise is more than enough. It is nearly linear, so that its root takes few steps."""
+        return privacy.epsilon / max(epsilon_at(noise), SMALLEST_EPSILON) - 1
+
+    too_little, enough = _bracket(spare, first_guess=max(1.0, sample_rate * math.sqrt(queries)))
+    if too_little < LEAST_NOISE:
+        return _round_up(enough)
+    noise = _round_up(brentq(spare, too_little, enough, rtol=10**-NOISE_DIGITS))
+    while epsilon_at(noise) > privacy.epsilon:  # the root may have been on the wrong side
         noise = _round_up(noise * (1 + 10**-NOISE_DIGITS))
     return noise
 
 
-def _bracket(overspending: Callable[[float], float], first_guess: float) -> tuple[float, float]:
-    """Return a noise that is too little, and twice that, which is enough."""
+def _bracket(spare: Callable[[float], float], first_guess: float) -> tuple[float, float]:
+    """Return a noise that is too little or below `LEAST_NOISE`, and twice that, which is enough."""
     enough = first_guess
-    while overspending(enough) > 0:
+    while spare(enough) < 0:
         enough *= 2
         if enough > MOST_NOISE:
-            raise InputError("privacy.epsilon is so small that no noise can be shown to keep within it. Raise it")
-    while overspending(enough / 2) <= 0:
+            raise InputError("no noise can be shown to keep within so small a budget. Raise privacy.epsilon or delta")
+    while enough / 2 >= LEAST_NOISE and spare(enough / 2) >= 0:
         enough /= 2
     return enough / 2, enough
 
@@ -94,8 +103,8 @@ def _epsilon(charges: tuple[Charge, ...], delta: float, precision: float) -> flo
     tight.history = list(charges)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of Rényi orders that could be better, and of log 0 for a full batch
-        bound = float(loose.get_epsilon(delta))
-        if bound <= LARGEST_TIGHT_EPSILON:
-            with suppress(ValueError, RuntimeError):  # it declines a δ that round-off would swamp
-                bound = min(bound, float(tight.get_epsilon(delta, eps_error=precision)))
-    return max(bound, 0.0)
+        is_small = loose.get_epsilon(delta, alphas=QUICK_ORDERS) <= LARGEST_TIGHT_EPSILON
+        if is_small and delta >= SMALLEST_TIGHT_DELTA:
+            with suppress(ValueError, RuntimeError):  # it declines a grid on which it would be inexact
+                return max(float(tight.get_epsilon(delta, eps_error=precision)), 0.0)
+        return max(float(loose.get_epsilon(delta)), 0.0)

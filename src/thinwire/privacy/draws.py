@@ -6,14 +6,14 @@ megabytes at every step.
 """
 
 import hashlib
-import math
 import os
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
+
+from thinwire.kernels.normal import fill_normal
 
 KEY_BYTES = 32
 AES_BLOCK = 16
@@ -70,19 +70,10 @@ def normal(draws: Sequence[Draws], deviations: Tensor, count: int) -> Tensor:
 
 
 def _fill_normal(noise: Tensor, draws: Sequence[Draws], deviations: Tensor) -> None:
-    """Make pairs of normal numbers by Box and Muller's method, from a random radius and a random angle.
-
-    The radius takes 63 bits, so that the tails reach to over nine deviations even in float32.
-    """
     pairs = (noise.shape[1] + 1) // 2
     radius_bits = np.empty((len(draws), pairs), np.int64)
     angle_bits = np.empty((len(draws), pairs), np.int32)
     for place, own in enumerate(draws):
         own.fill(radius_bits[place])
         own.fill(angle_bits[place])
-    uniform = torch.from_numpy(radius_bits).to(noise).abs_().add_(1).mul_(2.0**-63)
-    radius = uniform.log_().mul_(-2).sqrt_().mul_(deviations[:, None])
-    angle = torch.from_numpy(angle_bits).to(noise).mul_(math.pi * 2.0**-31)
-    rest = noise.shape[1] - pairs
-    torch.mul(radius, angle.cos(), out=noise[:, :pairs])
-    torch.mul(radius[:, :rest], angle.sin_()[:, :rest], out=noise[:, pairs:])
+    fill_normal(noise, radius_bits, angle_bits, deviations)

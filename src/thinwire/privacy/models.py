@@ -54,13 +54,11 @@ def require_private_parts(task: Task) -> None:
 def require_private_behaviour(replica: Replica, shards: Shards) -> None:
     """Try the model on a few rows, and refuse it if they leave a trace in it or affect each other."""
     places = np.linspace(0, shards.sizes[0] - 1, TRIED_ROWS).astype(int)
-    frozen = FrozenTensors(replica.module)
     try:
         with seeded(0, replica.device):
-            (x,) = points_near_start(replica, 1)
+            x = _point_to_try(replica)
             batch = replica.convert(shards.take(0, places))
             _require_no_trace(replica, x, batch, replica.convert(shards.take(0, places[:1])))
-            frozen.require_unchanged()
             if shards.has_even_rows:
                 _require_rows_apart(replica, batch)
                 rows = [_rows_of(batch, [place]) for place in range(TRIED_ROWS)]
@@ -102,14 +100,26 @@ def without_dropout(*modules: nn.Module) -> Iterator[None]:
             layer.training = True
 
 
+def _point_to_try(replica: Replica) -> Tensor:
+    """Return a point near the start. Single zeros stay, as an embedding's row for padding does in training."""
+    (x,) = points_near_start(replica, 1)
+    starts = replica.parameters.views(replica.start)
+    for name, layer in replica.parameters.views(x).items():
+        if starts[name].any():
+            layer[starts[name] == 0] = 0
+    return x
+
+
 def _require_no_trace(replica: Replica, x: Tensor, batch: Batch, row: Batch) -> None:
     """Refuse a model that a batch changes, in training or in an evaluation."""
+    frozen = FrozenTensors(replica.module)
     _, before = replica.gradient_on(row, x, replica.start_statistics)
     with replica.evaluating():
         replica.gradient_on(batch, x, replica.start_statistics)
         _require_same_tensors(replica, x)
     replica.gradient_on(batch, x, replica.start_statistics)
     _require_same_tensors(replica, x)
+    frozen.require_unchanged()
     _, after = replica.gradient_on(row, x, replica.start_statistics)
     if not equivalence.agree(after, before, replica.parameters.precision):
         raise InputError(

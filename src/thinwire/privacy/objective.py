@@ -148,8 +148,8 @@ class PrivateObjective(GradientsOnly):
             query = query._replace(x_old=x_old.expand(agents, -1), old_weight=1 - beta)
 
         draws = [Draws(self._key(place)) for place in range(agents)]
-        samples = [self._sample(place, draws[place], answers[place]) for place in range(agents)]
         total = normal(draws, query.clip * self._noise_multipliers, self.size)
+        samples = [self._sample(place, draws[place], answers[place]) for place in range(agents)]
         self._clippers.add_clipped_gradients(query, samples, total)
         total *= self._mean_factors[:, None]
 

@@ -247,12 +247,12 @@ class Run:
             "bytes": sent["bytes"],
             "bytes_down": sent["bytes_down"],
             "samples": self.objective.samples,
-            "seconds": self.stopwatch.seconds,
+            "seconds": 0.0 if self.private else self.stopwatch.seconds,  # which hint at the sizes of the samples
             "evaluation_bytes": self._evaluation_bytes,
         }
         everyones = self.team.reporters.gather(ours)
         totals = {key: sum(theirs[key] for theirs in everyones) for key in ours}
-        return totals | {"seconds": max(theirs["seconds"] for theirs in everyones)}
+        return totals | {"seconds": max(self.stopwatch.seconds, *(theirs["seconds"] for theirs in everyones))}
 
     @torch.no_grad()
     def model(self) -> nn.Module | None:
@@ -393,6 +393,8 @@ class Run:
 
     def _check(self, wishes: Sequence[bool], seconds_per_step: float) -> list[bool]:
         """Look for a divergence, and tell for each wish whether any process has it."""
+        if self.private:  # the time of a step hints at the size of its sample, so a fixed one stands in for it
+            seconds_per_step = MILLISECONDS_BETWEEN_CHECKS / 1000 / (FIRST_CHECK_EVERY + 1)
         # One exchange takes the maximum of each over the processes, and so also finds the slowest step.
         fault, (slowest, *granted) = self.stepper.check(self.step, [int(1000 * seconds_per_step), *wishes])
         self.divergence = fault or self.divergence

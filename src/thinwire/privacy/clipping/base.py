@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thinwire.kernels.linear import LARGEST_NORM
 from thinwire.objectives.backends.base import Workload
 
 
@@ -64,8 +65,12 @@ def clip_factors(norms: Tensor, clip: float) -> Tensor:
 
 
 def exact_norms(rows: Tensor) -> Tensor:
-    """Return the norms along the last axis. In float32 the squares of tiny or huge entries would be lost."""
-    return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float64)
+    """Return the norms along the last axis. In float32 the squares of tiny or huge entries would be lost.
+
+    One above `LARGEST_NORM` counts as infinite.
+    """
+    norms = torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float64)
+    return norms.masked_fill_(norms > LARGEST_NORM, torch.inf)
 
 
 def without_non_finite(values: Tensor) -> Tensor:

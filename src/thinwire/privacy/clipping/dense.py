@@ -39,7 +39,7 @@ class Products(NamedTuple):
         slopes = self.slopes.double()
         inputs = self.inputs.double()
         squares = (slopes @ slopes.mT * (inputs @ inputs.mT)).sum((2, 3))
-        return squares.abs().sqrt()
+        return torch.where(exact_norms(inputs.flatten(2)).isfinite(), squares.abs().sqrt(), torch.inf)
 
 
 class RowGradients:

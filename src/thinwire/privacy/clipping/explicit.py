@@ -74,11 +74,13 @@ class VmapClipper(ExplicitClipper):
     def row_gradients(self, batch: Batch, x: Tensor) -> Tensor:
         layout = self._replica.parameters
         gradient_of_each = torch.vmap(torch.func.grad(self._row_loss), in_dims=(None, 0), randomness="different")
-        with SafeLayers(), sdpa_kernel(SDPBackend.MATH):  # `vmap` has no rule for fused attention
+        with sdpa_kernel(SDPBackend.MATH):  # `vmap` has no rule for fused attention
             gradients = list(gradient_of_each(layout.views(x), batch).values())
         return layout.flatten(x.dtype, gradients, lead=gradients[0].shape[:1])
 
     def _row_loss(self, parameters: dict[str, Tensor], row: Batch) -> Tensor:
         replica = self._replica
         inputs, targets = map_tensors(lambda tensor: tensor[None], row)
-        return replica.loss(replica(inputs, replica.stand_ins(parameters, replica.start_statistics)), targets)
+        tensors = replica.stand_ins(parameters, replica.start_statistics)
+        with SafeLayers():
+            return replica.loss(replica(inputs, tensors), targets)
