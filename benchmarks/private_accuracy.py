@@ -1,6 +1,7 @@
 """Accuracy against ε: heart disease at four real sites on this machine, and MNIST with one digit at each of ten agents.
 
-    python benchmarks/private_accuracy.py FOLDER
+    python benchmarks/private_accuracy.py heart FOLDER
+    python benchmarks/private_accuracy.py mnist
 
 The folder holds the four `processed.*.data` files of the UCI Heart Disease data set. The noise is secret, so no two
 calls give the same figures.
@@ -37,7 +38,7 @@ MNIST = {
     "data": {"source": "mnist", "agents": 10, "partition": "by-class"},
     "model": {"name": "softmax"},
     "network": {"topology": "ring"},
-    "method": [{"name": "docom", "compressor": "top-k:10%", "batch_size": 300, "lr": 1, "beta": 0.1}],
+    "method": [{"name": "docom", "compressor": "top-k:10%", "batch_size": 300, "lr": 0.5, "beta": 0.1}],
 }
 
 
@@ -70,24 +71,37 @@ def spread(values: list[float]) -> str:
     return f"{statistics.mean(values):.3f} ({min(values):.3f} to {max(values):.3f})"
 
 
-def main() -> None:
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    passes = True
+def mnist_passes() -> bool:
+    means = {}
     for epsilon in EPSILONS:
         accuracies = [mnist_run(epsilon, seed) for seed in range(RUNS)]
-        print(f"MNIST at ε = {epsilon}: accuracy {spread(accuracies)}", flush=True)
-        passes &= epsilon != 1 or statistics.mean(accuracies) >= LEAST_ACCURACY
+        print(f"ε = {epsilon}: accuracy {spread(accuracies)}", flush=True)
+        means[epsilon] = statistics.mean(accuracies)
+    return means[1] >= LEAST_ACCURACY
 
+
+def heart_passes(raw: Path) -> bool:
+    means = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        heart.split_as_flamby(Path(sys.argv[1]), folder)
+        heart.split_as_flamby(raw, folder)
         heart.write_ring(folder)
         for epsilon in EPSILONS:
             runs = [heart_run(folder, epsilon) for _ in range(RUNS if epsilon else 1)]
             accuracies, aucs = map(list, zip(*runs, strict=True))
-            print(f"heart disease at ε = {epsilon}: accuracy {spread(accuracies)}, AUC {spread(aucs)}", flush=True)
-            passes &= epsilon != 1 or statistics.mean(aucs) >= LEAST_AUC
+            print(f"ε = {epsilon}: accuracy {spread(accuracies)}, AUC {spread(aucs)}", flush=True)
+            means[epsilon] = statistics.mean(aucs)
+    return means[1] >= LEAST_AUC
+
+
+def main() -> None:
+    match sys.argv[1:]:
+        case ["heart", raw]:
+            passes = heart_passes(Path(raw))
+        case ["mnist"]:
+            passes = mnist_passes()
+        case _:
+            sys.exit(__doc__)
     sys.exit(0 if passes else 1)
 
 
