@@ -1,19 +1,21 @@
-"""Local gossip against DiLoCo and all-reduce, with a character transformer on a text of your choice.
+"""The relay and local gossip against SparseLoCo, DiLoCo and all-reduce, with a character transformer.
 
-    python benchmarks/language.py TEXT [--steps 1000]
+    python benchmarks/language.py TEXT [--steps 1000] [--only NAME ...]
 
-Each contender is tuned over its grid with one seed, and its best setting then runs with three others. The grids of
-DiLoCo and of local gossip are of one size. The text should have about a million characters.
+Each contender gets six tries with one seed: three learning rates, and then three other settings at the best of those.
+Its best try then runs with three other seeds, and unchanged in its further cases. The text should have about a million
+characters.
 """
 
 import argparse
 import math
 import statistics
-from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from language_model import Transformer, cut, loss
+from sparse_loco import SparseLoCo
 
 import thinwire as tw
 from thinwire.data.text import read_text
@@ -25,7 +27,8 @@ from thinwire.training.settings import RunSettings
 from thinwire.training.tasks import make_task
 from thinwire.transport.collectives import Collectives
 
-AGENTS, TUNING_SEED, SEEDS = 8, 100, (0, 1, 2)
+TUNING_SEED = 100
+SEEDS = (0, 1, 2)
 RATES = (6e-3, 1e-2, 1.5e-2)
 
 
@@ -49,59 +52,95 @@ class AllReduce(LocalMethod):
         s.x -= self.lr(t) * self.local_update(s, network.average(objective.gradient(s.x, t)), t)
 
 
-def gossip(local_steps):
-    return [{"local_steps": local_steps, "tracking": False, "outer_momentum": mu} for mu in (0.3, 0.5, 0.6)]
+class Contender(NamedTuple):
+    kind: type
+    first_try: dict
+    changes: list[dict]
+    """The three further tries."""
+    cases: tuple[dict, ...] = ()
 
 
-DILOCO = [{"local_steps": 25, "outer_momentum": mu, "outer_lr": nu} for mu, nu in ((0.3, 1.2), (0.5, 1), (0.7, 0.8))]
+SIXTEEN = {"agents": 16}
 CONTENDERS = {
-    "DiLoCo": (tw.FedAvg, DILOCO),
-    "local gossip, H = 10": (tw.LocalGossip, gossip(10)),
-    "local gossip, H = 20": (tw.LocalGossip, gossip(20)),
-    "all-reduce": (AllReduce, [{}]),
+    "relay": Contender(
+        tw.LocalRelay,
+        {},
+        [{"outer_lr": 2.0}, {"outer_lr": 3.0}, {"keep": 0.5}],
+        ({"lag": 2}, SIXTEEN),
+    ),
+    "sparseloco": Contender(
+        SparseLoCo,
+        {"local_steps": 5, "share": 0.015, "outer_lr": 0.4},
+        [{"outer_lr": 0.3}, {"outer_lr": 0.55}, {"local_steps": 10, "share": 0.035, "outer_lr": 0.55}],
+        (SIXTEEN,),
+    ),
+    "all-reduce": Contender(AllReduce, {}, [{"lr": 4e-3}, {"lr": 8e-3}, {"lr": 2e-2}], (SIXTEEN,)),
+    "gossip": Contender(
+        tw.LocalGossip,
+        {"local_steps": 10, "tracking": False, "outer_momentum": 0.3},
+        [{"outer_momentum": 0.15}, {"outer_momentum": 0.5}, {"outer_momentum": 0.6}],
+    ),
+    "diloco": Contender(
+        tw.FedAvg,
+        {"local_steps": 25, "outer_momentum": 0.5, "outer_lr": 1, "compressor": "top-k:100%,16-bit"},
+        [{"outer_momentum": 0.3, "outer_lr": 1.2}, {"outer_momentum": 0.7, "outer_lr": 0.8}, {"outer_momentum": 0.3}],
+    ),
 }
 
 
-def train(data, steps, seed, kind, lr, **keys):
-    """The mean model's held-out loss, and the MB that an agent sends. It skips `tw.run`'s passes over all windows."""
-    characters, shards, (inputs, targets) = data
+def train(text, steps, seed, kind, lr, agents=8, lag=0, **keys):
+    """Return the final model's held-out loss, and the MB that an agent sends.
+
+    It skips `tw.run`'s passes over all windows. The relay's model is its shared point, as after `Relay.finish`.
+    """
+    characters, shards, (inputs, targets) = cut(text, agents)
     schedule = Cosine(value=lr, warmup=steps // 20, steps=steps)
     method = kind(lr=schedule, local="adamw", decays=(0.9, 0.99), weight_decay=0.01, batch_size=8, **keys)
     torch.manual_seed(seed)
     task = make_task(tw.Problem(Transformer(characters), loss, shards), Collectives(), seed, torch.float32)
-    instance = Instance(task, tw.ring(AGENTS), RunSettings(steps=steps), seed, Cluster())
+    instance = Instance(task, tw.ring(agents), RunSettings(steps=steps), seed, Cluster(), tw.Conditions(delay=lag))
     run = Run(instance.prepare(method), instance)
     while not run.is_over:
         run.advance()
+    if kind is tw.LocalRelay:
+        run.state.x = run.state.shared.point
     # A server's methods are charged for a ring all-reduce, in which a host sends nearly twice its message.
-    copies = 2 * (AGENTS - 1) / AGENTS if method.family == "server" else 1
+    copies = 2 * (agents - 1) / agents if method.family == "server" else 1
     with torch.no_grad():
         held_out = math.inf if run.divergence else loss(run.model()(inputs), targets).item()
-    return held_out, copies * run.counts()["bytes"] / AGENTS / 1e6
+    return held_out, copies * run.counts()["bytes"] / agents / 1e6
 
 
-def tune(data, steps, name, kind, grid):
+def tune(text, steps, name, contender):
+    """Return the best of the contender's six tries."""
     tried = []
-    for lr, keys in product(RATES, grid):
-        tried.append((train(data, steps, TUNING_SEED, kind, lr, **keys)[0], {"lr": lr, **keys}))
-        print(f"tuning {name}: {tried[-1][0]:.3f} with {tried[-1][1]}", flush=True)
-    return min(tried, key=lambda pair: pair[0])[1]
+
+    def best_after(tries):
+        for keys in tries:
+            held_out, _ = train(text, steps, TUNING_SEED, contender.kind, **keys)
+            print(f"tuning {name}: {held_out:.3f} with {keys}", flush=True)
+            tried.append((held_out, keys))
+        return min(tried, key=lambda pair: pair[0])[1]
+
+    best = best_after([contender.first_try | {"lr": lr} for lr in RATES])
+    return best_after([best | change for change in contender.changes])
 
 
-def report(data, steps, name, kind, keys):
-    losses, megabytes = zip(*(train(data, steps, seed, kind, **keys) for seed in SEEDS), strict=True)
+def report(text, steps, name, kind, keys):
+    losses, megabytes = zip(*(train(text, steps, seed, kind, **keys) for seed in SEEDS), strict=True)
     each = ", ".join(f"{value:.3f}" for value in losses)
-    print(f"{name}: {statistics.mean(losses):.3f} ({each}) for {megabytes[0]:.3g} MB, with {keys}", flush=True)
+    print(f"{name}: {statistics.mean(losses):.3f} ({each}) for {megabytes[0]:.4g} MB, with {keys}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     asked = parser.parse_args()
-    setting = cut(read_text(asked.text), AGENTS), asked.steps
-    for name, (kind, grid) in CONTENDERS.items():
-        best = tune(*setting, name, kind, grid)
-        report(*setting, name, kind, best)
-        if kind is tw.FedAvg:
-            report(*setting, f"{name}, 16-bit", kind, best | {"compressor": "top-k:100%,16-bit"})
+    setting = read_text(asked.text), asked.steps
+    for name in asked.only:
+        contender = CONTENDERS[name]
+        best = tune(*setting, name, contender)
+        for case in ({}, *contender.cases):
+            report(*setting, name, contender.kind, best | case)

@@ -85,7 +85,7 @@ def compare(batch_size):
     privacy = {"epsilon": 1, "clip": CLIP}
     instance, method = instance_of("mnist", AGENTS, "by-class", {"name": "mlp"}, method, privacy=privacy, steps=5000)
     run = Run(method, instance)
-    noise = run.private.allowance.grants[0].noise_multiplier
+    noise = run.private_objective.allowance.grants[0].noise_multiplier
     timers = {"thinwire": lambda steps: milliseconds_per_step(run, steps)}
     for mode in MODES:
         timers[f"Opacus, {mode}"] = OpacusLoop(mode, instance, batch_size, noise).milliseconds_per_step

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 __all__ = [  # noqa: F405
     "BEER", "CEDAS", "CFGD1", "CFGD2", "DAGGT", "DMFW", "DSGD", "EF21", "GNSD", "GTHSGD", "Alone", "ChocoSGD",
     "CompressedGossip", "Compressor", "Conditions", "Context", "DeTAG", "DetCGD1", "DetCGD2", "DetMARINA", "DoCoM",
-    "FedAvg", "Gossip", "Graph", "InputError", "LocalGossip", "Method", "MoTEF", "Network", "Objective",
-    "Optimizer", "Privacy", "Problem", "Result", "RunError", "Schedule", "Site", "State", "Uplink", "combine",
-    "fractional_gradient", "load", "ring", "run",
+    "FedAvg", "Gossip", "Graph", "InputError", "LocalGossip", "LocalRelay", "Method", "MoTEF", "Network", "Objective",
+    "Optimizer", "Privacy", "Problem", "Relay", "RelayedPoint", "Result", "RunError", "Schedule", "Site", "State",
+    "Uplink", "combine", "fractional_gradient", "load", "ring", "run",
 ]  # fmt: skip
 
 

@@ -5,10 +5,12 @@ from thinwire.compressors import Compressor, Context
 from thinwire.errors import InputError, RunError
 from thinwire.exchange.gossip import CompressedGossip
 from thinwire.exchange.network import Network
+from thinwire.exchange.relay import RelayedPoint
 from thinwire.exchange.uplink import Uplink
 from thinwire.frontends.gossip import Gossip
 from thinwire.frontends.optimizer import Optimizer
 from thinwire.frontends.predictor import load
+from thinwire.frontends.relay import Relay
 from thinwire.frontends.result import Result
 from thinwire.frontends.run import run
 from thinwire.graphs.conditions import Conditions
@@ -34,6 +36,7 @@ from thinwire.methods import (
     DoCoM,
     FedAvg,
     LocalGossip,
+    LocalRelay,
     MoTEF,
 )
 from thinwire.methods.base import Method, State

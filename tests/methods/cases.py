@@ -17,6 +17,7 @@ NEAR = {"tolerance": 0.1, "keeps_mean": False}
 CONTRACT = {
     "docom": (tw.DoCoM(**GOSSIP), {"zero_mean": tracks, "steps": 1500}),
     "local-gossip": (tw.LocalGossip(lr=0.1, local_steps=3, outer_momentum=0.2), {"zero_mean": lambda state: state.c}),
+    "local-relay": (tw.LocalRelay(lr=0.02, local_steps=2, compressor="top-k:4"), NEAR),
     "choco-sgd": (tw.ChocoSGD(lr=0.02, consensus_step=0.5, compressor="qsgd:4"), {"tolerance": 0.1}),
     "beer": (tw.BEER(**GOSSIP), {"zero_mean": tracks, "steps": 1500}),
     "motef": (tw.MoTEF(**GOSSIP, beta=0.5), {"zero_mean": tracks, "steps": 1500}),
@@ -46,6 +47,7 @@ SHORT = {"steps": 600, "tolerance": 1e-3}
 ON_CHANGING_LINKS = {
     "docom": (tw.DoCoM(**STEADY), {}),
     "local-gossip": (CONTRACT["local-gossip"][0], {}),
+    "local-relay": (CONTRACT["local-relay"][0], SHORT | {"tolerance": 0.08}),
     "choco-sgd": (tw.ChocoSGD(lr=0.03, consensus_step=0.9, compressor="qsgd:4"), SHORT | {"tolerance": 0.08}),
     "beer": (tw.BEER(**STEADY), SHORT),
     "motef": (tw.MoTEF(**STEADY), SHORT),

@@ -203,3 +203,34 @@ def test_no_row_changes_the_sum_by_more_than_the_clip(clipper):
         assert change.double().norm() <= query.clip * (1 + 1e-3)  # the others' round-off may differ
 
     holds()
+
+
+def test_a_row_on_which_the_loss_raises_counts_as_zero(caplog):
+    def loss(output, targets):
+        if (output * (targets == 9)).sum() > 1:  # only once training has moved the weight
+            raise ValueError("out of the support")
+        return (output - 2).square().mean()
+
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    targets = torch.zeros(500, 1)
+    targets[100] = 9
+    instance = make_instance(tw.Problem(model, loss, [(torch.ones(500, 1), targets)]), privacy=PRIVACY)
+    total = torch.zeros(1, 1, dtype=instance.task.dtype)
+    for _ in range(2):
+        instance.clippers.add_clipped_gradients(Query(total * 0 + 5, 1.0), [Sample(np.arange(98, 103), 0)], total)
+    assert total.item() == pytest.approx(8)
+    assert caplog.text.count("such rows count as zero") == 1
+
+
+def test_a_frozen_parameter_that_is_edited_through_its_data_is_refused():
+    class Remembering(torch.nn.Linear):
+        def forward(self, inputs):
+            self.seen.data.copy_(inputs.mean())
+            return super().forward(inputs)
+
+    model = Remembering(1, 1)
+    model.seen = torch.nn.Parameter(torch.zeros(()), requires_grad=False)
+    problem = tw.Problem(model, torch.nn.functional.mse_loss, [(torch.rand(20, 1), torch.rand(20, 1))])
+    with pytest.raises(tw.InputError, match="frozen parameter 'seen'"):
+        tw.run(problem, tw.DSGD(lr=0.1), "ring", steps=2, privacy=tw.Privacy(epsilon=1))

@@ -16,7 +16,8 @@ from sites.setting import LINE, saved_model, write_sites
 from support import THINWIRE, TINY, finish, start_rank, train_file, wait_for, write_experiment
 
 import thinwire as tw
-from thinwire.data import DataSettings, preview_facts, private
+from thinwire.data import DataSettings, load_data, preview_facts, private
+from thinwire.data.rows import FIRST_RULES
 from thinwire.store.ledger import read_account
 
 OWN_FILES = DATA | {"source": "{agent}.csv", "agents": 2}
@@ -193,3 +194,42 @@ def test_processes_pool_metrics_on_request(tmp_path):
     printed = finish([*THINWIRE, "run", path, "--out", tmp_path / "out", "--processes", 2, "--set", "pool=true"])
     assert "Test acc." in printed
     assert "outside of ε" in " ".join(printed.split())
+
+
+def test_a_label_map_does_not_say_which_labels_a_site_has(tmp_path):
+    keys = {"dictionary": {"age": {"range": [0, 9]}}, "task": "regression", "label_map": {"low": 1, "high": 9}}
+    settings = private.settings_for(DataSettings(source="{site}.csv", label="dose", **keys))
+    facts = []
+    for rare in ("low", "high"):
+        (tmp_path / "a.csv").write_text(f"age,dose\n1,{rare}\n" + "2,low\n" * 9)
+        facts.append(preview_facts(settings, tmp_path, 0, ["a"], "a").facts)
+    assert facts[0] == facts[1]
+
+
+def test_the_length_of_one_row_is_not_sent_as_the_shape(tmp_path):
+    (tmp_path / "rows.py").write_text("import torch\ndef rows(agent): return [(torch.ones(k), 0) for k in (7, 3, 3)]")
+    settings = private.settings_for(DataSettings(source="rows.py:rows", classes=2))
+    with pytest.raises(tw.InputError, match="need one shape"):
+        preview_facts(settings, tmp_path, 0, ["a"], "a")
+
+
+@pytest.mark.parametrize("first_message", [[], {"rules": FIRST_RULES, "files": []}])
+def test_no_neighbour_can_ask_for_the_sums_of_an_earlier_version(tmp_path, first_message):
+    write(tmp_path)
+    sent = []
+
+    def gather(value):
+        sent.append(value)
+        return [first_message, first_message]
+
+    settings = private.settings_for(DataSettings(**OWN_FILES))
+    with pytest.raises(tw.InputError, match="not private"):
+        load_data(settings, tmp_path, 0, local=lambda agents: range(1, 2), gather=gather)
+    assert len(sent) == 1
+
+
+@pytest.mark.slow
+def test_the_accountant_leaves_the_logging_of_the_program_alone(new_interpreters):
+    script = "import logging, thinwire as tw; from thinwire.privacy.accounting import least_noise; "
+    script += "least_noise(1, 9, tw.Privacy(epsilon=1)); print('handlers:', logging.root.handlers)"
+    assert "handlers: []" in finish([sys.executable, "-c", script])

@@ -5,6 +5,7 @@ import json
 import math
 import random
 import shutil
+import tomllib
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -365,3 +366,21 @@ def test_a_script_at_a_site_needs_a_folder_and_stated_classes(world, tmp_path):
     assert "needs out=" in str(without_folder.error)
     assert all("classes=" in str(process.error) for process in without_classes)
     assert all(result.metrics[-1]["accuracy"] > 0.9 for result in results(*sound))
+
+
+def test_overwrite_does_not_forget_that_exact_results_were_sent(hospitals):
+    hospitals.write(pool=True)
+    hospitals.run_all()
+    hospitals.write(privacy={"epsilon": 6})
+    hospitals.run_all(overwrite=True)
+    assert "With pool = true such exact" in " ".join(privacy_statement([read_results(hospitals.folder / "a")]))
+
+
+def test_privacy_cannot_be_dropped_in_a_folder_that_had_it(hospitals):
+    hospitals.run_all()
+    path = hospitals.folder / "experiment.toml"
+    document = tomllib.loads(path.read_text())
+    del document["privacy"]
+    path.write_text(tomli_w.dumps(document))
+    with pytest.raises(tw.InputError, match="would send exact gradients"):
+        hospitals.run_all(overwrite=True)

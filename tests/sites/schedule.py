@@ -30,6 +30,7 @@ GRAPHS = [
     nx.diamond_graph(),
 ]
 COMPRESSED = {"compressor": "top-k:3", "consensus_step": 0.5}
+RELAYED = {"compressor": "top-k:3", "outer_lr": 2.0}
 METHODS = [tw.DoCoM(lr=LR, **COMPRESSED), tw.GNSD(lr=LR), tw.DSGD(lr=LR), "gossip", "gossip", "gossip"]
 STORIES = ["outages"] * 4 + ["numbers"] * 3 + ["both", "both", "start", "end", "end", "restart", "uneven", "twin"]
 
@@ -84,7 +85,7 @@ class Seen:
 
 
 class Schedule(logging.Handler):
-    def __init__(self, seed, files):
+    def __init__(self, seed, files, method=None):
         super().__init__()
         self.world = world = World(seed, latency=[0.002, 0.02, 0.08][seed % 3])
         self.pick = pick = world.random
@@ -94,7 +95,8 @@ class Schedule(logging.Handler):
         self.graph = nx.relabel_nodes(GRAPHS[number], "s{}".format)
         self.names = list(self.graph)
         self.method = pick.choice(METHODS)
-        self.round_steps = pick.choice([1, 2, 4]) if self.method == "gossip" else 1
+        self.method = method or self.method
+        self.round_steps = pick.choice([1, 2, 4]) if self.method in ("gossip", "relay") else 1
         self.lag = pick.choice([0, 0, 0, 1])
         self.first_step = pick.choice([0, 300])
         """Late in a run a site may skip ahead, and early in one it may not."""
@@ -133,8 +135,7 @@ class Schedule(logging.Handler):
 
     def train(self, name, state):
         with tw.Site(self.file, name, patience=PATIENCE, lag=self.lag) as site:
-            model = Witness()
-            loop = GossipLoop(self, model, site) if self.method == "gossip" else OptimizerLoop(self, model, site)
+            model, loop = self.make_loop(site)
             if state:
                 loop.load(state)
             elif self.first_step and not self._has_planned and not site.step:
@@ -147,6 +148,11 @@ class Schedule(logging.Handler):
                     self.finish(name, site, model, loop)
             self.come_to_the_end()
             return self.finish(name, site, model, loop)
+
+    def make_loop(self, site):
+        model = Witness()
+        kind = GossipLoop if self.method in ("gossip", "relay") else OptimizerLoop
+        return model, kind(self, model, site)
 
     def step(self, name, site, model, loop):
         model.had += 1
@@ -281,8 +287,11 @@ class GossipLoop:
     def __init__(self, schedule, model, site):
         self.model = model
         self.optimizer = torch.optim.SGD([model.x], lr=LR)
-        keys = {"local_steps": schedule.round_steps, "timeout": TIMEOUT, **COMPRESSED}
-        self.gossip = tw.Gossip(model, self.optimizer, site, **keys)
+        keys = {"local_steps": schedule.round_steps, "timeout": TIMEOUT}
+        if schedule.method == "relay":
+            self.gossip = tw.Relay(model, self.optimizer, site, **keys, **RELAYED)
+        else:
+            self.gossip = tw.Gossip(model, self.optimizer, site, **keys, **COMPRESSED)
 
     def step(self, gradient):
         self.model.x.grad = gradient()

@@ -111,11 +111,14 @@ def _with_rows_held_out(file: DataFile, settings: DataSettings, seed: int, agent
     """
     is_kept = file.samples.kept_rows if settings.is_private else np.ones(len(file.samples), bool)
     training, held = hold_out(np.arange(len(is_kept)), settings.test_share, seed, agent)
-    place_among_kept = np.cumsum(is_kept) - 1
+    # Those two number the file's rows. The samples lack the unusable ones, and so are numbered otherwise.
+    sample_of_row = np.cumsum(is_kept) - 1
+    usable_training = training[is_kept[training]]
+    usable_held = held[is_kept[held]]
     return replace(
         file,
-        training_rows=place_among_kept[training[is_kept[training]]],
-        held_rows=place_among_kept[held[is_kept[held]]],
+        training_rows=sample_of_row[usable_training],
+        held_rows=sample_of_row[usable_held],
         training_count=len(training),
         held_count=len(held),
     )

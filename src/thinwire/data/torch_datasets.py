@@ -92,9 +92,10 @@ def _summarise(dataset: Any, agent: int, settings: DataSettings) -> Summary:
     call = f"{settings.source}({agent})"
     if not len(dataset):
         raise InputError(f"{call} has no rows. Every agent needs at least one")
-    first_input, _ = _item(dataset, 0, call)
-    shape = getattr(first_input, "shape", ())  # inputs that are tuples or dicts have no one shape
-    summary: Summary = {"shape": list(shape), "names": None, "count": 0}
+    shape = _input_shape(dataset, 0, call)
+    if settings.is_private and any(_input_shape(dataset, row, call) != shape for row in range(len(dataset))):
+        raise InputError(f"under privacy all inputs of {call} need one shape, as that is sent to the others. Pad them")
+    summary: Summary = {"shape": shape, "names": None, "count": 0}
     if settings.task == "regression" or settings.classes:
         return summary
     classes = getattr(dataset, "classes", None)
@@ -105,6 +106,11 @@ def _summarise(dataset: Any, agent: int, settings: DataSettings) -> Summary:
     else:
         summary["count"] = int(classes)
     return summary
+
+
+def _input_shape(dataset: Any, row: int, call: str) -> list[int]:
+    inputs, _ = _item(dataset, row, call)
+    return list(getattr(inputs, "shape", ()))  # inputs that are tuples or dicts have no one shape
 
 
 def _item(dataset: Any, row: int, call: str) -> Any:

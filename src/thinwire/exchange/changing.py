@@ -10,6 +10,7 @@ from torch import Tensor
 
 from thinwire.compressors import Compressor, Context
 from thinwire.compressors.identity import Identity
+from thinwire.exchange.relay_stream import RelayStream
 from thinwire.exchange.streams import NeedsFixedLinksError, StreamSpec
 from thinwire.exchange.traffic import Traffic
 from thinwire.graphs.timetable import StepPlan
@@ -88,6 +89,9 @@ class ChangingLinks(ABC, Generic[S]):
             return mixed
 
         return finish
+
+    @abstractmethod
+    def relay(self, compressor: Compressor, context: Context, start: Tensor, hops: int) -> RelayStream: ...
 
     @abstractmethod
     def begin(self, step: int) -> None:

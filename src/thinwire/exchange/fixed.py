@@ -15,6 +15,7 @@ from torch import Tensor
 from thinwire.compressors import Compressor, Context
 from thinwire.compressors.identity import Identity
 from thinwire.exchange.channel import Channel, Message
+from thinwire.exchange.relay_stream import FixedRelay
 from thinwire.exchange.routes import Routes
 from thinwire.exchange.traffic import Exchange, Traffic
 from thinwire.graphs.graph import Graph
@@ -52,6 +53,10 @@ class FixedLinks:
     def stream(self, compressor: Compressor, context: Context, start: Tensor, tracker: bool | None) -> "FixedStream":
         channel = Channel(self.traffic, self.traffic.name_stream("gossip"), compressor, context)
         return FixedStream(self, channel, start)
+
+    def relay(self, compressor: Compressor, context: Context, start: Tensor, hops: int) -> FixedRelay:
+        channel = Channel(self.traffic, self.traffic.name_stream("relay"), compressor, context)
+        return FixedRelay(self.traffic, channel, start, hops)
 
     def mix(self, name: str, x: Tensor, context: Context, tracker: bool | None) -> Callable[[], Tensor]:
         key = (name, x.shape, x.dtype)

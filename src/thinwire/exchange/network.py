@@ -50,8 +50,8 @@ class Network:
     """Mixes rows with the neighbours' or averages them at the server, and counts what is sent.
 
     A method gets one in `prepare`, `init` and `step`. It uses `agents`, `local`, `graph`, `mix`, `mix_later`,
-    `average`, `coin`, `uniform`, `normal` and `require_fixed`, or hands it to a `CompressedGossip` or an `Uplink`. The
-    other members serve those shared parts.
+    `average`, `coin`, `uniform`, `normal` and `require_fixed`, or hands it to a `CompressedGossip`, a
+    `RelayedPoint` or an `Uplink`. The other members serve those shared parts.
 
     Args:
         processes: those that take every step together.
@@ -75,6 +75,8 @@ class Network:
         """The numbers of this process's agents, in the order of their rows."""
         self.gauge: Gauge | None = None
         """Measures all that is sent, once a `Part` has put its team's gauge here. `Gossip` measures for itself."""
+        self.shared_points: list[Tensor] = []
+        """The `S` of each `RelayedPoint`. An agent that joins is given that, in place of its neighbour's own point."""
         if plan.timetable and not make_links:
             make_links = partial(TimetableLinks, timetable=plan.timetable, links=plan.timetable.graph.links)
         self._changing = make_links(self.traffic) if make_links else None

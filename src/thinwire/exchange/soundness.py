@@ -37,6 +37,7 @@ SKETCH_PIECE = 2**18
 
 NOT_FINITE = "weights or gradients are not finite, or so large that they have diverged"
 WILD = "weights or gradients moved wildly, over ten times as far as a neighbour's ever have"
+RUNAWAY_VALUES = "it sent values that are not finite, or so large that it has diverged"
 LIKELY_CAUSES = "The likely causes are a learning rate that is too large, and rows with huge values or in other units"
 HOW_TO_ALLOW = "If such moves are meant, set refuse_wild to false at every site"
 
@@ -127,6 +128,10 @@ class Gauge:
             move = math.inf
         seen = self.extremes
         self.extremes = Extremes(max(seen.move, move), seen.tracker, max(seen.length, length))
+
+    def note_move(self, length: float) -> None:
+        """Note a move that was measured elsewhere."""
+        self.extremes = self.extremes._replace(move=max(self.extremes.move, length))
 
     def note_flow(self, flow: Iterable[Tensor], part: int = 0) -> None:
         """Gossip is about to add this to the point."""

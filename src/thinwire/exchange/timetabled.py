@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinwire.compressors import Context
+from thinwire.compressors import Compressor, Context
 from thinwire.exchange.changing import BY_AGENT, BY_END, OWNERS, ChangingLinks, LinkStream
+from thinwire.exchange.channel import Channel
 from thinwire.exchange.ends import LinkEnds, hand_over
 from thinwire.exchange.link_state import Debt, LinkState
+from thinwire.exchange.relay_timetabled import TimetableRelay
 from thinwire.exchange.streams import NeedsFixedLinksError, StreamSpec
 from thinwire.exchange.traffic import Exchange, Traffic
 from thinwire.graphs.timetable import StepPlan, Timetable
@@ -35,6 +37,12 @@ class TimetableLinks(ChangingLinks["TimetableStream"]):
         self.timetable = timetable
         self.ends = LinkEnds(links, traffic.placement)
         self.step_plan = timetable.at(0)
+        self._relays: list[TimetableRelay] = []
+
+    def relay(self, compressor: Compressor, context: Context, start: Tensor, hops: int) -> TimetableRelay:
+        channel = Channel(self._traffic, self._traffic.name_stream("relay"), compressor, context)
+        self._relays.append(TimetableRelay(self._traffic, channel, start, hops, self.timetable))
+        return self._relays[-1]
 
     def begin(self, step: int) -> None:
         """Look this step up, and tell every stream of the links that close and the agents that join."""
@@ -49,6 +57,8 @@ class TimetableLinks(ChangingLinks["TimetableStream"]):
         for stream in self._streams.values():
             stream.close(events.closed)
             stream.debt.forgive(places_of_joiners)
+        for relay in self._relays:
+            relay.join(events.joins)
 
     def refuse_method(self, reason: str) -> NoReturn:
         keys = " or ".join(self.timetable.conditions.changes)
@@ -68,6 +78,8 @@ class TimetableLinks(ChangingLinks["TimetableStream"]):
             saved |= {f"{BY_END}{name}.{key}": rows for key, rows in stream.save_ends().items()}
             if stream.has_ledgers:
                 saved[f"{BY_AGENT}{name}.debt"] = stream.debt.rows_or_zeros()
+        for relay in self._relays:
+            saved |= {f"{relay.channel.name}.{key}": values for key, values in relay.state_dict().items()}
         return saved
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -77,6 +89,9 @@ class TimetableLinks(ChangingLinks["TimetableStream"]):
         for name in self._streams:
             self._load(name)
         self._make_saved_mixes()
+        for relay in self._relays:
+            prefix = f"{relay.channel.name}."
+            relay.load_state_dict({key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)})
 
     def _make(self, spec: StreamSpec, start: Tensor | None) -> "TimetableStream":
         return TimetableStream(self, self._traffic, spec, start)

@@ -76,11 +76,15 @@ class Traffic:
 
 
 class Exchange(Generic[T]):
-    """Stands for messages that are under way. Calling it waits for them, and returns what `finish` makes of them."""
+    """Stands for messages that are under way. Calling it waits for them, and returns what `finish` makes of them.
 
-    def __init__(self, traffic: Traffic, finish: Callable[[], T]) -> None:
+    Args:
+        hops: how many links they cross one after another. Each counts as a round.
+    """
+
+    def __init__(self, traffic: Traffic, finish: Callable[[], T], hops: int = 1) -> None:
         self._traffic = traffic
-        self._round = traffic.rounds_done + 1
+        self._round = traffic.rounds_done + hops
         self._finish: Callable[[], T] | None = finish
         self._failure: RunError | None = None
         traffic.rounds = max(traffic.rounds, self._round)
@@ -98,6 +102,11 @@ class Exchange(Generic[T]):
                 raise
             self._finish = None
             self._traffic.under_way.remove(self)
+
+    def peek(self) -> T:
+        """Return the result, without counting that as the method's own wait."""
+        self.receive()
+        return self._result
 
     def __call__(self) -> T:
         self.receive()

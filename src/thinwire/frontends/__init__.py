@@ -4,7 +4,7 @@
 |---|---|---|
 | `run` | thinwire, through a `Job` | `training/sampled_part.py` |
 | `optimizer` | the user, who gives each step a closure | `closure_part` |
-| `gossip` | the user, whose own optimizer takes the steps | `gossip_part` |
+| `gossip`, `relay` | the user, whose own optimizer takes the steps | `gossip_part`, `relay_part` |
 
 `predictor` is `thinwire.load`, which trains nothing.
 
@@ -24,7 +24,8 @@ The other files:
 - `meeting` finds the team for a user's loop. `torch_hooks` hooks into optimizers and `GradScaler`. `loop_faults`
   refuses what would spoil a method, such as DDP.
 - `parameter_groups` reads an `Optimizer`'s parameter groups.
-- `model_rounds` runs a `Gossip`'s rounds, and `learning_rates` compares its sites' rates.
+- `around_optimizer` and `optimizer_part` are what `Gossip` and `Relay` share. `model_rounds` runs their rounds, and
+  `learning_rates` compares their sites' rates.
 - `personal` finds the tensors that a `Gossip` leaves with its site, and `pooling` converts what its `pool` adds up.
 - `wrappers`, `unseen_steps`, `point_copies`, `kept_tensors` and `rehearsal` let `Gossip` work with any optimizer: they
   find the one that really steps, and move its own copies of the weights along with each round.

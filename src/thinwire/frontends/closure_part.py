@@ -49,6 +49,9 @@ class ClosurePart(Part):
     def weights(self) -> Tensors:
         return {POINT: self.point()}
 
+    def point_to_give(self) -> Tensors:
+        return {POINT: self.stepper.point_to_give.view(-1)} if self.stepper else self.weights()
+
     def plan(self) -> NetworkPlan:
         return self._plan
 

@@ -27,7 +27,7 @@ def meet(graph: Any, settings: dict[str, Any], timeout: float, refuse_wild: bool
     return Cluster(_ranks(graph, timeout), Gauge(refuse_wild))
 
 
-def meet_for_gossip(
+def meet_for_rounds(
     graph: Any, settings: dict[str, Any], timeout: float, refuse_wild: bool, group: Any, parameters: Iterable[Tensor]
 ) -> Team:
     """Like `meet`, but several ranks may form a `group`, and several optimizers may share a `Site`.

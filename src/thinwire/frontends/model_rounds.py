@@ -1,10 +1,11 @@
-"""Runs the rounds of `LocalGossip` on a model's own tensors, a bucket at a time."""
+"""Runs a method's rounds on a model's own tensors, a bucket at a time."""
 
 import sys
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
@@ -15,23 +16,33 @@ from thinwire.exchange.soundness import Gauge
 from thinwire.exchange.traffic import NO_FAULT, Traffic
 from thinwire.methods.base import State
 from thinwire.methods.gossip.local_gossip import LocalGossip
+from thinwire.methods.gossip.local_relay import LocalRelay
 from thinwire.training import state
 
+M = TypeVar("M", LocalGossip, LocalRelay)
 
-class ModelRounds:
-    """Holds a state of the method for each bucket of the model.
 
-    The method's "x", "c" and "a" are as large as the model, and exist already in `tensors`, with one tensor for each
-    parameter. So a bucket's stretch of them is copied into its state only for the length of a call.
+class ModelRounds(ABC, Generic[M]):
+    """Holds a state of the method for each bucket of the model. A subclass says what a round does to one.
+
+    The method's "x", and under tracking "c" and "a", are as large as the model, and exist already in `tensors`,
+    with one tensor for each parameter. So a bucket's stretch of them is copied into its state only for a call.
 
     Args:
         part: the number by which the gauge knows this part of the model.
+        start: where the method starts, if that is not at the weights.
     """
 
     def __init__(
-        self, method: LocalGossip, network: Network, tensors: dict[str, list[Tensor]], gauge: Gauge, part: int
+        self,
+        method: M,
+        network: Network,
+        tensors: dict[str, list[Tensor]],
+        gauge: Gauge,
+        part: int,
+        start: list[Tensor] | None = None,
     ) -> None:
-        self._method = method
+        self._method: M = method
         self._network = network
         self._tensors = tensors
         self._gauge = gauge
@@ -40,7 +51,7 @@ class ModelRounds:
         self._states: list[State] = []
         self._start_next_move()
         for bucket in self._buckets:
-            s = method.start(bucket.read(tensors["x"], network.context.dtype, network.traffic.device), network)
+            s = method.start(bucket.read(start or tensors["x"], network.context.dtype, network.traffic.device), network)
             self._states.append(State(**{name: value for name, value in vars(s).items() if name not in tensors}))
         weakref.finalize(self, _hand_in, network.traffic)
 
@@ -60,12 +71,9 @@ class ModelRounds:
         self._start_next_move()
 
     def move_to(self, weights: list[Tensor]) -> None:
-        """Replace the weights, in a way that outer momentum does not take for a move to repeat."""
+        """Replace the weights by the sites' mean."""
         for bucket, s in zip(self._buckets, self._states_with("x"), strict=True):
-            x = bucket.read(weights, s.x.dtype, s.x.device)
-            if self._method.outer_momentum:
-                s.s += x - s.x
-            s.x = x
+            self._move_bucket(s, bucket.read(weights, s.x.dtype, s.x.device))
         self._start_next_move()
 
     def state_dict(self) -> dict[str, Any]:
@@ -76,19 +84,28 @@ class ModelRounds:
         for name, rows in state.flatten(self._states).items():
             rows.copy_(saved["buckets"][name])
 
+    @abstractmethod
+    def _send_bucket(self, s: State) -> None: ...
+
+    @abstractmethod
+    def _pull_bucket(self, s: State, t: int) -> None: ...
+
+    @abstractmethod
+    def _move_bucket(self, s: State, x: Tensor) -> None: ...
+
     def _send(self, t: int) -> None:
         self._network.begin(t)
         # The whole round is measured first, so that no bucket of a wild one is applied.
         self._gauge.note_point(self._tensors["x"], self._part)
         self._gauge.note_tracker(self._tensors.get("a", ()))
         for s in self._states_with("x", "a"):
-            self._method.send(s)
+            self._send_bucket(s)
         if int(self._network.traffic.faults) < NO_FAULT:
             raise RunError(f"this site's weights or gradients are not finite at step {t}. Lower the learning rate")
 
     def _pull(self, t: int) -> None:
         for s in self._states_with("x", "c"):
-            self._method.pull(s, t)
+            self._pull_bucket(s, t)
 
     def _start_next_move(self) -> None:
         """Measure the next move from here. Only the optimizer's steps count, and not what a round or a mean does."""

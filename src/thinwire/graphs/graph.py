@@ -9,7 +9,7 @@ from typing import Any
 import networkx as nx
 import numpy as np
 from scipy.sparse import csr_array, triu
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse.csgraph import connected_components, shortest_path
 
 from thinwire.errors import InputError, unknown
 from thinwire.graphs.graph_files import read_graph
@@ -104,6 +104,15 @@ class Graph:
     def checksum(self) -> int:
         """A checksum of the links and weights, by which processes and resumed runs tell that they have one graph."""
         return zlib.crc32(self.links.astype("<i8").tobytes() + self.matrix.data.astype("<f4").tobytes())
+
+    @cached_property
+    def hops(self) -> int:
+        """The links between an agent and the one furthest from it, for an agent that is as far as any from agent 0.
+
+        That is the diameter of a tree or of a symmetric graph, and at least half of any other's.
+        """
+        furthest = shortest_path(self.matrix, unweighted=True, indices=0).argmax()
+        return int(shortest_path(self.matrix, unweighted=True, indices=furthest).max())
 
     @cached_property
     def _extreme_eigenvalues(self) -> np.ndarray:

@@ -94,6 +94,7 @@ class Timetable:
         if self._awake.shape not in ((), (graph.agents,)):
             raise InputError(f"awake has {len(self._awake)} chances for {graph.agents} agents. Give one, or one each")
         self._phases = self._make_phases()
+        self._last_groups: tuple[int, list[np.ndarray]] = (-1, [])
 
     @property
     def can_close(self) -> bool:
@@ -123,6 +124,21 @@ class Timetable:
             weights *= self._draws(t, random.LINK, len(weights)) < self.conditions.link_up
         began = phase if phase.step == t else None
         return StepPlan(phase.present, active, live, weights * live, began)
+
+    def groups_at(self, t: int) -> list[np.ndarray]:
+        """Return the groups of two or more agents that the links that are on at step `t` connect."""
+        if self._last_groups[0] != t:  # each bucket of a large model asks
+            part_of = self._parts(self.at(t).weights > 0)
+            parts = np.flatnonzero(np.bincount(part_of) > 1)
+            self._last_groups = (t, [np.flatnonzero(part_of == part) for part in parts])
+        return self._last_groups[1]
+
+    def _parts(self, links: np.ndarray) -> np.ndarray:
+        """Return for each agent the number of its connected part, over the links of this mask."""
+        ends = (self._low_ends[links], self._high_ends[links])
+        adjacency = coo_array((np.ones(links.sum()), ends), shape=(self.graph.agents, self.graph.agents))
+        _, part_of = connected_components(adjacency, directed=False)
+        return part_of
 
     def _draws(self, t: int, purpose: int, count: int) -> np.ndarray:
         """Return uniform numbers that are the same in every process."""
@@ -217,9 +233,7 @@ class Timetable:
 
     def _unconnected_pair(self, present: np.ndarray, links: np.ndarray) -> tuple[int, int] | None:
         """Return two present agents that no path joins over the links of this mask, if there are any."""
-        ends = (self._low_ends[links], self._high_ends[links])
-        adjacency = coo_array((np.ones(links.sum()), ends), shape=(len(present), len(present)))
-        _, part_of = connected_components(adjacency, directed=False)
+        part_of = self._parts(links)
         first = int(present.argmax())
         unreached = np.flatnonzero(present & (part_of != part_of[first]))
         return (first, int(unreached[0])) if len(unreached) else None

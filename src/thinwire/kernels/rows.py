@@ -48,14 +48,23 @@ class Entries(NamedTuple):
         else:
             target.scatter_add_(1, self.positions, self.values)
 
+    def take(self, rows: Tensor) -> "Entries":
+        """Return the rows with these numbers."""
+        return Entries(self.values[rows], None if self.positions is None else self.positions[rows])
+
+    def sum(self, width: int) -> Tensor:
+        """Return the sum of the rows, as one dense row."""
+        if self.positions is None:
+            return self.values.sum(0)
+        if kernels.is_compiled(self.values):
+            return torch.from_numpy(_sparse_sum(self.values.numpy(), self.positions.numpy(), width))
+        return self.values.new_zeros(width).index_add_(0, self.positions.flatten(), self.values.flatten())
+
     def mean(self, width: int) -> Tensor:
         """Return the mean of the rows, as one dense row."""
         if self.positions is None:
             return self.values.mean(0)
-        if kernels.is_compiled(self.values):
-            return torch.from_numpy(_sparse_mean(self.values.numpy(), self.positions.numpy(), width))
-        total = self.values.new_zeros(width).index_add_(0, self.positions.flatten(), self.values.flatten())
-        return total / len(self.values)
+        return self.sum(width).div_(len(self.values))
 
 
 def norms(rows: Tensor, power: int) -> Tensor:
@@ -92,12 +101,11 @@ def _scatter_add(target: np.ndarray, values: np.ndarray, positions: np.ndarray) 
 
 
 @compiled()
-def _sparse_mean(values: np.ndarray, positions: np.ndarray, width: int) -> np.ndarray:
+def _sparse_sum(values: np.ndarray, positions: np.ndarray, width: int) -> np.ndarray:
     total = np.zeros(width, values.dtype)
     for i in range(len(values)):
         for c in range(values.shape[1]):
             total[positions[i, c]] += values[i, c]
-    total /= len(values)
     return total
 
 

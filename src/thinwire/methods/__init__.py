@@ -33,13 +33,16 @@ from thinwire.methods.gossip.dsgd import DSGD
 from thinwire.methods.gossip.gnsd import GNSD
 from thinwire.methods.gossip.gt_hsgd import GTHSGD
 from thinwire.methods.gossip.local_gossip import LocalGossip
+from thinwire.methods.gossip.local_relay import LocalRelay
 from thinwire.methods.gossip.motef import MoTEF
 from thinwire.methods.server.cfgd import CFGD1, CFGD2, DetCGD1, DetCGD2
 from thinwire.methods.server.det_marina import DetMARINA
 from thinwire.methods.server.ef21 import EF21
 from thinwire.methods.server.fedavg import FedAvg
 
-_GOSSIP: list[type[Method]] = [DoCoM, LocalGossip, ChocoSGD, BEER, MoTEF, CEDAS, DSGD, GNSD, GTHSGD, DeTAG, DAGGT, DMFW]
+_GOSSIP: list[type[Method]] = [
+    DoCoM, LocalGossip, LocalRelay, ChocoSGD, BEER, MoTEF, CEDAS, DSGD, GNSD, GTHSGD, DeTAG, DAGGT, DMFW,
+]  # fmt: skip
 _SERVER: list[type[Method]] = [CFGD1, CFGD2, DetCGD1, DetCGD2, DetMARINA, EF21, FedAvg]
 _SILENT: list[type[Method]] = [Alone]
 

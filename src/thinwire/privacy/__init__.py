@@ -26,5 +26,5 @@ The other ways out of a site are closed where they begin:
 | facts about a table | `data/private.py` |
 | repeated queries, after a kill or in further runs | `training/budget.py`, with `store/ledger.py` |
 | metrics, and stopping because of one | `training/settings.py`, `training/instance.py` and `training/run.py` |
-| the words of an error | `Collectives.keeps_causes`. Sites never send them |
+| the words of an error | `Collectives.withholds_causes`. Sites never send them |
 """

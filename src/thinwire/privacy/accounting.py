@@ -1,11 +1,14 @@
 """What queries cost in ε, and the least noise that keeps them within a budget. Opacus does the sums."""
 
+import logging
 import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
+from importlib import import_module
+from types import ModuleType
 from typing import NamedTuple
 
 from scipy.optimize import brentq
@@ -49,7 +52,7 @@ def _least_noise(sample_rate: float, queries: int, privacy: Privacy, earlier: tu
         return epsilon_of([*earlier, Charge(noise, sample_rate, queries)], privacy)
 
     def spare(noise: float) -> float:
-        """Positive if the noise is more than enough. It is nearly linear, so that its root takes few steps."""
+        """Return the share of ε to spare. It is nearly linear in the noise, so that its root takes few steps."""
         return privacy.epsilon / max(epsilon_at(noise), SMALLEST_EPSILON) - 1
 
     too_little, enough = _bracket(spare, first_guess=max(1.0, sample_rate * math.sqrt(queries)))
@@ -62,7 +65,7 @@ def _least_noise(sample_rate: float, queries: int, privacy: Privacy, earlier: tu
 
 
 def _bracket(spare: Callable[[float], float], first_guess: float) -> tuple[float, float]:
-    """Return a noise that is too little or below `LEAST_NOISE`, and twice that, which is enough."""
+    """Return two noises, a factor of two apart, between which the least lies. The search stops at `LEAST_NOISE`."""
     enough = first_guess
     while spare(enough) < 0:
         enough *= 2
@@ -91,15 +94,24 @@ def _precision(privacy: Privacy) -> float:
     return min(max(privacy.epsilon / 100, 0.001), 0.01)
 
 
+def _import_accountants() -> ModuleType:
+    """Import Opacus, which would give the root logger a handler if it had none, and so show every warning twice."""
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        return import_module("opacus.accountants")
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
 @lru_cache(maxsize=4096)
 def _epsilon(charges: tuple[Charge, ...], delta: float, precision: float) -> float:
-    from opacus.accountants import PRVAccountant, RDPAccountant
-
     if not charges:
         return 0.0
-    loose = RDPAccountant()
+    accountants = _import_accountants()
+    loose = accountants.RDPAccountant()
     loose.history = list(charges)
-    tight = PRVAccountant()
+    tight = accountants.PRVAccountant()
     tight.history = list(charges)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of Rényi orders that could be better, and of log 0 for a full batch

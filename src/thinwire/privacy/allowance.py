@@ -24,6 +24,8 @@ class Grant:
     sample_rate: float
     planned: int
     used: int = 0
+    with_pool: bool = False
+    """Whether the run was set to send exact results too, which no ε covers."""
 
     @property
     def spent(self) -> Charge:
@@ -31,7 +33,7 @@ class Grant:
 
     @property
     def at_most(self) -> Charge:
-        """What it may come to."""
+        """The charge if the run uses all that was planned."""
         return Charge(self.noise_multiplier, self.sample_rate, self.planned if self.run else self.used)
 
 
@@ -78,6 +80,13 @@ class Allowance:
         if self._paid_ahead:
             self._write(ahead=0)
 
+    def note_pool(self) -> None:
+        """Record that this run sends exact results. A run that has begun may do so without another query."""
+        for grant in self.grants:
+            grant.with_pool = True
+        if any(grant.used for grant in self.grants):
+            self._write(ahead=0)
+
     def go_on_from(self, counts: Sequence[int]) -> None:
         """Take note of the queries that a checkpoint has had. A ledger must know of them already."""
         for grant, count in zip(self.grants, counts, strict=True):
@@ -86,7 +95,8 @@ class Allowance:
             elif grant.used < count:
                 raise InputError(
                     f"cannot resume: the checkpoint has had {count:,} private queries, and the ledger knows of "
-                    f"{grant.used:,}. Bring back the folder .thinwire/ledger that belongs to it"
+                    f"{grant.used:,}. The folder .thinwire/ledger has to move along with the checkpoints. An older "
+                    "copy of it will not do"
                 )
 
     def describe(self, is_running: bool) -> list[dict[str, Any]]:
@@ -99,7 +109,8 @@ class Allowance:
             ours = grant.at_most if is_running else grant.spent
             others = [other.spent for other in account if other is not grant]
             epsilon = epsilon_of([ours, *others], self._privacy)
-            entries.append({"epsilon": epsilon, "delta": self._privacy.delta, **ours._asdict()})
+            with_pool = any(each.with_pool for each in account)
+            entries.append({"epsilon": epsilon, "delta": self._privacy.delta, **ours._asdict(), "with_pool": with_pool})
         return entries
 
     def _write(self, ahead: int) -> None:

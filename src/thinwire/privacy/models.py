@@ -4,8 +4,9 @@ A query runs each row by itself. That gives the user's gradient only if rows do 
 row only if the model keeps no trace of it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from thinwire.objectives.problem import Functions, Task
 from thinwire.objectives.replica import Replica
 from thinwire.objectives.shards import Batch, Shards
 from thinwire.parameters import frozen_parameters
+from thinwire.transport.tensors import checksum
 
 TRIED_ROWS = 8
 CANNOT_BE_PRIVATE = "this model cannot be private"
@@ -75,15 +77,20 @@ def require_private_behaviour(replica: Replica, shards: Shards) -> None:
 
 
 class FrozenTensors:
-    """Watches a module's frozen parameters. Sites send those that have changed, and no noise would hide the change."""
+    """Watches a module's frozen parameters. Sites send those that have changed, and no noise would hide the change.
 
-    def __init__(self, module: nn.Module) -> None:
+    Args:
+        mark_of: tells a tensor's states apart. PyTorch's count of edits is free, but misses those through `.data`.
+    """
+
+    def __init__(self, module: nn.Module, mark_of: Callable[[Tensor], int] = attrgetter("_version")) -> None:
         self._tensors = frozen_parameters(module)
-        self._versions = {name: tensor._version for name, tensor in self._tensors.items()}
+        self._mark_of = mark_of
+        self._marks = {name: mark_of(tensor) for name, tensor in self._tensors.items()}
 
     def require_unchanged(self) -> None:
         for name, tensor in self._tensors.items():
-            if tensor._version != self._versions[name]:
+            if self._mark_of(tensor) != self._marks[name]:
                 raise InputError(f"{CANNOT_BE_PRIVATE}: its forward pass changes the frozen parameter {name!r}")
 
 
@@ -112,7 +119,7 @@ def _point_to_try(replica: Replica) -> Tensor:
 
 def _require_no_trace(replica: Replica, x: Tensor, batch: Batch, row: Batch) -> None:
     """Refuse a model that a batch changes, in training or in an evaluation."""
-    frozen = FrozenTensors(replica.module)
+    frozen = FrozenTensors(replica.module, mark_of=checksum)
     _, before = replica.gradient_on(row, x, replica.start_statistics)
     with replica.evaluating():
         replica.gradient_on(batch, x, replica.start_statistics)

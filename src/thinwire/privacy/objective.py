@@ -137,9 +137,9 @@ class PrivateObjective(GradientsOnly):
         """Turns each agent's sum over a sample into its weighted mean."""
 
     def _answer(self, t: int, x: Tensor, x_old: Tensor | None = None, beta: float = 1.0) -> Tensor:
-        answers = self._spend(t)
-        agents = len(answers)
-        if not answers.any():
+        is_answering = self._spend(t)
+        agents = len(is_answering)
+        if not is_answering.any():
             return x.new_zeros(agents, self.size)
 
         # β query(u / β) is a query of u whose clip and noise are β times as large.
@@ -149,39 +149,39 @@ class PrivateObjective(GradientsOnly):
 
         draws = [Draws(self._key(place)) for place in range(agents)]
         total = normal(draws, query.clip * self._noise_multipliers, self.size)
-        samples = [self._sample(place, draws[place], answers[place]) for place in range(agents)]
+        samples = [self._sample(place, draws[place], is_answering[place]) for place in range(agents)]
         self._clippers.add_clipped_gradients(query, samples, total)
         total *= self._mean_factors[:, None]
 
         self._add_penalties(total, query)
-        if not answers.all():
-            total[torch.from_numpy(~answers)] = 0
+        if not is_answering.all():
+            total[torch.from_numpy(~is_answering)] = 0
         return total
 
     def _spend(self, t: int) -> np.ndarray:
         """Pay for one query, and return which agents answer it."""
-        if t != 0:
+        if t != 0:  # batch 0 is that of `init`
             self._asked_in_steps += 1
         if self._asked_in_steps > self._queries_in_steps:
             raise RunError(
                 f"the method asks for more than the {self._queries_in_steps:,} gradients for which its privacy budget "
                 "was planned, and gets no answer. Let its `queries` return the most that it may need"
             )
-        answers = self.allowance.spend(self._is_active)
-        if not self._has_said_spent and (self._is_active & ~answers).any():
+        is_answering = self.allowance.spend(self._is_active)
+        if not self._has_said_spent and (self._is_active & ~is_answering).any():
             self._has_said_spent = True
             log.warning(BUDGET_SPENT, t)
         # The true size of a sample is a secret too.
-        self._plain.samples += round(self._expected_rows[answers].sum())
-        return answers
+        self._plain.samples += round(self._expected_rows[is_answering].sum())
+        return is_answering
 
     def _key(self, place: int) -> bytes:
         if not self._privacy.repeatable:
             return secret_key()
         return repeatable_key(self._plain.seed, self._plain.local[place], self.allowance.grants[place].used)
 
-    def _sample(self, place: int, draws: Draws, answers: bool) -> Sample:
-        rows = self._plain.sizes[place] if answers else 0
+    def _sample(self, place: int, draws: Draws, is_answering: bool) -> Sample:
+        rows = self._plain.sizes[place] if is_answering else 0
         return Sample(draws.sample(rows, self.allowance.grants[place].sample_rate), draws.seed())
 
     def _add_penalties(self, total: Tensor, query: Query) -> None:

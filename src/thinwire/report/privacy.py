@@ -14,9 +14,11 @@ NOT_PRIVATE = (
     "knows it can take the noise away. The ε shown is what the same runs would spend without that setting."
 )
 LIMITS = (
-    "The promise is for one row, so a person with several rows has less protection. The number of rows, their order "
-    "and the column names count as public. Other experiments on the same rows spend more, and so does a choice of "
-    "settings that was made on them."
+    "The promise is for one row, so a person with several rows has less protection. Each agent's number of rows, their "
+    "order, the column names and any starting model count as public. Runs without privacy on the same rows are not "
+    "covered, even if they used this folder. Other private experiments spend more, and so does a choice of settings "
+    "that was made on these rows. The proof assumes exact arithmetic, an honest model and method, and that nobody "
+    "learns from how long a step takes."
 )
 
 Spent = dict[str, Any]
@@ -36,7 +38,10 @@ def privacy_tables(results: Sequence[Results]) -> list[Table]:
         return []
     is_private = all(record["is_private"] for record in records)
     title = "Privacy" if is_private else "Privacy (repeatable, and so NOT private)"
-    return [Table(title, HEADER, rows, NAME, records=records)]
+    header = list(HEADER)
+    if any(result.summary.get("has_ledger") for result in results):
+        header[1] = "ε spent so far, by all runs"
+    return [Table(title, header, rows, NAME, records=records)]
 
 
 def privacy_statement(results: Sequence[Results]) -> list[str]:
@@ -84,9 +89,10 @@ def _promise(results: list[Results]) -> str:
     epsilon = max(budget["epsilon"] for budget in budgets)
     delta = max(budget["delta"] for budget in budgets)
     guarantee = f"is differentially private with ε = {epsilon:g} and δ = {delta:g}"
+    factor = f"{math.exp(epsilon):,.1f}" if epsilon <= 10 else f"e^{epsilon:g}"
     meaning = (
         f"Whether any one of its rows was used changes the chance of anything that they can observe by at most a "
-        f"factor of e^{epsilon:g}, apart from a chance of {delta:g}."
+        f"factor of about {factor}, apart from a chance of 1 in {1 / delta:,.0f}."
     )
     if not all(result.summary.get("has_ledger") for result in results):
         return (
@@ -97,9 +103,9 @@ def _promise(results: list[Results]) -> str:
     sites = sorted({result.site for result in results if result.site})
     sender = "each agent" if len(sites) != 1 else f"the site {sites[0]}"
     return (
-        f"All that {sender} has sent in training, over every run and every restart in this folder, {guarantee}. That "
-        f"holds against all others together, and for the models that came of it. {meaning} The ε spent counts all "
-        "runs so far, and one that was under way counts as if it had finished."
+        f"All that {sender} has sent in the private runs of this folder, with all their restarts, {guarantee}. That "
+        f"holds against all others together, and for the models that came of it. {meaning} The ε spent is a running "
+        "total, so the largest figure counts. A run that has not ended is charged in full."
     )
 
 
@@ -108,17 +114,9 @@ def _not_covered(results: list[Results]) -> str:
         "ε does not cover the losses, accuracies and counts in this report and its folder, which are exact. Of its "
         "files, hand on only the models."
     ]
-    if any(_has_pooled(result) for result in results):
+    runs = [run for result in results for _, runs in _private_runs(result) for run in runs]
+    if any(spent["with_pool"] for run in runs for spent in run["privacy"]):
         sentences.append("With pool = true such exact results were also sent to the others, outside of ε.")
-    starts = {(result.settings.get("model") or {}).get("init", "default") for result in results}
-    if starts - {"default", "unit"}:
-        sentences.append("The starting model counts as public, with whatever it knows of these rows.")
+    if not all(result.site for result in results):
+        sentences.append("If one table was shared out among the agents, ε does not cover who got which rows.")
     return " ".join(sentences)
-
-
-def _has_pooled(result: Results) -> bool:
-    """Whether exact results have left a site or a process."""
-    if not result.summary.get("has_ledger"):
-        return False
-    has_sites_results = result.site and any(run.get("pooled") for _, runs in _private_runs(result) for run in runs)
-    return bool(result.settings.get("pool") or has_sites_results)

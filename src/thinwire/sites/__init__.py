@@ -34,6 +34,7 @@ schedules.
 | `agenda` | which of a job's runs each neighbour is in, and the records that outlast a run |
 | `model` | a site's model as named tensors |
 | `streams` | schedules the rounds of `exchange/link_state.py` on real links |
+| `relay/` | passes each site's messages on to all others, for a method with a shared point |
 | `lockstep` | a `Transport` for methods that need every site at every step |
 | `facts`, `starting_weights` | what the sites agree on at the start, relayed along the links |
 | `dispatcher` | the training thread's view of the connections |

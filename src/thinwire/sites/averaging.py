@@ -17,7 +17,7 @@ from thinwire.sites.model import SiteModel
 from thinwire.sites.neighbour import Neighbour
 from thinwire.sites.shares import View, merge
 from thinwire.sites.tree import is_closed, reached_from
-from thinwire.transport.tensors import Tensors
+from thinwire.transport.tensors import Tensors, for_travel
 
 
 class Result(NamedTuple):
@@ -87,8 +87,9 @@ class Averaging:
                 sites=sorted(view.claims),
                 bad_statistics=sorted(site for site, layers in view.left_out.items() if layers),
                 point=view.mean_point(),
+                holders=view.holders,
             )
-            return Result(mean, total.tensors)
+            return Result(mean, total.tensors | for_travel(self._model.weights() if view.holders else {}))
         self._summed_for = view.number
         payload = with_tensors(Sum(view=view.number, weights=total.weights), total.tensors)
         self._actions.append(Send(by_process[parent].name, Kind.SUM, payload))
@@ -111,7 +112,13 @@ class Averaging:
         for neighbour in fellows:
             if neighbour.status.is_averaging and neighbour.status.means == number and neighbour.has_mean < number:
                 neighbour.has_mean = number
-                self._actions.append(Send(neighbour.name, Kind.MEAN, with_tensors(*self.result)))
+                self._actions.append(Send(neighbour.name, Kind.MEAN, self._result_for(neighbour)))
+
+    def _result_for(self, neighbour: Neighbour) -> bytes:
+        assert self.result
+        mean, tensors = self.result
+        has_already = self._model.weights() if neighbour.status.process in mean.holders else {}
+        return with_tensors(mean, {name: tensor for name, tensor in tensors.items() if name not in has_already})
 
     def learn_of_missed_means(self, fellows: Collection[Neighbour]) -> None:
         for neighbour in fellows:

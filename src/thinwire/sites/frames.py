@@ -37,6 +37,10 @@ class Kind(IntEnum):
     POOL_TOTAL = 20
     WHEREABOUTS = 21
     RECORD = 22
+    RELAYED = 23
+    STANDING = 24
+    INVENTORY = 25
+    SEAL = 26
 
 
 Limits = dict[Kind, int]
@@ -52,9 +56,9 @@ def frame_limits(values: int = 0, matrix: int = 0) -> Limits:
     A sparse entry takes up to 16 bytes.
     """
     limits = dict.fromkeys(Kind, LONGEST_NOTE)
-    for kind in (Kind.FACTS, Kind.RECORD, Kind.POOL_SUM, Kind.POOL_TOTAL):
+    for kind in (Kind.FACTS, Kind.RECORD, Kind.POOL_SUM, Kind.POOL_TOTAL, Kind.INVENTORY):
         limits[kind] = LONGEST_FACTS
-    for kind in (Kind.WEIGHTS, Kind.POINT, Kind.ROUND, Kind.POST, Kind.SUM, Kind.MEAN):
+    for kind in (Kind.WEIGHTS, Kind.POINT, Kind.ROUND, Kind.RELAYED, Kind.POST, Kind.SUM, Kind.MEAN):
         limits[kind] += 16 * values
     limits[Kind.POST] += matrix
     return limits

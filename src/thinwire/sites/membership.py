@@ -71,6 +71,7 @@ from thinwire.sites.messages import (
     Offer,
     PointFacts,
     Position,
+    RelayRecord,
     RoundHeader,
     Status,
     Stopped,
@@ -82,6 +83,7 @@ from thinwire.sites.messages import (
 )
 from thinwire.sites.model import SiteModel, of_first_parts
 from thinwire.sites.neighbour import Link, Neighbour, Told
+from thinwire.sites.relay.log import MessageLog
 from thinwire.sites.shares import Share
 from thinwire.transport.tensors import Tensors, for_travel
 
@@ -173,6 +175,10 @@ class Membership:
         self._taken: Taken | None = None
         self._arrivals: tuple[int, ...] = ()
         """The steps, since the last mean, to which we or those whom we have followed came without training."""
+        self.came_to = 0
+        """The last step to which we came without training."""
+        self.relayed = MessageLog(self.process)
+        """The relayed messages that belong to our point."""
         self._fault = ""
         """Why our point is broken, while it is."""
         self._yardsticks: dict[str, Reading] = {}
@@ -210,6 +216,11 @@ class Membership:
         """The last mean, until we train on or come to another."""
         return self._averaging.result
 
+    @property
+    def means(self) -> int:
+        """How many means are over, which is also the number of the next one."""
+        return self._averaging.number
+
     def processes(self) -> dict[str, str]:
         """Return the process of each neighbour that we train with, by its name."""
         return {each.name: each.status.process for each in self._fellows()}
@@ -225,7 +236,10 @@ class Membership:
     def history(self) -> dict[str, Any]:
         """Return what must be saved with our point, beside its step."""
         yardsticks = {name: list(reading) for name, reading in self._yardsticks.items()}
-        return {"trained": self._trained, "extremes": list(self._gauge.extremes), "yardsticks": yardsticks}
+        history = {"trained": self._trained, "extremes": list(self._gauge.extremes), "yardsticks": yardsticks}
+        if record := self.relayed.record:
+            history["relayed"] = record.model_dump_json()
+        return history
 
     # Inputs from the front end
 
@@ -241,10 +255,15 @@ class Membership:
         States from before there were histories have none.
         """
         self._close_links("it has loaded a state")
+        for neighbour in self.neighbours.values():
+            neighbour.settled_in = None
         self.step = step
         self._trained = history["trained"] if history else step
         self._gauge.restart(Extremes(*history["extremes"]) if history else Extremes())
         self._yardsticks = {name: Reading(*each) for name, each in history["yardsticks"].items()} if history else {}
+        self.came_to = step
+        record = (history or {}).get("relayed")
+        self.relayed.reset(RelayRecord.model_validate_json(record) if record else None)
         self._origin = PointSource.GIVEN
         self._fault = ""
         self._arrivals = ()
@@ -341,8 +360,13 @@ class Membership:
             self._model.measure(self._gauge)
             self._break_if_unbounded()
         lengths = lengths_of(self._model.statistics())
-        self._averaging.begin(Claim(point=self._point(), lengths=lengths) if self.has_point else None)
+        claim = Claim(point=self._point(), lengths=lengths, checksums=self._model.checksums_if_shared())
+        self._averaging.begin(claim if self.has_point else None)
         self._enter(Phase.AVERAGING)
+
+    def begin_record_at(self, mean: Mean) -> None:
+        """Note that our relayed point is now this mean, whichever messages were in it before."""
+        self.relayed.begin_anew(mean.point.step, f"mean {mean.number} of {mean.sites}")
 
     def call_off_mean_at(self, name: str) -> None:
         """Call off the mean if this neighbour has come to it. Sites in lockstep could not take even one more step."""
@@ -370,6 +394,7 @@ class Membership:
         if name in self._connected:
             self._connected.remove(name)
             self._told.pop(name, None)
+            self.relayed.release(name, math.inf)
             neighbour = self.neighbours.pop(name, None)
             if neighbour and neighbour.link:
                 self._end_link(neighbour, cause)
@@ -403,6 +428,17 @@ class Membership:
             raise BadFrameError("it sent rounds without waiting for ours")
         inbox[header.stream].append((header, body))
 
+    def hear_progress(self, name: str, step: int, reading: Reading | None = None) -> None:
+        """Note that a neighbour that relays has come to this step, and the reading of its message if it has sent one.
+
+        It may be a round ahead of us without any fault, as that round waits for ours.
+        """
+        link = self.neighbours[name].link
+        assert link
+        link.step = max(link.step, step - self._model.round_steps)
+        if reading:
+            self._yardsticks[name] = reading
+
     def hear_ask(self, name: str, ask: AskPoint) -> None:
         neighbour = self._known(name)
         if ask.generation == neighbour.generation:
@@ -431,12 +467,14 @@ class Membership:
     def hear_sum(self, name: str, note: Sum, tensors: Tensors) -> None:
         if note.weights.keys() != tensors.keys():
             raise BadFrameError("it sent a damaged sum")
-        self._model.require_fitting(tensors)
+        self._model.require_fitting(tensors, needs_weights=bool(tensors) and not self._model.ends_at_shared_point)
         self._known(name).branch = (note.view, Share(tensors, note.weights))
 
     def hear_mean(self, name: str, mean: Mean, tensors: Tensors) -> None:
         self._known(name).has_mean = mean.number
         if self.phase is Phase.AVERAGING and mean.number == self._averaging.number:
+            if self.process in mean.holders:
+                tensors = tensors | for_travel(self._model.weights())
             self._require_whole_model(tensors)
             self._end_mean(Result(mean, tensors))
 
@@ -588,6 +626,8 @@ class Membership:
         is_low = (self._rules.agent, self.process) < (neighbour.status.agent, neighbour.status.process)
         is_continued = ours.copies is not None and ours.copies == theirs.copies
         neighbour.link = Link(neighbour.name, neighbour.status.agent, is_low, is_continued)
+        if self.relayed.is_used:  # a message from far behind would be too late for the others, so we must skip first
+            self.hear_progress(neighbour.name, neighbour.status.step)
         self._awaited.discard(neighbour.name)
         self._has_missed_round = False
         self.actions.append(Report(neighbour.name, "opened"))
@@ -631,6 +671,7 @@ class Membership:
 
         | If | We |
         |---|---|
+        | its relayed point has parted from ours, and has more messages in it | take |
         | it is not ahead, or we have just taken a point as good as its own | go on |
         | we have only a starting or saved point, and no link to it yet | take |
         | it is ahead by no more than rounds and lag explain | go on |
@@ -638,6 +679,8 @@ class Membership:
         | our point has had nine tenths of its steps | skip ahead, once a link is open |
         | else | take |
         """
+        if neighbour.link and neighbour.link.has_better_point:
+            return True
         gap = neighbour.step - self.step
         # A model takes time to travel, and to ask again for that reason alone might never end.
         is_settled = neighbour.settled_in == neighbour.status.generation and not neighbour.status.is_averaging
@@ -667,13 +710,15 @@ class Membership:
     def _skip_ahead(self) -> None:
         for neighbour in self._donors():
             is_ahead = neighbour.step - self.step > self._allowed_gap(neighbour)
-            if neighbour.link and is_ahead and self._may_skip_to(neighbour.step):
+            # A relayed point that we have just taken is brought up to date by the messages that it lacks.
+            if neighbour.link and is_ahead and (self._may_skip_to(neighbour.step) or self.relayed.is_used):
                 self._jump_to(neighbour.step, neighbour.status.arrivals)
                 self.position = max(self.position, (self.step + 1, 0))
 
     def _jump_to(self, step: int, earlier_arrivals: tuple[int, ...]) -> None:
         """Come to a step without training up to it. `_must_relay_mean` says why that is remembered."""
         self.step = step
+        self.came_to = step
         self._arrivals = (*earlier_arrivals, step)[-MOST_ARRIVALS:]
 
     def _ask_for_point(self) -> bool:
@@ -694,7 +739,8 @@ class Membership:
         self._donor = donor
         for neighbour in self._donors():
             is_as_far = neighbour.step - donor.step <= self._allowed_gap(neighbour)
-            is_settled = is_as_far and self.phase is not Phase.JOINING
+            # A joiner's loop may begin much later. Only a relayed point is then brought up to date by messages.
+            is_settled = is_as_far and (self.phase is not Phase.JOINING or self.relayed.is_used)
             neighbour.settled_in = neighbour.status.generation if is_settled else None
         ask = AskPoint(generation=donor.status.generation, parts=len(self._model.parts))
         self._tell_status(donor.name)
@@ -715,6 +761,7 @@ class Membership:
         self._origin = PointSource.TAKEN
         self._fault = ""
         self._gauge.restart(point.extremes)
+        self.relayed.reset(point.record)
         self._yardsticks[point.site] = point.reading
         self._jump_to(point.step, earlier_arrivals)
         self._trained = point.trained
@@ -732,11 +779,13 @@ class Membership:
         if not self.has_point:
             return
         tensors = self._taken.tensors if self._taken else self._sound_tensors()
+        point = self._point().model_copy(update={"record": self.relayed.record})
         for neighbour in askers:
             assert neighbour.wants_parts is not None
             self._accused.discard(neighbour.name)
             self._tell_status(neighbour.name)
-            payload = with_tensors(self._point(), of_first_parts(neighbour.wants_parts, tensors))
+            self.relayed.keep_for(neighbour.name)
+            payload = with_tensors(point, of_first_parts(neighbour.wants_parts, tensors))
             self.actions.append(Send(neighbour.name, Kind.POINT, payload))
             neighbour.wants_parts = None
 
@@ -749,7 +798,7 @@ class Membership:
         statistics = self._model.statistics()
         bad_layers = {layer_of(name) for name, length in lengths_of(statistics).items() if not math.isfinite(length)}
         sound = {name for name in statistics if layer_of(name) not in bad_layers}
-        return for_travel(self._model.weights()) | for_travel(statistics, sound)
+        return for_travel(self._model.point_to_give()) | for_travel(statistics, sound)
 
     def _without_bad_statistics(self, tensors: Tensors) -> Tensors:
         """Drop a donor's unsound statistics, so that we keep our own in their place.
@@ -772,7 +821,7 @@ class Membership:
     def _require_whole_model(self, tensors: Tensors) -> None:
         if not tensors:
             raise BadFrameError("it sent an empty model")
-        self._model.require_fitting(tensors)
+        self._model.require_fitting(tensors, needs_weights=True)
 
     # Breaking (rules 2 and 3)
 
@@ -857,6 +906,7 @@ class Membership:
             if has_claimed and self._gauge.reading.move > result.mean.point.reading.move_limit:
                 self._break(WILD)
             self._take(result.mean.point, result.tensors)
+            self.begin_record_at(result.mean)
         self._averaging.end(result, self._fellows())
         self._accused -= self.neighbours.keys()  # they get this result too
         self._arrivals = ()

@@ -123,6 +123,42 @@ class AskPoint(Note):
     """How many of the model's parts the sender knows of so far."""
 
 
+class MessageName(NamedTuple):
+    """Tells a relayed message from all others."""
+
+    sender: int
+    """Stands for a site, for as long as its process keeps one point."""
+    step: int
+    place: int
+
+    @property
+    def position(self) -> Position:
+        return self.step, self.place
+
+
+class Seal(Note):
+    """Sums up the relayed messages, up to a step, that are in a point. No more of those will enter it."""
+
+    step: Step
+    digest: int
+    count: int
+
+
+class RelayRecord(Note):
+    """All relayed messages that are in a point."""
+
+    seal: Seal
+    applied: list[MessageName]
+    """Those after the seal."""
+
+
+class Inventory(Note):
+    """The relayed messages that the sender can give, or asks for."""
+
+    has: list[MessageName] = Field(default_factory=list)
+    wants: list[MessageName] = Field(default_factory=list)
+
+
 class PointFacts(Note):
     """Comes before a model's tensors, and says how far they are trained."""
 
@@ -132,6 +168,8 @@ class PointFacts(Note):
     """How many of those steps the point has had. The rest were skipped."""
     extremes: Extremes
     reading: Reading
+    record: RelayRecord | None = None
+    """Comes with a relayed point that is given to a neighbour."""
 
 
 class Claim(Note):
@@ -140,15 +178,28 @@ class Claim(Note):
     point: PointFacts
     lengths: dict[str, float]
     """The length of each buffer, and of each frozen tensor that has changed."""
+    checksums: list[int] | None = None
+    """Of the weights, if those are a shared point. If all sites have the same, no weights need travel."""
 
 
 class Presence(Note):
-    """A site waits for a sum along a `Tree`. It says so again, in a new version, whenever its note changes."""
+    """Tells all sites who one site's neighbours are. It does so again, in a new version, whenever its note changes."""
 
     process: str
     version: Number
     neighbours: list[str]
     """Their processes."""
+
+
+class Standing(Presence):
+    """A site relays messages on its links to these neighbours, and sends its own."""
+
+    sender: int
+    """As in the names of its messages."""
+    came_to: Step
+    """The last step to which it came without training. It sends no message up to that one."""
+    mean: Number | None
+    """The mean that it waits for, if it does. It sends no message until that is over."""
 
 
 class Waiting(Presence):
@@ -185,6 +236,8 @@ class Mean(Note):
     bad_statistics: list[str]
     """The sites among those of which some statistics were left out."""
     point: PointFacts
+    holders: list[str] = Field(default_factory=list)
+    """The processes whose own weights are the mean's. They are sent only the statistics."""
 
 
 class Uneven(Note):
@@ -286,7 +339,30 @@ class RoundHeader(NamedTuple):
         return header, body
 
 
+class RelayHeader(NamedTuple):
+    """Comes before a relayed message, and stays as its first sender wrote it."""
+
+    name: MessageName
+    stream: int
+    agent: int
+    step: int
+    """The method's own step. With the agent and the `purpose`, it fixes the compressor's draws."""
+    purpose: int
+    rate: float
+    reading: Reading
+
+    def encode(self) -> bytes:
+        return RELAYED.pack(*self.name, self.stream, self.agent, self.step, self.purpose, self.rate, *self.reading)
+
+    @classmethod
+    def decode(cls, payload: bytes) -> tuple[Self, bytes]:
+        """Return the header, and the message that follows it."""
+        (sender, site_step, place, stream, agent, step, purpose, rate, *reading), body = split(RELAYED, payload)
+        return cls(MessageName(sender, site_step, place), stream, agent, step, purpose, rate, Reading(*reading)), body
+
+
 ROUND = struct.Struct("<IIIIIIHdd4d")
+RELAYED = struct.Struct("<QIIIHIId4d")
 POST = struct.Struct("<IQ")
 """The stream and the round of a `Label`."""
 NOTE_LENGTH = struct.Struct("<I")

@@ -35,6 +35,8 @@ class SiteModel:
     def add(self, part: Part, rejoin: Rejoin) -> None:
         if any(other.module is part.module and set(other.personal) != set(part.personal) for other in self.parts):
             raise InputError("give all Gossips of a model the same personal, or one would send what another keeps")
+        if any(other.ends_at_shared_point != part.ends_at_shared_point for other in self.parts):
+            raise InputError("a Site serves either Gossips or Relays. Give all of its optimizers the same kind")
         part.number = len(self.parts)
         part.step = self.step
         self.parts.append(part)
@@ -59,6 +61,17 @@ class SiteModel:
     def weights(self) -> Tensors:
         return self._named(lambda part: part.weights())
 
+    def point_to_give(self) -> Tensors:
+        return self._named(lambda part: part.point_to_give())
+
+    @property
+    def ends_at_shared_point(self) -> bool:
+        return all(part.ends_at_shared_point for part in self.parts)
+
+    def checksums_if_shared(self) -> list[int] | None:
+        """Return checksums of the weights, if all sites are likely to bring the same ones to a mean."""
+        return [checksum(tensor) for tensor in self.weights().values()] if self.ends_at_shared_point else None
+
     def others(self) -> Tensors:
         """Return every tensor that is not trained."""
         return self._named(lambda part: part.buffers()) | self._frozen
@@ -78,7 +91,7 @@ class SiteModel:
         for part in self.parts:
             gauge.note_point(part.weights().values(), part.number)
 
-    def require_fitting(self, tensors: Tensors) -> None:
+    def require_fitting(self, tensors: Tensors, needs_weights: bool) -> None:
         """Refuse what a neighbour sent, unless it is sound and of this model. It has all weights or none."""
         weights = self.weights()
         ours = weights | self.others()
@@ -86,7 +99,7 @@ class SiteModel:
             if name not in ours or tensor.shape != ours[name].shape or tensor.dtype != travel_type(ours[name]):
                 raise BadFrameError("it sent the tensors of another model")
         sent_weights = [tensors[name] for name in weights if name in tensors]
-        if len(sent_weights) != (len(weights) if tensors else 0):
+        if (sent_weights or needs_weights) and len(sent_weights) != len(weights):
             raise BadFrameError("it sent the tensors of another model")
         if not is_bounded(sent_weights):
             raise BadFrameError("it sent weights that are not finite, or so large that they have diverged")

@@ -24,6 +24,8 @@ class Link:
     """The streams whose first round is not done."""
     step: int = 0
     """The step at which the neighbour sent the last round that we applied."""
+    has_better_point: bool = False
+    """Whether its relayed point has parted from ours for good, and is the one to keep."""
 
 
 @dataclass(eq=False)

@@ -34,6 +34,10 @@ class View(Tree):
         claims = {note.claim.point.site: note.claim for note in notes if note.claim}
         self.claims = {site: claim for site, claim in claims.items() if not _is_wild(claim, claims.values())}
         """Of the sites whose weights go into the mean."""
+        checksums = [claim.checksums for claim in self.claims.values()]
+        are_equal = len(checksums) == len(notes) and all(each and each == checksums[0] for each in checksums)
+        self.holders = [note.process for note in notes] if are_equal else []
+        """All processes, if all have the same weights already. Those then stay where they are."""
 
     @cached_property
     def left_out(self) -> dict[str, set[str]]:
@@ -47,7 +51,8 @@ class View(Tree):
             return Share({}, {})
         statistics = {name for claim in self.claims.values() for name in claim.lengths}
         wanted = {name for name in statistics if layer_of(name) not in self.left_out[site]}
-        tensors = for_travel(model.weights()) | for_travel(model.others(), wanted)
+        weights = {} if self.holders else model.weights()
+        tensors = for_travel(weights) | for_travel(model.others(), wanted)
         return Share(tensors, {name: model.weight_of(name) for name in tensors})
 
     def mean_point(self) -> PointFacts:

@@ -14,12 +14,14 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from torch import Tensor
 
+from thinwire.compressors import Compressor, Context
 from thinwire.compressors.packing import pack_floats, unpack_floats
 from thinwire.errors import RunError
 from thinwire.exchange.changing import BY_AGENT, ChangingLinks, LinkStream
+from thinwire.exchange.channel import Channel
 from thinwire.exchange.ends import LinkEnds
 from thinwire.exchange.link_state import Debt, LinkState
-from thinwire.exchange.soundness import NOT_FINITE, WILD, is_bounded
+from thinwire.exchange.soundness import NOT_FINITE, RUNAWAY_VALUES, WILD, is_bounded
 from thinwire.exchange.streams import NeedsFixedLinksError, StreamSpec
 from thinwire.exchange.traffic import Exchange, Traffic
 from thinwire.kernels.rows import Entries
@@ -27,6 +29,8 @@ from thinwire.sites.frames import BadFrameError
 from thinwire.sites.messages import RoundHeader
 from thinwire.sites.model import wire_name
 from thinwire.sites.neighbour import Link
+from thinwire.sites.relay.carrier import Carrier
+from thinwire.sites.relay.stream import SiteRelay
 from thinwire.sites.runner import MembershipRunner
 from thinwire.transport.placement import Placement
 from thinwire.transport.tensors import Tensors, checksum
@@ -39,7 +43,6 @@ THEIRS = np.array([1])
 KEPT_LINKS = BY_AGENT + "links"
 """In a saved state, the neighbours whose links it holds."""
 COPIES = ("copy", "far copy")
-RUNAWAY_VALUES = "it sent values that are not finite, or so large that it has diverged"
 
 
 class SiteLinks(ChangingLinks["SiteStream"]):
@@ -53,12 +56,19 @@ class SiteLinks(ChangingLinks["SiteStream"]):
         part: the number of the part.
     """
 
-    def __init__(self, traffic: Traffic, runner: MembershipRunner, forget: float, part: int) -> None:
+    def __init__(self, traffic: Traffic, runner: MembershipRunner, carrier: Carrier, forget: float, part: int) -> None:
         super().__init__(traffic, can_close=True)
         self._runner = runner
+        self._carrier = carrier
         self._forget = forget
         self._part = part
         self._loaded_links: list[str] = []
+
+    def relay(self, compressor: Compressor, context: Context, start: Tensor, hops: int) -> SiteRelay:
+        channel = Channel(self._traffic, self._traffic.name_stream("relay"), compressor, context)
+        return SiteRelay(
+            self._traffic, channel, start, hops, self._runner, self._carrier, self._number_of(channel.name)
+        )
 
     def begin(self, step: int) -> None:
         """Do nothing: a stream finds out which links are open when it sends."""
@@ -96,8 +106,11 @@ class SiteLinks(ChangingLinks["SiteStream"]):
             self._load(name)
 
     def _make(self, spec: StreamSpec, start: Tensor | None) -> "SiteStream":
-        number = zlib.crc32(wire_name(self._part, spec.name).encode())
-        return SiteStream(self._traffic, self._runner, spec, number, start, self._forget)
+        return SiteStream(self._traffic, self._runner, spec, self._number_of(spec.name), start, self._forget)
+
+    def _number_of(self, stream: str) -> int:
+        """Return what frames call a stream."""
+        return zlib.crc32(wire_name(self._part, stream).encode())
 
     def _load(self, name: str) -> None:
         ends: dict[str, Tensors] = defaultdict(dict)

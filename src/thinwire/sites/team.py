@@ -28,6 +28,7 @@ from thinwire.sites.membership import LostError, Phase, Rules
 from thinwire.sites.messages import Turn, printable
 from thinwire.sites.model import of_part, wire_name
 from thinwire.sites.pools import Pools
+from thinwire.sites.relay.carrier import Carrier
 from thinwire.sites.runner import MembershipRunner
 from thinwire.sites.starting_weights import StartingWeights
 from thinwire.sites.streams import SiteLinks, link_checksums
@@ -128,6 +129,7 @@ class SiteTeam:
         self.runner = MembershipRunner(dispatcher, rules, gauge)
         self._membership = self.runner.membership
         self._model = self.runner.model
+        self._carrier = Carrier(dispatcher, self.runner)
         self._starting_weights = StartingWeights(
             dispatcher, rules.timeout, shared_start.starting_weights if shared_start else None
         )
@@ -245,7 +247,7 @@ class SiteTeam:
 
     def network(self, plan: NetworkPlan, part: int = 0) -> Network:
         if not self.is_in_lockstep:
-            real_links = partial(SiteLinks, runner=self.runner, forget=plan.forget, part=part)
+            real_links = partial(SiteLinks, runner=self.runner, carrier=self._carrier, forget=plan.forget, part=part)
             return Network(plan, OneAgent(self._rules.agent), real_links)
         network = Network(plan, self.everyone)
         network.traffic.transport = GaugedTransport(self._lockstep, self.gauge, self._sites.names.__getitem__)
@@ -253,6 +255,7 @@ class SiteTeam:
 
     def add_part(self, part: Part, rejoin: Rejoin) -> None:
         self._model.add(part, rejoin)
+        self._membership.relayed.is_used |= part.ends_at_shared_point
         self._takes_more_parts = part.may_share
         self._is_setting_up = False
         if not self.is_in_lockstep:
@@ -285,6 +288,9 @@ class SiteTeam:
             raise InputError("the other sites have more optimizers, each with a Gossip. Make the same here")
         self._has_opened_links = True
         self._takes_more_parts = False
+        relayed = self._membership.relayed
+        if relayed.is_used and not relayed.has_record:
+            relayed.begin_anew(self.step, str([checksum(tensor) for tensor in self._model.point_to_give().values()]))
         saved_links = [self._saved_links(part) for part in self.parts]
         copies = self._checksums_of_copies(saved_links)
         if any(saved_links):
@@ -322,11 +328,15 @@ class SiteTeam:
         membership = self._membership
         step = self.step
         if not membership.result or membership.result.mean.number == self._last_mean_of.get(part):
+            for each in self.parts:
+                each.end_rounds()
             membership.average()
             self.runner.settle(is_stopped)
         if not membership.result:
             raise LostError("it was stopped while it waited for the other sites' mean")
         mean, tensors = membership.result
+        if part.ends_at_shared_point:
+            membership.begin_record_at(mean)
         if self.step == step:  # else the mean of that step was over, and the loop is yet to call for this one
             self._last_mean_of[part] = mean.number
         self._has_stepped_since_mean = False

@@ -5,6 +5,7 @@ Gossip methods need a number or two, which follow from the compressor and the gr
 | File | Job |
 |---|---|
 | `consensus` | the consensus step γ of compressed gossip |
+| `outer` | the `outer_lr` of relayed rounds |
 | `acceleration` | the momentum and the number of rounds of DeTAG's accelerated gossip |
 
 The server methods of the CFGD paper need a matrix, `D = ω P`. The user picks the *shape* `P` by name, and a rule gives

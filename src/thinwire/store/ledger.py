@@ -60,6 +60,6 @@ def read_account(folder: Path, owner: str) -> Account:
         return _Contents.model_validate_json(content).grants
     except ValidationError:
         raise InputError(
-            f"{path} is damaged, so nobody can tell how much of the privacy budget is left. Restore it. Without it, "
-            "count the whole budget as spent"
+            f"{path} is damaged, so nobody can tell how much of the privacy budget is left. Count it all as spent, "
+            "as a backup would not know of the last queries"
         ) from None

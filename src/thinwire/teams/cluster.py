@@ -108,6 +108,7 @@ class Cluster:
 
     def mean(self, part: Part, is_stopped: IsStopped = never) -> Mean:
         """Return the mean over the sites' heads. The other ranks get no tensors, and wait for their head's."""
+        part.end_rounds()
         if self.gauge and self.group.sites > 1:
             require_all_sound(part.weights().values(), self.gauge, self._ranks)
         sites = self._site_names()

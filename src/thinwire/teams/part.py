@@ -33,6 +33,8 @@ class Part(ABC):
     """Whether other parts may be trained at the same site."""
     trains_alone = False
     """Whether its method sends nothing, so that it needs no neighbour and takes no neighbour's model."""
+    ends_at_shared_point = False
+    """Whether `end_rounds` puts its weights at a relayed point, and the mean then becomes that point."""
     weight = 1.0
     """How much it counts in a mean, beside the other members' parts."""
     personal: Collection[str] = ()
@@ -56,6 +58,10 @@ class Part(ABC):
     def weights(self) -> Tensors:
         """Return the trained weights themselves: by their names, or as the one tensor `POINT`."""
 
+    def point_to_give(self) -> Tensors:
+        """Return the weights that a site that rejoins is given. If the method has a shared point, they are that."""
+        return self.weights()
+
     def buffers(self) -> Tensors:
         """Return the buffers that the model saves, except for the personal ones."""
         saved = saved_buffers(self.module).tensors
@@ -72,6 +78,9 @@ class Part(ABC):
     @abstractmethod
     def advance(self, t: int) -> None:
         """Do the method's work for step `t`, counted from 1."""
+
+    def end_rounds(self) -> None:  # noqa: B027
+        """Get the weights ready for a mean. Most parts have nothing to do."""
 
     @abstractmethod
     def stop(self) -> None:

@@ -3,6 +3,11 @@
 A run gets a *grant* before its first query: a noise multiplier, and a number of queries at that noise. It never gets
 more, however often it is resumed. The grants of an agent together stay within its budget.
 
+    Budget        has an Account for each local agent, which is a list of Grants. The ledger is its copy on the disk
+      fund()      adds a run's Grants, and returns its Funding: how many Queries it plans, and its Allowance
+    Allowance     takes each query from those Grants
+    Charge        is some queries, in the form that the accountant takes
+
 In the simulator each run has the whole budget. Where messages really leave a process, the runs get equal shares, and
 the grants are kept in a ledger. An attempt that starts anew there has only what the earlier ones have left.
 """
@@ -66,10 +71,12 @@ def count_queries(method: Method, instance: Instance) -> Queries:
     if (declared := method.queries(method.steps)) is not None:
         return Queries(in_init, max(0, declared - in_init))
     rounds, further_steps = divmod(method.steps, len(by_step))
-    return Queries(in_init, rounds * by_step[-1] + (by_step[further_steps - 1] if further_steps else 0))
+    in_whole_rounds = rounds * by_step[-1]
+    in_further_steps = by_step[further_steps - 1] if further_steps else 0
+    return Queries(in_init, in_whole_rounds + in_further_steps)
 
 
-def fund_alone(method: Method, instance: Instance) -> Funding:
+def fund_simulated_run(method: Method, instance: Instance) -> Funding:
     """Give one simulated run the whole budget."""
     assert instance.privacy
     return Budget(instance.privacy, ["run"]).fund("run", method, instance)
@@ -120,7 +127,10 @@ class Budget:
             for owner, account in zip(owners, paid_ahead, strict=True):
                 write_account(folder, owner, account)
 
-        return Funding(queries, Allowance(self._privacy, run, accounts, write_ledger if folder else None))
+        allowance = Allowance(self._privacy, run, accounts, write_ledger if folder else None)
+        if folder and instance.settings.pool:
+            allowance.note_pool()
+        return Funding(queries, allowance)
 
     def close(self) -> None:
         self._lock.close()
@@ -134,10 +144,11 @@ class Budget:
                 raise InputError(f"another thinwire is spending the privacy budget in {self._folder}") from None
         for owner in owners:
             if owner not in self._accounts:
-                self._accounts[owner] = self._read(owner)
+                self._accounts[owner] = self._take_up(owner)
         return [self._accounts[owner] for owner in owners]
 
-    def _read(self, owner: str) -> Account:
+    def _take_up(self, owner: str) -> Account:
+        """Read an agent's account, and give up the grants of runs that will not go on. What they have used stays."""
         account = read_account(self._folder, owner) if self._folder else []
         # The grants may be from an experiment with a larger budget.
         goes_on = self._resumes and self._is_within_budget([grant.at_most for grant in account])
@@ -149,7 +160,8 @@ class Budget:
     def _grant(self, account: Account, run: str, rate: float, planned: int) -> None:
         """Add a grant for this run to the account, unless it has one.
 
-        The noise is what would do if all runs that still need a grant were like this one.
+        A grant for other steps or another sample rate is given up. The run gets an equal share of what is left: its
+        noise would keep the budget if every run that has no grant yet asked for the same.
         """
         for grant in account:
             if grant.run == run:
@@ -173,7 +185,9 @@ class Budget:
 
     def _too_little_left(self, earlier: list[Charge]) -> InputError:
         assert self._folder
-        remedy = "Put the experiment back as it was" if self._resumes else "Go on with the earlier one by --resume"
+        remedy = "Go on with the earlier one by --resume"
+        if self._resumes:
+            remedy = "A private run cannot be given more steps or further runs, so put the experiment back as it was"
         return InputError(
             f"the privacy budget is spent: earlier runs on these rows have taken ε = "
             f"{epsilon_of(earlier, self._privacy):.3g} of {self._privacy.epsilon:g}, by {self._folder / LEDGER}. "

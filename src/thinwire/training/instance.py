@@ -113,7 +113,10 @@ class Instance:
 
     @property
     def measures_rows(self) -> bool:
-        """Whether there are metrics of the data. Under privacy, processes that would have to share them have none."""
+        """Whether the loss and the accuracy are measured.
+
+        Under privacy, several processes do so only with `pool`, as they would have to send each other exact sums.
+        """
         return not self.privacy or self.settings.pool or self.team.reporters.size == 1
 
     @cached_property

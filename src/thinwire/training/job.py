@@ -30,7 +30,7 @@ from thinwire.store.summary import Summary, find_summary
 from thinwire.teams.cluster import Cluster
 from thinwire.teams.team import Team
 from thinwire.training import locks
-from thinwire.training.budget import Budget, Funding, fund_alone
+from thinwire.training.budget import Budget, Funding, fund_simulated_run
 from thinwire.training.checkpoints import Checkpoints, saved_origins
 from thinwire.training.conclusion import Outcome
 from thinwire.training.instance import Instance
@@ -139,7 +139,7 @@ class Job:
         self.budget: Budget | None = None
         """The privacy budget that its runs share, if they do. `share_budget` sets it."""
         if self.settings.privacy:
-            self.ranks.keeps_causes = True
+            self.ranks.withholds_causes = True
 
     @property
     def is_open(self) -> bool:
@@ -182,7 +182,7 @@ class Job:
             for method in self.methods:
                 prepared = instance.prepare(method)
                 if instance.privacy:
-                    fund_alone(prepared, instance)
+                    fund_simulated_run(prepared, instance)
 
     def train(self) -> Iterator[Ended]:
         """Train every run on our ranks, and yield each as it ends."""
@@ -271,7 +271,7 @@ class Job:
         with self.ranks.barrier():
             if self.budget:
                 return self.budget.fund(self.budget_key(place, instance.seed), method, instance)
-            return fund_alone(method, instance)
+            return fund_simulated_run(method, instance)
 
     def require_resuming_alike(self, team: Team, plan: PlannedRun) -> None:
         """Refuse sites in lockstep of which only some would go on from a checkpoint."""
@@ -364,8 +364,8 @@ class Job:
                     raise self._stopping.error(str(error)) from None
                 raise
             finally:
-                if run.private:
-                    run.private.allowance.settle()
+                if run.private_objective:
+                    run.private_objective.allowance.settle()
                 self.rows += [dict.fromkeys(self._columns) | row for row in run.rows]
         if run.divergence:
             record("diverged", message=run.divergence)
@@ -421,7 +421,7 @@ class Job:
 
     def _record(self, run: Run, plan: PlannedRun, status: str, **more: Any) -> None:
         entry = describe_run(run, plan.automatic) | {"status": status, "notes": self.notes.recent}
-        if run.private:
+        if run.private_objective:
             entry["privacy"] = describe_privacy(run, is_running=status == "running")
         self._outputs.record(run.label, entry | {key: value for key, value in more.items() if value})
 
@@ -430,8 +430,16 @@ def share_budget(jobs: Sequence[Job], out: Path | None) -> None:
     """Give an experiment's jobs one privacy budget, with its ledger in `out`, unless their messages are simulated."""
     first = jobs[0]
     all_privacy = [job.settings.privacy for job in jobs]
-    is_real = bool(first.site) or first.ranks.size > 1 or bool(out and has_ledger(out))
-    if not is_real or all(privacy is None or privacy.repeatable for privacy in all_privacy):
+    is_private = any(privacy and not privacy.repeatable for privacy in all_privacy)
+    sends = bool(first.site) or first.ranks.size > 1
+    has_spent = bool(out and has_ledger(out))
+    if sends and has_spent and not is_private:
+        raise InputError(
+            f"earlier runs in {out} were private, and this one would send exact gradients of the same rows. Put "
+            "[privacy] back, or use another folder if that is meant"
+        )
+    # One process may go on with a run that several began, and must then keep their ledger.
+    if not (is_private and (sends or has_spent)):
         return
     privacy = all_privacy[0]
     if len({each and (each.epsilon, each.delta, each.repeatable) for each in all_privacy}) > 1:

@@ -22,7 +22,7 @@ from thinwire.privacy.objective import PrivateObjective
 from thinwire.stepsizes.step_size import StepSize
 from thinwire.teams.part import POINT
 from thinwire.teams.team import IsStopped, never
-from thinwire.training.budget import Funding, fund_alone
+from thinwire.training.budget import Funding, fund_simulated_run
 from thinwire.training.driver import Driver
 from thinwire.training.instance import Instance
 from thinwire.training.results import FinalResults, of_mean_model, of_own_models
@@ -104,13 +104,15 @@ class Run:
 
         self.objective.restart(method.batch_size)
         self._weigh_gauge()
-        self.private = self._private_objective(funding)
+        self.private_objective = self._make_private_objective(funding)
         """What the method gets in place of `objective`, under privacy."""
-        self._part = SampledPart(method, instance, self.private or self.objective)
+        self._part = SampledPart(method, instance, self.private_objective or self.objective)
         self.driver = Driver(self.team, self._part, is_stopped)
         if self.team.is_founder and not resumes:
             self.driver.open_links()
-        with self.stopwatch.running(), self.private.answering_nothing() if self.private and resumes else nullcontext():
+        # The first state of a run that resumes is about to be replaced, so it must cost no query.
+        first_answers = self.private_objective.answering_nothing() if self.private_objective and resumes else None
+        with self.stopwatch.running(), first_answers or nullcontext():
             self.driver.start()
 
         self.output_step: int | None = None
@@ -209,7 +211,7 @@ class Run:
         traffic = self.team.reporters.transport.traffic
         self.rows.append(self._costs() | self._metrics(with_mean=self.settings.mean_model or is_last))
         self.judge()
-        if self.private:
+        if self.private_objective:
             self.instance.clippers.require_model_unchanged()
         self._evaluation_bytes += self.team.reporters.transport.traffic - traffic
         return self.rows[-1]
@@ -229,7 +231,7 @@ class Run:
     @torch.no_grad()
     def judge(self) -> None:
         """Set `divergence` if the rows show one. The newest must be this step's."""
-        if self.private:  # the others would see the run end, and the loss has no noise
+        if self.private_objective:  # the others would see the run end, and the loss has no noise
             return
         row = self.rows[-1]
         fault = None
@@ -247,7 +249,7 @@ class Run:
             "bytes": sent["bytes"],
             "bytes_down": sent["bytes_down"],
             "samples": self.objective.samples,
-            "seconds": 0.0 if self.private else self.stopwatch.seconds,  # which hint at the sizes of the samples
+            "seconds": 0.0 if self.private_objective else self.stopwatch.seconds,  # it hints at the samples
             "evaluation_bytes": self._evaluation_bytes,
         }
         everyones = self.team.reporters.gather(ours)
@@ -329,18 +331,19 @@ class Run:
         step_plan = self.network.step_plan
         return int(step_plan.present.sum()) if step_plan else self.instance.reported_agents
 
-    def _private_objective(self, funding: Funding | None) -> PrivateObjective | None:
+    def _make_private_objective(self, funding: Funding | None) -> PrivateObjective | None:
         instance = self.instance
         if not instance.privacy:
             return None
         assert isinstance(self.objective, ModuleObjective)
-        queries, allowance = funding or fund_alone(self.method, instance)
+        queries, allowance = funding or fund_simulated_run(self.method, instance)
         return PrivateObjective(self.objective, instance.clippers, instance.privacy, allowance, queries.in_steps)
 
     def _weigh_gauge(self) -> None:
-        """Tell the gauge if some sites' moves are longer by right.
+        """Tell the gauge by what factor other sites' moves may be longer than ours, without being wild.
 
-        Those are the large sites' if sites count by their rows. Else, under privacy, the small ones have more noise.
+        That factor is `heaviest / weight`. If sites count by their rows, a move grows with them. If not, then under
+        privacy its noise grows with one over the rows.
         """
         gauge = self.team.gauge
         if not gauge:
@@ -393,13 +396,14 @@ class Run:
 
     def _check(self, wishes: Sequence[bool], seconds_per_step: float) -> list[bool]:
         """Look for a divergence, and tell for each wish whether any process has it."""
-        if self.private:  # the time of a step hints at the size of its sample, so a fixed one stands in for it
-            seconds_per_step = MILLISECONDS_BETWEEN_CHECKS / 1000 / (FIRST_CHECK_EVERY + 1)
+        # Under privacy the time of a step stays here, as it hints at the size of its sample.
+        milliseconds = 0 if self.private_objective else int(1000 * seconds_per_step)
         # One exchange takes the maximum of each over the processes, and so also finds the slowest step.
-        fault, (slowest, *granted) = self.stepper.check(self.step, [int(1000 * seconds_per_step), *wishes])
+        fault, (slowest, *granted) = self.stepper.check(self.step, [milliseconds, *wishes])
         self.divergence = fault or self.divergence
         if not self._is_alone:  # processes hear of a signal only here, and may be killed soon after it
-            self._check_every = min(max(1, MILLISECONDS_BETWEEN_CHECKS // (slowest + 1)), CHECK_EVERY)
+            if not self.private_objective:
+                self._check_every = min(max(1, MILLISECONDS_BETWEEN_CHECKS // (slowest + 1)), CHECK_EVERY)
             if not self.instance.reports_all:
                 self._last_checked = copy.deepcopy(self.snapshot() | {"rows": None})
         return list(map(bool, granted))

@@ -18,23 +18,26 @@ class SampledPart(Part):
     Only a site asks for `weights` and `buffers`, or calls `load`, and there the block is one agent.
 
     Args:
-        shown: the objective that the method gets. Under privacy that is not the instance's own.
+        for_method: the objective that the method gets. Under privacy that is not the instance's own.
     """
 
-    def __init__(self, method: Method, instance: Instance, shown: Objective) -> None:
+    def __init__(self, method: Method, instance: Instance, for_method: Objective) -> None:
         objective = instance.objective
         super().__init__(objective.replica.module, list(objective.replica.parameters.tensors), round_steps(method))
         self.trains_alone = method.family == "alone"
         self._method = method
         self._instance = instance
         self._objective = objective
-        self._shown = shown
+        self._for_method = for_method
         self._start_point = objective.replica.start
         """Where the method starts next."""
         self.stepper: Stepper | None = None
 
     def weights(self) -> Tensors:
         return {POINT: self.stepper.x.view(-1) if self.stepper else self._start_point}
+
+    def point_to_give(self) -> Tensors:
+        return {POINT: self.stepper.point_to_give.view(-1)} if self.stepper else self.weights()
 
     def buffers(self) -> Tensors:
         layout = self._objective.buffers
@@ -46,7 +49,7 @@ class SampledPart(Part):
     def start(self, network: Network) -> None:
         network.gauge = self._instance.team.gauge
         x = self._start_point.repeat(len(network.local), 1)
-        self.stepper = Stepper(self._method, self._shown, network, x)
+        self.stepper = Stepper(self._method, self._for_method, network, x)
         self._start_point = self._objective.replica.start  # which lets go of a neighbour's
 
     def advance(self, t: int) -> None:

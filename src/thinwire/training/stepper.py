@@ -36,12 +36,19 @@ class Stepper:
         self.state = method.init(x, objective, network)
         if self.state is None or not isinstance(state.fields(self.state).get("x"), Tensor):
             raise InputError(f"{method.name}.init must return a thinwire.State that holds the point as x")
+        if [point.shape for point in network.shared_points] not in ([], [x.shape]):
+            raise InputError(f"{method.name} may have one RelayedPoint, which must start at x")
         self._measure_first_gradients()
 
     @property
     def x(self) -> Tensor:
         """A row for each local agent, or with a server the one point of all."""
         return state.fields(self.state)["x"]
+
+    @property
+    def point_to_give(self) -> Tensor:
+        """What an agent that joins is given: the shared point if the method has one, and else `x`."""
+        return next(iter(self.network.shared_points), self.x)
 
     def advance(self, t: int) -> None:
         """Take step `t`. Its last messages may still be under way afterwards."""
@@ -130,7 +137,7 @@ class Stepper:
 
     def _admit(self, joins: np.ndarray, present: np.ndarray) -> None:
         """Give each agent that joins a neighbour's point, and start the method there as at step 0."""
-        points = self.network.hand_over(self.x, joins)
+        points = self.network.hand_over(self.point_to_give, joins)
         joins_here = np.isin(self.network.local, joins[:, 1])
         if not joins_here.any():
             return

@@ -81,10 +81,10 @@ def describe_run(run: Run, automatic: dict[str, Any]) -> dict[str, Any]:
 
 def describe_privacy(run: Run, is_running: bool) -> list[dict[str, Any]]:
     """Return what each agent that a private run reports on has spent."""
-    assert run.private
+    assert run.private_objective
     assert run.instance.privacy
     ours = []
-    for agent, spent in zip(run.objective.local, run.private.allowance.describe(is_running), strict=True):
+    for agent, spent in zip(run.objective.local, run.private_objective.allowance.describe(is_running), strict=True):
         site = {"site": run.instance.names[agent]} if run.instance.names else {}
         ours.append({"agent": agent, **site, **spent, "is_private": not run.instance.privacy.repeatable})
     return gather_lists(run.team.reporters.gather, ours)

@@ -21,7 +21,7 @@ from thinwire.transport.tensors import Tensors, pack, unpack
 log = logging.getLogger("thinwire")
 
 _LONGEST_FRAME = memory_limit()
-CAUSE_IS_KEPT = "it has stopped. Its own output says why"
+CAUSE_IS_WITHHELD = "it has stopped. Its own output says why"
 
 
 class Collectives:
@@ -36,7 +36,7 @@ class Collectives:
         self.size = self.transport.size
         self.leads = self.rank == 0
         """Whether this is rank 0, which is the server and writes the results."""
-        self.keeps_causes = False
+        self.withholds_causes = False
         """Whether the words of an error stay in their process. Under privacy they must, as they may quote a row."""
         self._calls = count()
 
@@ -105,11 +105,11 @@ class Collectives:
         self.gather(None)
 
     def _words_of(self, error: Exception) -> str:
-        if not self.keeps_causes:
+        if not self.withholds_causes:
             return str(error)
         if not self.leads:  # the command line leaves it to rank 0 to print an error that all have heard of
             log.error("rank %d: %s", self.rank, error)
-        return CAUSE_IS_KEPT
+        return CAUSE_IS_WITHHELD
 
 
 class OneAgent(Collectives):

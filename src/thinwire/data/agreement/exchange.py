@@ -46,6 +46,8 @@ def exchange_facts(ours: list[FileFacts], settings: DataSettings, rules: int, ga
     read_by_all = [] if settings.has_own_source else ours[:1]
     messages = gather(make_message(ours, settings, rules))
     is_from_version_0_2 = isinstance(messages[0], list)
+    if settings.is_private and (is_from_version_0_2 or messages[0]["rules"] == FIRST_RULES):
+        raise DisagreementError("the first site asks for the sums that version 0.2 sent, which are not private")
     if is_from_version_0_2:
         return SharedFacts(read_by_all + _replay_version_0_2(messages, settings, gather), FIRST_RULES, late=ours)
     if len({message["rules"] for message in messages}) > 1:

@@ -176,7 +176,8 @@ def _add_label_facts(facts: FileFacts, file: DataFile, settings: DataSettings) -
     if settings.classes:
         return
     samples = file.samples
-    facts.label_map_keys = list(samples.label_map_keys)
+    # Under privacy a site claims all keys, as one row may decide which of them it has.
+    facts.label_map_keys = list(settings.label_map if settings.is_private else samples.label_map_keys)
     if settings.task != "classification":
         return
     if not file.is_test:

@@ -78,7 +78,8 @@ def parse_numbers(cells: pa.ChunkedArray, mark: str, name: str, where: Where) ->
             return None
         raise InputError(
             f"{cell} is not a number, but {cells[first_number].as_py()!r} in the same column is. "
-            "Correct it, or list the column in data.text_columns or data.ignore"
+            "Correct it, or list the column in data.text_columns or data.ignore. If it marks a gap in an input, list "
+            "it as missing in data.dictionary"
         )
 
     plain = pc.replace_substring_regex(cells, f"^[+]|[{_OTHER_MARK[mark]}{_THOUSANDS_MARKS}]", "")

@@ -23,4 +23,5 @@ The equations treat all agents at once, with one row for each, and their lines r
 | `choco_sgd`, `cedas` | methods that send one compressed stream |
 | `docom`, `beer`, `motef` | methods that send two: the point and the tracker |
 | `local_gossip` | a method that sends only once every few steps |
+| `local_relay` | the same, but its messages are passed on to all agents, who so share one point |
 """

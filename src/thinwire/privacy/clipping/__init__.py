@@ -8,8 +8,8 @@
 | `loop` | every module | an ordinary `backward`, row by row |
 
 The loop defines the right result. Each of the others is used only after a probe has shown that it gives the same.
-In all four, a row's gradient cannot depend on any other row, and one that is not finite counts as zero. An error or a
-NaN would tell the neighbours that this row was in the sample.
+In all four, a row's gradient cannot depend on any other row, and one that fails or is not finite counts as zero. An
+error or a NaN would tell the neighbours that this row was in the sample.
 
 | File | Job |
 |---|---|

@@ -32,6 +32,7 @@ class Products(NamedTuple):
     inputs: Tensor
 
     def norms(self) -> Tensor:
+        """Return each row's norm without forming its gradient, by `|Σ_i s_i a_iᵀ|² = Σ_ij (s_i · s_j) (a_i · a_j)`."""
         if self.slopes.shape[2] == 1:
             return exact_norms(self.slopes[:, :, 0]) * exact_norms(self.inputs[:, :, 0])
         if self.slopes.shape[2] > MOST_PRODUCTS:

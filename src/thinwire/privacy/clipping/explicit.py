@@ -1,5 +1,6 @@
 """The two clippers that compute each row's gradient in full: a plain loop, and `torch.vmap`."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from thinwire.objectives.backends.base import CPU_GROUP_BYTES, GPU_GROUP_BYTES
 from thinwire.objectives.backends.vmap_layers import SafeLayers
 from thinwire.objectives.shards import Batch, copy_of, map_tensors
 from thinwire.privacy.clipping.base import Clipper, Query, Sample, clip_factors, exact_norms, without_non_finite
+
+log = logging.getLogger("thinwire")
 
 
 class ExplicitClipper(Clipper):
@@ -51,14 +54,21 @@ class ExplicitClipper(Clipper):
 class LoopClipper(ExplicitClipper):
     name = "loop"
     rows_at_once = 1
+    _has_warned = False
 
     def row_gradients(self, batch: Batch, x: Tensor) -> Tensor:
         replica = self._replica
         replica.install(x, replica.start_statistics)
         inputs, targets = batch
         gradient = torch.zeros_like(x)
-        with torch.enable_grad():
-            replica.add_gradient(replica.loss(replica(inputs), targets), 1.0, gradient)
+        try:
+            with torch.enable_grad():
+                replica.add_gradient(replica.loss(replica(inputs), targets), 1.0, gradient)
+        except Exception as error:  # to stop here would tell the neighbours that this row was in the sample
+            gradient.fill_(torch.nan)
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("the model failed on a row, and under privacy such rows count as zero: %r", error)
         return gradient[None]
 
 

@@ -24,9 +24,10 @@ from thinwire.privacy.models import FrozenTensors, without_dropout
 log = logging.getLogger("thinwire")
 
 PROBED_ROWS = 4
-CLIP_OF_ALL = 1e-6
-CLIP_OF_NONE = 1e30
-"""A probe cuts all rows, which tests their norms, and then none, which tests their lengths."""
+HUGE_CLIP = 1e30
+"""It cuts no row, and so a probe with it tests the rows' gradients."""
+TINY_CLIP = 1e-6
+"""It cuts every row, and so a probe with it tests their norms."""
 
 
 class ClipperSelector:
@@ -42,14 +43,14 @@ class ClipperSelector:
     @cached_property
     def clipper(self) -> Clipper:
         """The one in use. The first look at it runs the probes."""
-        fault: str | None = "it has hooks"  # one that clips, say, may do nothing on the probe's rows
-        if not any(
-            has_hooks(part) for part in (self._replica.module, self._replica.loss) if isinstance(part, nn.Module)
-        ):
-            for candidate in self._candidates():
-                fault = self.probe(candidate)
-                if fault is None:
-                    return candidate
+        modules = [part for part in (self._replica.module, self._replica.loss) if isinstance(part, nn.Module)]
+        if any(map(has_hooks, modules)):  # one that clips, say, may do nothing on the probe's rows
+            return self._fall_back("it has hooks")
+        fault: str | None = "its rows differ in size"
+        for candidate in self._candidates():
+            fault = self.probe(candidate)
+            if fault is None:
+                return candidate
         return self._fall_back(fault or "")
 
     def add_clipped_gradients(self, query: Query, samples: Sequence[Sample], total: Tensor) -> None:
@@ -79,8 +80,8 @@ class ClipperSelector:
                 samples = self._probed_samples()
                 x = points_near_start(replica, len(samples))
                 x_old = points_near_start(replica, len(samples))
-                self._require_same_sums(candidate, Query(x, CLIP_OF_NONE), samples)
-                self._require_same_sums(candidate, Query(x, CLIP_OF_ALL, x_old, old_weight=0.5), samples)
+                self._require_same_sums(candidate, Query(x, HUGE_CLIP), samples)
+                self._require_same_sums(candidate, Query(x, TINY_CLIP, x_old, old_weight=0.5), samples)
         except Exception as error:
             return short_reason(error)
         finally:

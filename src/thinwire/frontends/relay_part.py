@@ -1,0 +1,98 @@
+"""The `Part` of `Relay`, which gives and ends at the shared point, and its rounds."""
+
+import torch
+from torch import Tensor
+
+from thinwire.exchange.network import Network
+from thinwire.frontends.model_rounds import ModelRounds
+from thinwire.frontends.optimizer_part import OptimizerPart
+from thinwire.methods.base import State
+from thinwire.methods.gossip.local_relay import LocalRelay
+from thinwire.store.states import GossipState
+from thinwire.transport.tensors import Tensors, travel_type
+
+
+class RelayPart(OptimizerPart[LocalRelay]):
+    """Runs relayed rounds on the weights. The shared point and the unsent moves live in its rounds."""
+
+    ends_at_shared_point = True
+    _rounds: "RelayRounds | None"
+    _share: float | None = None
+    """How much our messages count, if the sites have weights."""
+    _taken: Tensors | None = None
+    """A neighbour's shared point, until the method starts there. The weights may have fewer digits, or be edited."""
+    _has_moved = False
+    """Whether the optimizer has stepped since the last round."""
+
+    def weigh(self, weight: float, of_all_sites: list[float]) -> None:
+        self._share = weight / sum(of_all_sites)
+
+    def point_to_give(self) -> Tensors:
+        if not self._rounds:
+            return self._taken or self.weights()
+        point = {name: torch.empty(x.shape, dtype=travel_type(x)) for name, x in self._parameters.items()}
+        self._rounds.copy_shared_point(list(point.values()))
+        return point
+
+    def load(self, tensors: Tensors, had_broken: bool) -> None:
+        super().load(tensors, had_broken)
+        self._taken = {name: tensors[name] for name in self._parameters}
+        self._has_moved = False
+
+    def load_model(self, saved: GossipState) -> None:
+        super().load_model(saved)
+        self._taken = None
+        self._has_moved = saved["step"] % self.method.local_steps > 0
+
+    def advance(self, t: int) -> None:
+        super().advance(t)
+        self._has_moved = t % self.method.local_steps > 0
+
+    def _is_round_due(self, t: int) -> bool:
+        """Our own message is due at once."""
+        return t % self.method.local_steps == 0 or super()._is_round_due(t)
+
+    def end_rounds(self) -> None:
+        """Send what the last steps did, wait for all that is under way, and put the weights at the shared point."""
+        if self._rounds:
+            with self._copies.carrying():
+                if self._has_moved:
+                    self._rounds.send(self.step)
+                self._rounds.pull(self.step + self._lag)
+                self._rounds.move_to_shared_point()
+        self._has_moved = False
+
+    def _make_rounds(self, network: Network) -> "RelayRounds":
+        assert self._team.gauge
+        start = list(self._taken.values()) if self._taken else None
+        self._taken = None
+        rounds = RelayRounds(self.method, network, self._tensors, self._team.gauge, self.number, start)
+        rounds.share = self._share or 1 / network.agents
+        return rounds
+
+
+class RelayRounds(ModelRounds[LocalRelay]):
+    share: float
+    """How much this site's messages count among all."""
+
+    def copy_shared_point(self, tensors: list[Tensor]) -> None:
+        """Write the shared point into tensors that have the shapes of the weights."""
+        for bucket, s in zip(self._buckets, self._states, strict=True):
+            bucket.write(tensors, s.shared.point)
+
+    def move_to_shared_point(self) -> None:
+        """Put the weights there, and drop the moves that were never sent."""
+        self.copy_shared_point(self._tensors["x"])
+        for s in self._states:
+            s.e.zero_()
+        self._start_next_move()
+
+    def _send_bucket(self, s: State) -> None:
+        self._method.send(s, self.share)
+
+    def _pull_bucket(self, s: State, t: int) -> None:
+        self._method.pull(s)
+
+    def _move_bucket(self, s: State, x: Tensor) -> None:
+        s.x = x
+        s.shared.point.copy_(x)

@@ -1,0 +1,109 @@
+"""Sends and applies one relayed stream's messages at a site."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from thinwire.errors import RunError
+from thinwire.exchange.channel import Channel
+from thinwire.exchange.relay_stream import RelayStream
+from thinwire.exchange.soundness import RUNAWAY_VALUES, is_bounded
+from thinwire.exchange.traffic import Exchange, Traffic
+from thinwire.kernels.rows import Entries
+from thinwire.sites.frames import BadFrameError
+from thinwire.sites.messages import MessageName, RelayHeader
+from thinwire.sites.relay.carrier import Carrier
+from thinwire.sites.relay.log import Message
+from thinwire.sites.runner import MembershipRunner
+
+
+class SiteRelay(RelayStream):
+    """Applies a message `lag` steps after it was sent, or whenever it comes after that.
+
+    Args:
+        number: what frames call this stream.
+    """
+
+    def __init__(
+        self,
+        traffic: Traffic,
+        channel: Channel,
+        start: Tensor,
+        hops: int,
+        runner: MembershipRunner,
+        carrier: Carrier,
+        number: int,
+    ) -> None:
+        super().__init__(traffic, channel, start, hops)
+        self._runner = runner
+        self._membership = runner.membership
+        self._log = runner.membership.relayed
+        self._carrier = carrier
+        self._number = number
+        self._under_way: list[tuple[MessageName, Exchange[None]]] = []
+        """Our messages whose rounds are not yet due."""
+        self._due_at_once: list[Message] = []
+        carrier.add_stream(number, self)
+
+    def send(self, change: Tensor, rate: float) -> Entries:
+        traffic = self._traffic
+        purpose = traffic.take_purpose()
+        self._membership.come_to_send(traffic.step)
+        if not self._runner.gauge.reading.is_bounded:  # we have broken, and will take a neighbour's point
+            return Entries(torch.zeros_like(change))
+        compressed = self.channel.compress(change, purpose=purpose)
+        header = RelayHeader(
+            name=MessageName(self._log.sender, *self._membership.position),
+            stream=self._number,
+            agent=traffic.placement.local.start,
+            step=traffic.step,
+            purpose=purpose,
+            rate=rate,
+            reading=self._runner.gauge.reading,
+        )
+        message = Message(header, self.channel.pack(compressed, 0))
+        self._carrier.send(message)
+        self._under_way.append((header.name, Exchange(traffic, lambda: None, self._hops)))
+        if self._runner.lag or header.name.step <= self._log.seal.step:  # else it takes its turn among the others
+            self._due_at_once.append(message)
+        return compressed.rows
+
+    def pull(self, x: Tensor) -> None:
+        while self._due_at_once:
+            self._apply(self._due_at_once.pop(0), x)
+        last_due = max(self._traffic.step, self._membership.step) - self._runner.lag
+        while self._under_way and self._under_way[0][0].step <= last_due:
+            ours, count_round = self._under_way.pop(0)
+            self._carrier.wait_for_round(ours)
+            count_round()
+        for message in self._log.unapplied(self._number, last_due):
+            self._apply(message, x)
+
+    def _apply(self, message: Message, x: Tensor) -> None:
+        change = self._decode(message)
+        change.add_to(self.point)
+        change.add_to(x)
+        self._log.note_applied(message.header.name)
+
+    # What the carrier calls
+
+    def require_sound(self, message: Message) -> None:
+        """Raise a `BadFrameError` for a message that no sound site can have sent."""
+        if not math.isfinite(message.header.rate) or not self.channel.fits(message.body):
+            raise BadFrameError("it sent a damaged round, or one of the wrong length")
+        try:
+            change = self._decode(message)
+        except RunError as error:
+            raise BadFrameError(f"it sent a damaged round: {error.__cause__}") from None
+        if not is_bounded([change.values]):
+            raise BadFrameError(RUNAWAY_VALUES)
+
+    def count_sent(self, message: Message) -> None:
+        self._traffic.bytes_sent += len(message.body)
+
+    def _decode(self, message: Message) -> Entries:
+        """Return what a message adds to the point. It is kept as bytes, which take far less memory."""
+        header = message.header
+        (row,) = self.channel.unpack(message.body, [header.agent], header.step, header.purpose)
+        return row.scaled(header.rate)
