@@ -12,7 +12,7 @@ from pathlib import Path
 import lightning
 import torch
 import torch.nn.functional as F
-from digits import SITE, SITES, batches, make_model, report
+from digits import SITE, batches, make_model, report
 
 import thinwire as tw
 
@@ -20,26 +20,13 @@ import thinwire as tw
 class Classifier(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model, self.saved_gossip = make_model(), None
+        self.model = make_model()
 
     def training_step(self, batch, _):
         return F.cross_entropy(self.model(batch[0]), batch[1])
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=3e-3)
-        self.gossip = tw.Gossip(self, optimizer, tw.ring(SITES), local_steps=10)
-        if self.saved_gossip:
-            self.gossip.load_state_dict(self.saved_gossip)
-        return optimizer
-
-    def on_train_end(self):
-        self.gossip.finish()
-
-    def on_save_checkpoint(self, checkpoint):
-        checkpoint["gossip"] = self.gossip.state_dict()
-
-    def on_load_checkpoint(self, checkpoint):
-        self.saved_gossip = checkpoint["gossip"]
+        return torch.optim.AdamW(self.parameters(), lr=3e-3)
 
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -49,7 +36,6 @@ args = parser.parse_args()
 
 classifier, checkpoint = Classifier(), args.out / f"site-{SITE}.ckpt"
 trainer = lightning.Trainer(
-    devices=1,  # so that Lightning does not wrap all sites in DDP
     max_epochs=args.epochs,
     accumulate_grad_batches=2,
     gradient_clip_val=5.0,
@@ -58,6 +44,7 @@ trainer = lightning.Trainer(
     enable_progress_bar=False,
     enable_model_summary=False,
 )
+callback = tw.attach(trainer, tw.Gossip, local_steps=10)  # with tracking, as the sites hold different digits
 trainer.fit(classifier, batches(200), ckpt_path=checkpoint if checkpoint.exists() else None)
 trainer.save_checkpoint(checkpoint)
-report(classifier.model, classifier.gossip)
+report(classifier.model, callback.rounds)

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers.trainer_utils import get_last_checkpoint
 
 import thinwire as tw
 
@@ -36,43 +35,26 @@ rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, args.token
 share, held_out = len(rows) * 19 // 20 // sites, rows[len(rows) * 19 // 20 :][:64]
 
 model = transformers.AutoModelForCausalLM.from_pretrained(args.model)
-optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
-gossip = tw.Gossip(model, optimizer, tw.ring(sites), local_steps=10, tracking=False)
-for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or the Trainer would wrap all sites in DDP
-    os.environ.pop(name, None)
-
-
-class SavingGossip(transformers.TrainerCallback):
-    def on_save(self, settings, state, control, **_):
-        torch.save(gossip.state_dict(), Path(settings.output_dir, f"checkpoint-{state.global_step}", "gossip.pt"))
-
-
 settings = transformers.TrainingArguments(
-    str(args.out / f"site-{site}"),
+    str(args.out),
     max_steps=args.steps,
+    learning_rate=args.lr,
     per_device_train_batch_size=args.batch_size,
     save_steps=args.save_steps,
     save_total_limit=2,
-    seed=site,
     report_to="none",
     disable_tqdm=site > 0,
 )
 trainer = transformers.Trainer(
-    model,
-    settings,
-    train_dataset=rows[site * share : (site + 1) * share],
-    eval_dataset=held_out,
-    optimizers=(optimizer, None),
-    callbacks=[SavingGossip()],
+    model, settings, train_dataset=rows[site * share : (site + 1) * share], eval_dataset=held_out
 )
+callback = tw.attach(trainer, tw.Relay)
+
 before = trainer.evaluate()["eval_loss"]
-if checkpoint := get_last_checkpoint(settings.output_dir):
-    gossip.load_state_dict(torch.load(Path(checkpoint, "gossip.pt"), weights_only=True))
-trainer.train(checkpoint)
-gossip.finish()
+trainer.train(resume_from_checkpoint=True)
 
 if site == 0:
     after = trainer.evaluate()["eval_loss"]
-    print(f"held-out loss {before:.3f} -> {after:.3f}, after sending {gossip.bytes_sent / 1e6:.2f} MB")
+    print(f"held-out loss {before:.3f} -> {after:.3f}, after sending {callback.rounds.bytes_sent / 1e6:.2f} MB")
     model.save_pretrained(args.out / "model")
     tokenizer.save_pretrained(args.out / "model")

@@ -29,7 +29,7 @@ __all__ = [  # noqa: F405
     "CompressedGossip", "Compressor", "Conditions", "Context", "DeTAG", "DetCGD1", "DetCGD2", "DetMARINA", "DoCoM",
     "FedAvg", "Gossip", "Graph", "InputError", "LocalGossip", "LocalRelay", "Method", "MoTEF", "Network", "Objective",
     "Optimizer", "Privacy", "Problem", "Relay", "RelayedPoint", "Result", "RunError", "Schedule", "Site", "State",
-    "Uplink", "combine", "fractional_gradient", "load", "ring", "run",
+    "Uplink", "attach", "combine", "fractional_gradient", "load", "ring", "run",
 ]  # fmt: skip
 
 

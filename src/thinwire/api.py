@@ -13,6 +13,7 @@ from thinwire.frontends.predictor import load
 from thinwire.frontends.relay import Relay
 from thinwire.frontends.result import Result
 from thinwire.frontends.run import run
+from thinwire.frontends.trainers.attach import attach
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph, ring
 from thinwire.kernels.combine import combine

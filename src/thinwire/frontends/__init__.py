@@ -6,7 +6,8 @@
 | `optimizer` | the user, who gives each step a closure | `closure_part` |
 | `gossip`, `relay` | the user, whose own optimizer takes the steps | `gossip_part`, `relay_part` |
 
-`predictor` is `thinwire.load`, which trains nothing.
+`trainers/` puts the last two into a framework that owns the loop. `predictor` is `thinwire.load`, which trains
+nothing.
 
 **To add a front end** for a user's loop, follow `optimizer.py` and `closure_part.py`, the simplest pair:
 

@@ -3,8 +3,8 @@
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from typing import Annotated, Any, Generic
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Annotated, Any, Generic, NamedTuple
 
 import torch
 from pydantic import Field, StrictBool
@@ -55,6 +55,14 @@ class Options(Settings):
     weight: Annotated[float, Field(ge=1e-12, le=1e12)] | None
 
 
+class LateOptimizer(NamedTuple):
+    """Stands in for a framework's optimizer, which can be made only once the sites have agreed on their steps."""
+
+    own_steps: int
+    """How many this site would take by itself."""
+    make: Callable[[int], torch.optim.Optimizer]
+
+
 class AroundOptimizer(ABC, Generic[M]):
     """Hooks a method's rounds into an optimizer's `step`. A subclass chooses the method, and the part that runs it.
 
@@ -63,10 +71,13 @@ class AroundOptimizer(ABC, Generic[M]):
         keys: the names of the settings that the user can give.
     """
 
+    _has_rounds_alone = False
+    """Whether the rounds change anything if there is only one site."""
+
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | LateOptimizer,
         graph: Any,
         method: M,
         keys: Collection[str],
@@ -76,10 +87,9 @@ class AroundOptimizer(ABC, Generic[M]):
     ) -> None:
         self._given: M = method
         patterns = read_patterns(personal)
-        if not isinstance(model, nn.Module) or not has_groups(optimizer):
+        if not isinstance(model, nn.Module) or not (isinstance(optimizer, LateOptimizer) or has_groups(optimizer)):
             raise InputError(f"{type(self).__name__} takes the model, then its optimizer, such as torch.optim.AdamW")
         self._model = model
-        self._optimizer = innermost(optimizer)
         self._has_stepped = False
         self._described: dict[str, Any] = self._given.model_dump(mode="json", include=set(keys))
         """The settings that all sites must share, and that a saved state must fit."""
@@ -88,10 +98,16 @@ class AroundOptimizer(ABC, Generic[M]):
             self._described["weight"] = "given"
         if patterns:
             self._described["personal"] = patterns
-        team = meet_for_rounds(
-            graph, self._described, options.timeout, options.refuse_wild, group, parameters_of(self._optimizer)
-        )
+        if isinstance(optimizer, LateOptimizer):
+            self._described["steps"] = "agreed"
+            claimed: list[torch.Tensor] = list(model.parameters())
+        else:
+            claimed = parameters_of(innermost(optimizer))
+        team = meet_for_rounds(graph, self._described, options.timeout, options.refuse_wild, group, claimed)
         self._team = team
+        if isinstance(optimizer, LateOptimizer):
+            optimizer = optimizer.make(max(team.everyone.gather(optimizer.own_steps)))
+        self._optimizer = innermost(optimizer)
         kernels.share_threads()
 
         sites = team.group.sites
@@ -129,9 +145,6 @@ class AroundOptimizer(ABC, Generic[M]):
         self._part.unseen.note_weights()
         if has_rounds:
             StepHooks(self._optimizer, self._before_step, self._part.correct_gradients, self._driver.end_step)
-
-    _has_rounds_alone = False
-    """Whether the rounds change anything if there is only one site."""
 
     @abstractmethod
     def _require_suited_optimizer(self, findings: Findings, is_weighted: bool) -> None:

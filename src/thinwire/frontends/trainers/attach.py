@@ -1,0 +1,45 @@
+"""`thinwire.attach`."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+from thinwire.errors import InputError
+from thinwire.frontends.gossip import Gossip
+from thinwire.frontends.relay import Relay
+from thinwire.sites.site import Site
+
+
+def attach(trainer: Any, kind: type[Gossip | Relay], graph: Any = None, **settings: Any) -> Any:
+    """Let the `Trainer` of Hugging Face or of Lightning train together with other sites, and return the callback.
+
+    Call it once, before `train` or `fit`. The sites then agree on the most steps that any of them would take, and all
+    end with one model. Once training has begun, the callback's `rounds` is the `Gossip` or the `Relay`.
+
+    Args:
+        kind: `thinwire.Gossip` or `thinwire.Relay`.
+        graph: a `Site`, or under `torchrun` a graph over the ranks. By default a ring.
+        settings: further arguments of `kind`, such as `local_steps`.
+
+    For example, `thinwire.attach(trainer, thinwire.Relay, thinwire.Site("sites.toml", "north"))`.
+    """
+    if kind not in (Gossip, Relay):
+        raise InputError("attach takes the trainer, and then the class thinwire.Gossip or thinwire.Relay")
+    try:
+        inspect.signature(kind).bind("model", "optimizer", graph, **settings)
+    except TypeError as error:
+        raise InputError(f"{kind.__name__} {error}") from None
+    make_rounds = partial(kind, graph=graph, **settings)
+    ranks_are_sites = not isinstance(graph, Site)
+
+    # The classes themselves are not compared, as that would import both frameworks.
+    packages = {ancestor.__module__.partition(".")[0] for ancestor in type(trainer).__mro__}
+    if "transformers" in packages:
+        from thinwire.frontends.trainers.hugging_face import TrainerRounds
+
+        return TrainerRounds(trainer, make_rounds, ranks_are_sites)
+    if "lightning" in packages:
+        from thinwire.frontends.trainers.lightning import LightningRounds
+
+        return LightningRounds(trainer, make_rounds, ranks_are_sites)
+    raise InputError(f"attach takes a transformers.Trainer or a lightning.Trainer, not a {type(trainer).__name__}")

@@ -1,0 +1,181 @@
+"""The callback for Hugging Face's `Trainer`."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from thinwire.errors import InputError
+from thinwire.frontends.around_optimizer import AroundOptimizer, LateOptimizer
+from thinwire.frontends.trainers.schedulers import MovableScheduler, follows_steps
+from thinwire.writing import replacing
+
+log = logging.getLogger("thinwire")
+
+OUR_FILE = "thinwire.pt"
+LAST_FILE = "trainer_state.json"
+"""The Trainer writes a checkpoint file by file, and this one last."""
+LAUNCHERS_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+class TrainerRounds(TrainerCallback):
+    """Runs the rounds in a `Trainer`. It also wraps three of its methods, for which there are no events.
+
+    Args:
+        make_rounds: takes the model and a `LateOptimizer`.
+        ranks_are_sites: whether each rank of `torchrun` is a site of its own.
+    """
+
+    def __init__(self, trainer: Any, make_rounds: Callable[..., AroundOptimizer], ranks_are_sites: bool) -> None:
+        if trainer.model_init:
+            raise InputError("with model_init the Trainer replaces its model when it starts. Give it model= instead")
+        self.rounds: AroundOptimizer | None = None
+        """The `Gossip` or the `Relay`, once training has begun."""
+        self._trainer = trainer
+        self._make_rounds = make_rounds
+        self._checkpoint: Path | None = None
+        self._scheduler: MovableScheduler | None = None
+        self._has_finished = False
+        if ranks_are_sites and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            _make_alone(trainer)
+
+        self._plain_train = trainer.train
+        self._plain_save = trainer._save_checkpoint
+        self._plain_lengths = trainer.set_initial_training_values
+        trainer.train = self._train
+        trainer._save_checkpoint = self._save
+        trainer.set_initial_training_values = self._lengths_with_spare_epochs
+        trainer.callback_handler.callbacks.insert(0, self)  # the others must see the step after a rejoin
+
+    # In place of the Trainer's methods
+
+    def _train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, **options: Any) -> Any:
+        trainer = self._trainer
+        self._checkpoint = _checkpoint_to_resume(resume_from_checkpoint, Path(trainer.args.output_dir))
+        self._has_finished = False
+        self.rounds = self._make_rounds(trainer.model, LateOptimizer(self._own_steps(), self._make_optimizer))
+        return self._plain_train(self._checkpoint and str(self._checkpoint), **options)
+
+    def _own_steps(self) -> int:
+        args = self._trainer.args
+        if args.max_steps > 0:
+            return args.max_steps
+        batches = len(self._trainer.get_train_dataloader())
+        return math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))
+
+    def _make_optimizer(self, steps: int) -> torch.optim.Optimizer:
+        self._trainer.args.max_steps = steps
+        return self._trainer.create_optimizer()
+
+    def _lengths_with_spare_epochs(self, *arguments: Any, **options: Any) -> tuple[Any, ...]:
+        """Let the steps alone end training. A site that rejoins may have to take some of them again."""
+        epochs, *others = self._plain_lengths(*arguments, **options)
+        return 2 * epochs + 1, *others
+
+    def _save(self, model: Any, trial: Any) -> None:
+        """Write our state first, so that a checkpoint that has the Trainer's last file is whole."""
+        assert self.rounds
+        trainer = self._trainer
+        folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
+        (folder / LAST_FILE).unlink(missing_ok=True)
+        with replacing(folder / OUR_FILE) as partial:
+            torch.save(self.rounds.state_dict(), partial)
+        self._plain_save(model, trial)
+
+    # The Trainer's events
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any = None, **_: Any) -> None:
+        assert self.rounds
+        if self._checkpoint:
+            self.rounds.load_state_dict(torch.load(self._checkpoint / OUR_FILE, "cpu", weights_only=True))
+        self._scheduler = MovableScheduler(lr_scheduler, state.global_step) if follows_steps(lr_scheduler) else None
+        self._follow_rounds(state)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._follow_rounds(state)
+        if state.global_step >= state.max_steps:
+            self._finish()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_training_stop:  # perhaps early, and the best model is loaded next
+            self._finish()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._finish()
+
+    def _follow_rounds(self, state: Any) -> None:
+        assert self.rounds
+        if self._scheduler:
+            self._scheduler.move(state.global_step, self.rounds.step)
+        state.global_step = self.rounds.step
+
+    def _finish(self) -> None:
+        assert self.rounds
+        if not self._has_finished:
+            self._has_finished = True
+            self.rounds.finish()
+
+
+def _checkpoint_to_resume(asked: str | os.PathLike[str] | bool | None, output: Path) -> Path | None:
+    """Return the checkpoint that was asked for. For True, or one that a kill has cut short, the newest whole one."""
+    if not asked:
+        return None
+    if asked is not True and (_is_whole(Path(asked)) or not Path(asked).is_dir()):
+        checkpoint: Path | None = Path(asked)
+    else:
+        folder = output if asked is True else Path(asked).parent
+        numbered = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdigit()]
+        numbered.sort(key=lambda path: int(path.name.removeprefix("checkpoint-")))
+        checkpoint = next(filter(_is_whole, reversed(numbered)), None)
+        if numbered and checkpoint != numbered[-1]:
+            log.warning("passing over %s, which was not written to its end", numbered[-1])
+    if checkpoint and not (checkpoint / OUR_FILE).exists():
+        raise InputError(
+            f"{checkpoint} has no {OUR_FILE}, so it is no checkpoint of training with other sites. To start from its "
+            "weights, load those into the model, and do not resume"
+        )
+    return checkpoint
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    try:
+        json.loads((checkpoint / LAST_FILE).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _make_alone(trainer: Any) -> None:
+    """Set the Trainer up again as the only process on its device, with an output folder of its own."""
+    args = trainer.args
+    device = args.device
+    rank = os.environ["RANK"]
+    with _without_launcher(device):
+        del vars(args)["_setup_devices"]  # a cached property, whose next use sets Accelerate's state anew
+        args.local_rank = -1
+        _ = args.device
+        vars(args)["_setup_devices"] = device
+        args._n_gpu = min(args._n_gpu, 1)
+        trainer.create_accelerator_and_postprocess()
+    args.output_dir = str(Path(args.output_dir, f"site-{rank}"))
+    args.seed += int(rank)  # or sites that read one data set would all take the same batches
+
+
+@contextmanager
+def _without_launcher(device: torch.device) -> Iterator[None]:
+    before = dict(os.environ)
+    for name in LAUNCHERS_VARIABLES:
+        os.environ.pop(name, None)
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

@@ -1,0 +1,128 @@
+"""The callback for Lightning's `Trainer`."""
+
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy
+
+from thinwire.errors import InputError
+from thinwire.frontends.around_optimizer import AroundOptimizer, LateOptimizer
+from thinwire.frontends.trainers.schedulers import MovableScheduler, follows_steps
+
+
+class LightningRounds(Callback):
+    """Runs the rounds in a `Trainer`. Its state is part of each checkpoint, which Lightning writes in one piece.
+
+    Args:
+        make_rounds: takes the model and a `LateOptimizer`.
+        ranks_are_sites: whether each rank of `torchrun` is a site of its own.
+    """
+
+    def __init__(self, trainer: Any, make_rounds: Callable[..., AroundOptimizer], ranks_are_sites: bool) -> None:
+        self.rounds: AroundOptimizer | None = None
+        """The `Gossip` or the `Relay`, once training has begun."""
+        self._trainer = trainer
+        self._make_rounds = make_rounds
+        self._saved: dict[str, Any] | None = None
+        self._schedulers: list[MovableScheduler] = []
+        self._has_finished = False
+        if ranks_are_sites and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            _make_alone(trainer)
+
+        # No event comes between loading the data and making the schedulers, which may ask for the number of steps.
+        self._plain_setup_optimizers = trainer.strategy.setup_optimizers
+        trainer.strategy.setup_optimizers = self._setup_optimizers
+        trainer.callbacks.insert(0, self)  # the others must see the step after a rejoin
+
+    def _setup_optimizers(self, trainer: Any) -> None:
+        own_steps = trainer.estimated_stepping_batches
+        if not 0 < own_steps < math.inf:
+            raise InputError("the sites must agree on a number of steps, so give the Trainer max_steps")
+        self._has_finished = False
+        self.rounds = self._make_rounds(trainer.lightning_module, LateOptimizer(own_steps, self._make_optimizer))
+
+    def _make_optimizer(self, steps: int) -> torch.optim.Optimizer:
+        trainer = self._trainer
+        trainer.fit_loop.setup_data()
+        trainer.fit_loop.epoch_loop.max_steps = steps
+        trainer.fit_loop.max_epochs = math.ceil(steps / self._steps_in_an_epoch(steps))  # a scheduler may read it
+        self._plain_setup_optimizers(trainer)
+        trainer.fit_loop.max_epochs = -1  # a site that rejoins may have to take some steps again
+        if len(trainer.optimizers) != 1:
+            raise InputError("attach takes one optimizer. For several, give each a Gossip or a Relay of its own")
+        return trainer.optimizers[0]
+
+    def _steps_in_an_epoch(self, steps: int) -> int:
+        batches = self._trainer.num_training_batches
+        return math.ceil(min(batches / self._trainer.accumulate_grad_batches, steps))
+
+    # Lightning's events
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.rounds.state_dict() if self.rounds else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved = state_dict
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        assert self.rounds
+        if self._saved:
+            self.rounds.load_state_dict(self._saved)
+            self._saved = None
+        elif trainer.ckpt_path:
+            raise InputError(
+                f"{trainer.ckpt_path} is no checkpoint of training with other sites. To start from its weights, load "
+                "those into the model, and do not resume"
+            )
+        self._schedulers = []
+        for config in trainer.lr_scheduler_configs:
+            if follows_steps(config.scheduler):
+                unit = 1 if config.interval == "step" else self._steps_in_an_epoch(trainer.max_steps)
+                self._schedulers.append(
+                    MovableScheduler(config.scheduler, trainer.global_step, unit * config.frequency)
+                )
+        self._follow_rounds()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._follow_rounds()
+        if trainer.global_step >= trainer.max_steps:
+            self._finish()
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._finish()
+
+    def _follow_rounds(self) -> None:
+        assert self.rounds
+        trainer = self._trainer
+        for scheduler in self._schedulers:
+            scheduler.move(trainer.global_step, self.rounds.step)
+        loop = trainer.fit_loop.epoch_loop
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = self.rounds.step
+        loop.manual_optimization.optim_step_progress.total.completed = self.rounds.step
+
+    def _finish(self) -> None:
+        assert self.rounds
+        if not self._has_finished:
+            self._has_finished = True
+            self.rounds.finish()
+
+
+def _make_alone(trainer: Any) -> None:
+    """Set the Trainer up again as the only process on its device, with checkpoints of its own."""
+    strategy = trainer.strategy
+    if isinstance(strategy, ParallelStrategy):
+        assert strategy.parallel_devices
+        trainer._accelerator_connector.strategy = SingleDeviceStrategy(
+            strategy.parallel_devices[strategy.local_rank],
+            strategy.accelerator,
+            strategy.checkpoint_io,
+            strategy.precision_plugin,
+        )
+    for saver in trainer.checkpoint_callbacks:
+        folder = saver.dirpath or Path(trainer.default_root_dir, "checkpoints")
+        saver.dirpath = os.path.realpath(Path(folder, f"site-{os.environ['RANK']}"))
