@@ -1,4 +1,4 @@
-"""A model under FSDP is refused, however and whenever it is wrapped."""
+"""A model under FSDP is refused unless a `group` comes with it, however and whenever it is wrapped."""
 
 from functools import partial
 

@@ -47,7 +47,7 @@ SHORT = {"steps": 600, "tolerance": 1e-3}
 ON_CHANGING_LINKS = {
     "docom": (tw.DoCoM(**STEADY), {}),
     "local-gossip": (CONTRACT["local-gossip"][0], {}),
-    "local-relay": (CONTRACT["local-relay"][0], SHORT | {"tolerance": 0.08}),
+    "local-relay": (tw.LocalRelay(lr=0.04, local_steps=2, compressor="top-k:4"), SHORT | {"tolerance": 0.08}),
     "choco-sgd": (tw.ChocoSGD(lr=0.03, consensus_step=0.9, compressor="qsgd:4"), SHORT | {"tolerance": 0.08}),
     "beer": (tw.BEER(**STEADY), SHORT),
     "motef": (tw.MoTEF(**STEADY), SHORT),

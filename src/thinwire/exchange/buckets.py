@@ -25,17 +25,32 @@ class Bucket:
     """The values from `start` to `stop`, of tensors that have these `sizes`."""
 
     def __init__(self, sizes: Sequence[int], start: int, stop: int) -> None:
-        self._width = stop - start
+        self.width = stop - start
         self._pieces = []
+        self._is_partial = False
         for tensor, (begin, end) in enumerate(pairwise(accumulate(sizes, initial=0))):
             low = max(begin, start)
             high = min(end, stop)
             if low < high:
                 self._pieces.append(Piece(tensor, slice(low - begin, high - begin), slice(low - start, high - start)))
 
+    def within(self, spans: Sequence[range]) -> "Bucket":
+        """Return this bucket for tensors that hold only these stretches of their values. It reads the rest as zeros."""
+        part = Bucket((), 0, self.width)
+        part._is_partial = True
+        for tensor, in_tensor, in_row in self._pieces:
+            span = spans[tensor]
+            low = max(in_tensor.start, span.start)
+            high = min(in_tensor.stop, span.stop)
+            shift = in_row.start - in_tensor.start
+            if low < high:
+                held = slice(low - span.start, high - span.start)
+                part._pieces.append(Piece(tensor, held, slice(low + shift, high + shift)))
+        return part
+
     def read(self, tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return this bucket's values as a new block of one row."""
-        row = torch.empty(1, self._width, dtype=dtype, device=device)
+        row = (torch.zeros if self._is_partial else torch.empty)(1, self.width, dtype=dtype, device=device)
         for piece in self._pieces:
             row[0, piece.in_row] = tensors[piece.tensor].flatten()[piece.in_tensor]
         return row

@@ -36,6 +36,9 @@ class LinkStream(ABC):
     @abstractmethod
     def pull(self, x: Tensor, step: float) -> None: ...
 
+    @abstractmethod
+    def large_tensors(self) -> list[Tensor]: ...
+
     def state_dict(self) -> dict[str, object]:
         """Return nothing, as this stream is saved with the links and not with the method."""
         return {}

@@ -71,6 +71,10 @@ class RelayedPoint:
     def state_dict(self) -> dict[str, object]:
         return {"point": self.point, "compressor": self._stream.channel.state}
 
+    def large_tensors(self) -> list[Tensor]:
+        """Return what it keeps that is as wide as its rows. A sharded site spreads that over its ranks."""
+        return [self.point]
+
     def _require_shape(self, rows: Tensor) -> None:
         if rows.shape != self.point.shape:
             raise InputError(

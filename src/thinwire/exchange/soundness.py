@@ -13,7 +13,7 @@ come to the same verdict, whatever the compressor has left of the move.
 
 import math
 import struct
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
@@ -120,7 +120,7 @@ class Gauge:
         self.note_point(point, part)
 
     def note_point(self, point: Iterable[Tensor], part: int = 0) -> None:
-        sketch = _sketch(point)
+        sketch = sketch_of(point)
         move = length_of(sketch - self._sketches.get(part, sketch))
         length = length_of(sketch)
         self._sketches[part] = sketch
@@ -135,14 +135,14 @@ class Gauge:
 
     def note_flow(self, flow: Iterable[Tensor], part: int = 0) -> None:
         """Gossip is about to add this to the point."""
-        self._shift_start(_sketch(flow), part)
+        self._shift_start(sketch_of(flow), part)
 
     @contextmanager
-    def gossiping(self, point: Collection[Tensor], part: int = 0) -> Iterator[None]:
-        """Count as no move whatever the block does to these tensors."""
-        before = _sketch(point)
+    def gossiping(self, point: Iterable[Tensor], part: int = 0) -> Iterator[None]:
+        """Count as no move whatever the block does to these tensors. They are read twice."""
+        before = sketch_of(point)
         yield
-        self._shift_start(_sketch(point) - before, part)
+        self._shift_start(sketch_of(point) - before, part)
 
     def note_tracker(self, tracker: Iterable[Tensor]) -> None:
         length = math.hypot(*map(length_of, tracker))
@@ -170,7 +170,7 @@ def length_of(tensor: Tensor) -> float:
     return math.inf if math.isnan(length) else length
 
 
-def _sketch(tensors: Iterable[Tensor]) -> Tensor:
+def sketch_of(tensors: Iterable[Tensor]) -> Tensor:
     """Fold a point into a short vector, with random signs (a count sketch).
 
     The distance between two points' sketches is theirs, to a few percent. So a move can be measured without a second

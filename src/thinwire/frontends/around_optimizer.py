@@ -9,6 +9,7 @@ from typing import Annotated, Any, Generic, NamedTuple
 import torch
 from pydantic import Field, StrictBool
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from thinwire import kernels
 from thinwire.compressors.count import Count
@@ -18,6 +19,7 @@ from thinwire.exchange import buckets
 from thinwire.exchange.network import NetworkPlan
 from thinwire.exchange.statistics import finite_names, require_still_finite
 from thinwire.exchange.traffic import NOTHING_SENT
+from thinwire.frontends import shards
 from thinwire.frontends.learning_rates import warn_of_unlike_rates
 from thinwire.frontends.loop_faults import refuse_ddp_beyond, refuse_sharding
 from thinwire.frontends.meeting import graph_over, meet_for_rounds
@@ -35,6 +37,7 @@ from thinwire.graphs.timetable import Timetable
 from thinwire.methods.automatic import automatic_values, pinned
 from thinwire.parameters import require_usable, trained_parameters
 from thinwire.settings import Settings
+from thinwire.sites.site import Site
 from thinwire.store.states import GOSSIP_FORMAT, GossipState, read_gossip_state
 from thinwire.training.driver import Driver
 from thinwire.training.preparing import prepare_as_founders
@@ -89,6 +92,9 @@ class AroundOptimizer(ABC, Generic[M]):
         patterns = read_patterns(personal)
         if not isinstance(model, nn.Module) or not (isinstance(optimizer, LateOptimizer) or has_groups(optimizer)):
             raise InputError(f"{type(self).__name__} takes the model, then its optimizer, such as torch.optim.AdamW")
+        if isinstance(graph, Site) and isinstance(model, DistributedDataParallel):
+            model = model.module  # so that its tensors have the names that they have at a site of one rank
+        shards.reshard(model)
         self._model = model
         self._has_stepped = False
         self._described: dict[str, Any] = self._given.model_dump(mode="json", include=set(keys))
@@ -110,17 +116,20 @@ class AroundOptimizer(ABC, Generic[M]):
         self._optimizer = innermost(optimizer)
         kernels.share_threads()
 
-        sites = team.group.sites
+        _, sites, ranks = team.group
         has_rounds = sites > 1 or self._has_rounds_alone
         with team.everyone.barrier():
-            refuse_sharding(model, self._optimizer)
-            self._personal = Personal(model, patterns)
-            parameters, foreign = _split_parameters(model, self._optimizer, self._personal.names)
+            refuse_sharding(model, self._optimizer, allows_fsdp2=group is not None)
+            personal_tensors = Personal(model, patterns)
+            parameters, foreign = _split_parameters(model, self._optimizer, personal_tensors.names)
             require_hookable(self._optimizer)
             copies = PointCopies(optimizer, rehearse(self._optimizer) if has_rounds else Findings())
+            if shards.any_sharded(model.parameters()):
+                shards.require_sharded_by_rows(dict(model.named_parameters()), ranks)
+                _refuse_copies_of_shards(self._optimizer, copies.findings)
             if sites > 1:
                 self._require_suited_optimizer(copies.findings, is_weighted=bool(options.weight))
-            refuse_ddp_beyond(team.group.ranks, self._optimizer)
+            refuse_ddp_beyond(ranks.numbers, self._optimizer)
             if sum(x.numel() for x in parameters.values()) > buckets.BUCKET:
                 _require_share(self._given.compressor)
             chosen_graph = team.graph or graph_over(graph, sites, options.seed, "groups" if group else "processes")
@@ -132,14 +141,14 @@ class AroundOptimizer(ABC, Generic[M]):
         team.require_alike(self._described)
         warn_of_unlike_rates(self._optimizer, team.name, team.everyone)
 
-        trained = Trained(model, self._optimizer, parameters, foreign, copies)
+        trained = Trained(model, self._optimizer, parameters, foreign, personal_tensors, copies)
         self._part: OptimizerPart[M] = self._make_part(trained, method, options)
-        self._part.keep_personal(self._personal)
         if options.weight:
             self._part.weigh(options.weight, self._weights_of_sites(options.weight))
         self._finite_buffers = finite_names(self._part.buffers())
         with copies.carrying_the_start():
-            team.start_alike(model, self._part.foreign)
+            with self._part.editing_weights():
+                team.start_alike(self._part.module, self._part.foreign)
             self._driver = Driver(team, self._part)
             team.join()
         self._part.unseen.note_weights()
@@ -195,7 +204,10 @@ class AroundOptimizer(ABC, Generic[M]):
 
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
-        """Return this site's state, with its trained weights and buffers. Like PyTorch's, it refers to live tensors."""
+        """Return this site's state, with its trained weights and buffers. Like PyTorch's, it refers to live tensors.
+
+        If the model is sharded, every rank must call this, and the first gets the whole state.
+        """
         part = self._part
         saved = GossipState(
             format=GOSSIP_FORMAT,
@@ -204,7 +216,7 @@ class AroundOptimizer(ABC, Generic[M]):
             settings=json.dumps(self._described),
             automatic=automatic_values(self._given, part.method),
             site=self._team.group.site,
-            model={name: tensor.detach() for name, tensor in part.saved_tensors().items()},
+            model=part.model_state(),
             tracker=part.tracker_state(),
             rounds=part.rounds_state(),
         )
@@ -212,7 +224,7 @@ class AroundOptimizer(ABC, Generic[M]):
 
     @torch.no_grad()
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Go on from a state. Every rank must call this, with what its site's first rank saved.
+        """Go on from a state. Every rank must call this, with its own or with that of its site's first rank.
 
         Load the optimizer's own state too.
         """
@@ -220,14 +232,14 @@ class AroundOptimizer(ABC, Generic[M]):
             state = read_gossip_state(saved)
             self._require_ours(state)
             self._driver.require_one_step(state["step"], "sites")
-        if self._part.network:
-            self._part.network.traffic.settle()
+        self._part.settle()
         self._driver.stop(NOTHING_SENT)
         self._part.load_model(state)
         self._part.method = self._prepared(pinned(self._given, state["automatic"] or {}))
         self._driver.go_back_to(state["step"], state["history"])
-        # A site that saved just after a rejoin had no method running. In lockstep nobody rejoins.
-        if state["step"] and (state["rounds"] or self._team.is_in_lockstep):
+        # A site that saved just after a rejoin had no method running.
+        was_running = self._team.group.ranks.lead(lambda: bool(state["rounds"]))
+        if state["step"] and was_running:
             self._driver.start()
             self._part.load_method(state)
 
@@ -235,18 +247,18 @@ class AroundOptimizer(ABC, Generic[M]):
         self._part.before_step()
         if not self._has_stepped:  # by now a framework has put on its wrappers
             with self._team.in_step.barrier():
-                refuse_sharding(self._model, self._optimizer)
-                refuse_ddp_beyond(self._team.group.ranks, self._optimizer)
+                refuse_sharding(self._model, self._optimizer, self._part.is_sharded)
+                refuse_ddp_beyond(self._team.group.ranks.numbers, self._optimizer)
             self._has_stepped = True
         self._driver.begin_step()
 
     def _weights_of_sites(self, ours: float) -> list[float]:
         """Return the weight of each site that starts the run."""
-        by_site: dict[int, float] = {}
-        for site, weight in self._team.everyone.gather([self._team.group.site, ours]):
-            if by_site.setdefault(site, weight) != weight:
+        site, _, ranks = self._team.group
+        with self._team.everyone.barrier():
+            if len(set(ranks.together.gather(ours))) > 1:
                 raise InputError(f"the ranks of site {site} give different weights. Give each the whole site's")
-        return list(by_site.values())
+        return self._team.everyone.gather(ours)
 
     def _make_plan(self, graph: Graph, parameters: Tensors, options: Options) -> NetworkPlan:
         # Even with no lag there is a timetable, for its copies on each link. Where neighbours are few, they take less
@@ -264,7 +276,7 @@ class AroundOptimizer(ABC, Generic[M]):
     def _refuse_unseen_steps(self) -> None:
         self._part.unseen.refuse_if_counted()
         if not self._driver.step:
-            refuse_sharding(self._model, self._optimizer)
+            refuse_sharding(self._model, self._optimizer, self._part.is_sharded)
             self._part.unseen.refuse_if_trained()
             log.warning("the optimizer of this %s took no step, so the sites exchanged no round", type(self).__name__)
 
@@ -275,7 +287,7 @@ class AroundOptimizer(ABC, Generic[M]):
         group = self._team.group
         if saved["site"] != group.site:
             raise InputError(f"site {group.site} was given site {saved['site']}'s state. Each must load its own")
-        if saved["step"] and saved["rounds"] is None and group.heads and self._team.is_in_lockstep:
+        if saved["step"] and saved["rounds"] is None and group.ranks.is_head and self._team.is_in_lockstep:
             raise InputError("this state lacks the links. Load the one that the site's first rank saved")
 
 
@@ -295,6 +307,14 @@ def _split_parameters(
     if not shared:
         raise InputError("personal covers all that this optimizer trains, so it needs no Gossip or Relay")
     return shared, foreign
+
+
+def _refuse_copies_of_shards(optimizer: torch.optim.Optimizer, findings: Findings) -> None:
+    if findings.copies - findings.passive:
+        raise InputError(
+            f"{type(optimizer).__name__} keeps a copy of the weights, which cannot follow the rounds if the model is "
+            "sharded. Use an optimizer that steps from the present weights, such as AdamW"
+        )
 
 
 def _require_share(compressor: Any) -> None:

@@ -35,7 +35,7 @@ class Gossip(AroundOptimizer[LocalGossip]):
         weight: how much this site's data counts, such as its number of rows. By default all count alike.
         personal: the names of parameters and buffers that stay with this site, in which `*` stands for anything.
         lag: the steps that training runs on while a round travels.
-        group: this site's process group, if it is a DDP job of its own.
+        group: this site's process group, if it is a DDP or FSDP2 job of its own.
         offload: keep the links' state in host memory, though the model is on a GPU.
         seed: for the compressor's draws.
         timeout: the seconds after which a silent peer counts as lost.

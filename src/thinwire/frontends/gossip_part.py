@@ -5,7 +5,7 @@ from torch import Tensor
 
 from thinwire.errors import InputError
 from thinwire.exchange.network import Network
-from thinwire.frontends.model_rounds import ModelRounds
+from thinwire.frontends.model_rounds import ModelRounds, Workbench
 from thinwire.frontends.optimizer_part import OptimizerPart
 from thinwire.methods.base import State
 from thinwire.methods.gossip.local_gossip import LocalGossip
@@ -41,21 +41,21 @@ class GossipPart(OptimizerPart[LocalGossip]):
         if self._is_corrected:
             raise InputError("tracking needs one gradient a step, and this optimizer takes more. Set tracking=False")
         self._is_corrected = True
-        for x, c, a in zip(self._tensors["x"], self._tensors["c"], self._tensors["a"], strict=True):
+        tensors = self._buckets.tensors
+        for x, c, a in zip(tensors["x"], tensors["c"], tensors["a"], strict=True):
             if x.grad is not None and x.grad.is_sparse:
                 raise InputError("tracking would make sparse gradients dense. Set tracking=False, or sparse=False")
             self.method.correct(torch.zeros_like(c) if x.grad is None else x.grad, c, a)
 
-    def _first_tensors(self, dtype: torch.dtype) -> dict[str, list[Tensor]]:
-        tensors = super()._first_tensors(dtype)
+    def start(self, network: Network) -> None:
         if self.method.tracking:
-            tensors["c"] = [torch.zeros_like(x, dtype=dtype) for x in tensors["x"]]
-            tensors["a"] = [torch.zeros_like(x, dtype=dtype) for x in tensors["x"]]
-        return tensors
+            tensors = self._buckets.tensors
+            tensors["c"] = [torch.zeros_like(x, dtype=network.context.dtype) for x in tensors["x"]]
+            tensors["a"] = [torch.zeros_like(x, dtype=network.context.dtype) for x in tensors["x"]]
+        super().start(network)
 
-    def _make_rounds(self, network: Network) -> "GossipRounds":
-        assert self._team.gauge
-        return GossipRounds(self.method, network, self._tensors, self._team.gauge, self.number)
+    def _make_rounds(self, network: Network, bench: Workbench) -> "GossipRounds":
+        return GossipRounds(self.method, network, bench)
 
 
 class GossipRounds(ModelRounds[LocalGossip]):

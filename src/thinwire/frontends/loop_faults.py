@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import OptState
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.errors import InputError
+from thinwire.frontends.shards import is_shard
 from thinwire.frontends.torch_hooks import scalers_in_use
 from thinwire.frontends.wrappers import parameters_of
 from thinwire.transport.gloo import is_grouped
@@ -50,18 +51,18 @@ def refuse_ddp_beyond(ranks: list[int], optimizer: torch.optim.Optimizer) -> Non
             )
 
 
-def refuse_sharding(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+def refuse_sharding(model: nn.Module, optimizer: torch.optim.Optimizer, allows_fsdp2: bool = False) -> None:
     """Refuse a model of which a rank holds only a part, as different parts would be averaged with each other.
 
     FSDP marks the parameters that it has flattened, and FSDP2 replaces them with tensors on a mesh. So this works
     even if we were given the module inside the wrapper.
     """
     for parameter in (*model.parameters(), *parameters_of(optimizer)):
-        is_on_mesh = hasattr(parameter, "device_mesh") and parameter.requires_grad
-        if is_on_mesh or getattr(parameter, "_fsdp_flattened", False):
+        is_on_mesh = is_shard(parameter) and parameter.requires_grad
+        if (is_on_mesh and not allows_fsdp2) or getattr(parameter, "_fsdp_flattened", False):
             raise InputError(
-                "the model is sharded, as by FSDP, and each rank needs all of it. Remove the wrapper. For a site with "
-                "several GPUs, use DDP within the site, and thinwire.Gossip with group="
+                "the model is sharded, as by FSDP. Only thinwire.Gossip and thinwire.Relay take that: call fully_shard "
+                "(FSDP2) over this site's ranks before you make one, and give it their process group as group="
             )
 
 

@@ -9,8 +9,10 @@ from thinwire.errors import InputError
 from thinwire.exchange.soundness import Gauge
 from thinwire.graphs.graph import Graph
 from thinwire.sites import site as sites
+from thinwire.sites.team import SiteTeam
 from thinwire.teams.cluster import Cluster
-from thinwire.teams.groups import find_group
+from thinwire.teams.group_team import GroupTeam
+from thinwire.teams.groups import Ranks, find_heads
 from thinwire.teams.team import Team
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect, is_grouped
@@ -35,18 +37,34 @@ def meet_for_rounds(
     `settings` include the lag, and `parameters` are those that this optimizer trains.
     """
     if not isinstance(graph, sites.Site):
-        ranks = _ranks(graph, timeout)
-        return Cluster(ranks, Gauge(refuse_wild), find_group(group, ranks, timeout))
-    if group is not None:
-        raise InputError("a Site is one process, so it cannot be a group. Remove group")
+        return _meet_in_cluster(_ranks(graph, timeout), group, timeout, refuse_wild)
     lag = settings["lag"]
     team = sites.team_of(graph)
+    if group is not None:
+
+        def connect_head() -> SiteTeam:
+            if team and team.takes_part_with([]):
+                raise InputError("a Site with a group takes one optimizer. Put all parameters into that one")
+            return sites.connect(graph, settings, timeout, lag, refuse_wild)
+
+        return sites.connect_ranks(graph, Ranks(group), connect_head)
     if not (team and team.takes_part_with(parameters)):
         return sites.connect(graph, settings, timeout, lag, refuse_wild)
     if lag != team.lag:
         raise InputError(f"lag is {lag} here and {team.lag} in this Site's other Gossip. Give both the same")
     team.set_up_another_part(refuse_wild)
     return team
+
+
+def _meet_in_cluster(everyone: Collectives, group: Any, timeout: float, refuse_wild: bool) -> Team:
+    """Return a team with a member for each site, which is the head of its `group` if it has one."""
+    heads = find_heads(group, everyone)
+
+    def meet_heads() -> Team:
+        members = everyone if len(heads) == everyone.size else Collectives(connect(timeout, heads))
+        return Cluster(members, Gauge(refuse_wild), noun="site")
+
+    return meet_heads() if group is None else GroupTeam(Ranks(group), meet_heads)
 
 
 def lag_for(graph: Any, lag: int = 0) -> int:

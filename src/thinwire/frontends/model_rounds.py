@@ -1,19 +1,22 @@
-"""Runs a method's rounds on a model's own tensors, a bucket at a time."""
+"""Runs a method's rounds on a model's own tensors, a bucket at a time. Only a site's head does so."""
 
 import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from thinwire.errors import RunError
-from thinwire.exchange.buckets import make_buckets
 from thinwire.exchange.network import Network
 from thinwire.exchange.soundness import Gauge
 from thinwire.exchange.traffic import NO_FAULT, Traffic
+from thinwire.frontends.model_buckets import ModelBuckets
+from thinwire.frontends.shelf import Shelf
 from thinwire.methods.base import State
 from thinwire.methods.gossip.local_gossip import LocalGossip
 from thinwire.methods.gossip.local_relay import LocalRelay
@@ -22,38 +25,44 @@ from thinwire.training import state
 M = TypeVar("M", LocalGossip, LocalRelay)
 
 
+class Workbench(NamedTuple):
+    """What the rounds work on."""
+
+    model: ModelBuckets
+    shelf: Shelf
+    gauge: Gauge
+    part: int
+    """The number by which the gauge knows this part of the model."""
+
+
 class ModelRounds(ABC, Generic[M]):
     """Holds a state of the method for each bucket of the model. A subclass says what a round does to one.
 
-    The method's "x", and under tracking "c" and "a", are as large as the model, and exist already in `tensors`,
-    with one tensor for each parameter. So a bucket's stretch of them is copied into its state only for a call.
+    The method's "x", and under tracking "c" and "a", are as large as the model, and exist already. So a bucket's
+    stretch of them is copied into its state only for the length of a call.
 
     Args:
-        part: the number by which the gauge knows this part of the model.
-        start: where the method starts, if that is not at the weights.
+        start: whole tensors at which the method starts, if that is not at the weights.
     """
 
-    def __init__(
-        self,
-        method: M,
-        network: Network,
-        tensors: dict[str, list[Tensor]],
-        gauge: Gauge,
-        part: int,
-        start: list[Tensor] | None = None,
-    ) -> None:
+    def __init__(self, method: M, network: Network, bench: Workbench, start: list[Tensor] | None = None) -> None:
         self._method: M = method
         self._network = network
-        self._tensors = tensors
-        self._gauge = gauge
-        self._part = part
-        self._buckets = make_buckets([tensor.numel() for tensor in tensors["x"]])
+        self._device = network.traffic.device
+        self._model, self._shelf, self._gauge, self._part = bench
         self._states: list[State] = []
         self._start_next_move()
-        for bucket in self._buckets:
-            s = method.start(bucket.read(start or tensors["x"], network.context.dtype, network.traffic.device), network)
-            self._states.append(State(**{name: value for name, value in vars(s).items() if name not in tensors}))
-        weakref.finalize(self, _hand_in, network.traffic)
+        for number, bucket in enumerate(self._model.buckets):
+            x = (
+                bucket.read(start, self._model.dtype, self._device)
+                if start
+                else self._model.read("x", number, self._device)
+            )
+            first = vars(method.start(x, network))
+            self._states.append(State(**{name: first[name] for name in first if name not in self._model.tensors}))
+            self._shelf.put_away(number, self._kept_tensors(number))
+        if not self._shelf.is_used:
+            weakref.finalize(self, _hand_in, network.traffic)
 
     def send(self, t: int) -> None:
         self._send(t)
@@ -61,7 +70,7 @@ class ModelRounds(ABC, Generic[M]):
 
     def pull(self, t: int) -> None:
         self._network.begin(t)
-        with self._gauge.gossiping(self._tensors["x"], self._part):
+        with self._gauge.gossiping(self._model.gauged("x"), self._part):
             self._pull(t)
 
     def send_and_pull(self, t: int) -> None:
@@ -72,17 +81,25 @@ class ModelRounds(ABC, Generic[M]):
 
     def move_to(self, weights: list[Tensor]) -> None:
         """Replace the weights by the sites' mean."""
-        for bucket, s in zip(self._buckets, self._states_with("x"), strict=True):
+        for bucket, s in zip(self._model.buckets, self._states_with("x"), strict=True):
             self._move_bucket(s, bucket.read(weights, s.x.dtype, s.x.device))
         self._start_next_move()
 
+    def settle(self) -> None:
+        """Wait for the rounds that are under way."""
+        with self._all_at_hand():
+            self._network.traffic.settle()
+
     def state_dict(self) -> dict[str, Any]:
-        return {"links": self._network.state_dict(), "buckets": state.flatten(self._states)}
+        with self._all_at_hand():
+            saved = {"links": self._network.state_dict(), "buckets": state.flatten(self._states)}
+            return tree_map_only(Tensor, Tensor.detach, saved)  # which keep their values when the shelf takes ours
 
     def load_state_dict(self, saved: dict[str, Any], t: int) -> None:
-        self._network.load_state_dict(saved["links"] | {"step": t})
-        for name, rows in state.flatten(self._states).items():
-            rows.copy_(saved["buckets"][name])
+        with self._all_at_hand():
+            self._network.load_state_dict(saved["links"] | {"step": t})
+            for name, rows in state.flatten(self._states).items():
+                rows.copy_(saved["buckets"][name])
 
     @abstractmethod
     def _send_bucket(self, s: State) -> None: ...
@@ -96,8 +113,8 @@ class ModelRounds(ABC, Generic[M]):
     def _send(self, t: int) -> None:
         self._network.begin(t)
         # The whole round is measured first, so that no bucket of a wild one is applied.
-        self._gauge.note_point(self._tensors["x"], self._part)
-        self._gauge.note_tracker(self._tensors.get("a", ()))
+        self._gauge.note_point(self._model.gauged("x"), self._part)
+        self._gauge.note_tracker(self._model.gauged("a"))
         for s in self._states_with("x", "a"):
             self._send_bucket(s)
         if int(self._network.traffic.faults) < NO_FAULT:
@@ -109,17 +126,32 @@ class ModelRounds(ABC, Generic[M]):
 
     def _start_next_move(self) -> None:
         """Measure the next move from here. Only the optimizer's steps count, and not what a round or a mean does."""
-        self._gauge.start_at(self._tensors["x"], self._part)
+        self._gauge.start_at(self._model.gauged("x"), self._part)
 
     def _states_with(self, *names: str) -> Iterator[State]:
         """Yield each bucket's state with its stretch of these tensors, and write that back afterwards."""
-        lent = {name: tensors for name, tensors in self._tensors.items() if name in names}
-        for bucket, s in zip(self._buckets, self._states, strict=True):
-            for name, tensors in lent.items():
-                vars(s)[name] = bucket.read(tensors, self._network.context.dtype, self._network.traffic.device)
-            yield s
-            for name, tensors in lent.items():
-                bucket.write(tensors, vars(s).pop(name))
+        lent = [name for name in names if name in self._model.tensors]
+        for number, s in enumerate(self._states):
+            with self._shelf.lending(number, partial(self._kept_tensors, number)):
+                for name in lent:
+                    vars(s)[name] = self._model.read(name, number, self._device)
+                yield s
+                for name in lent:
+                    self._model.write(name, number, vars(s).pop(name))
+
+    @contextmanager
+    def _all_at_hand(self) -> Iterator[None]:
+        with ExitStack() as lent:
+            for number in range(len(self._states)):
+                lent.enter_context(self._shelf.lending(number, partial(self._kept_tensors, number), spooled=True))
+            yield
+
+    def _kept_tensors(self, number: int) -> list[Tensor]:
+        """Return all that a bucket's state holds between rounds, with what lives on its links."""
+        tensors: list[Tensor] = []
+        for value in vars(self._states[number]).values():
+            tensors += [value] if isinstance(value, Tensor) else value.large_tensors()
+        return tensors
 
 
 def _hand_in(traffic: Traffic) -> None:

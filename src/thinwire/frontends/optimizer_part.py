@@ -1,8 +1,8 @@
 """What the parts of `Gossip` and `Relay` share: the weights that a user's own optimizer trains, between rounds."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple
 
@@ -13,10 +13,14 @@ from thinwire.compressors import Context
 from thinwire.errors import InputError, RunError
 from thinwire.exchange import buckets
 from thinwire.exchange.network import Network, NetworkPlan
-from thinwire.frontends.model_rounds import M, ModelRounds
+from thinwire.frontends import shards
+from thinwire.frontends.model_buckets import ModelBuckets
+from thinwire.frontends.model_rounds import M, ModelRounds, Workbench
 from thinwire.frontends.personal import Personal
 from thinwire.frontends.point_copies import PointCopies
+from thinwire.frontends.shelf import Shelf
 from thinwire.frontends.unseen_steps import UnseenSteps
+from thinwire.frontends.whole_model import WholeModel
 from thinwire.frontends.wrappers import optimized_by
 from thinwire.store.states import GossipState
 from thinwire.teams.part import Part
@@ -33,6 +37,7 @@ class Trained(NamedTuple):
     """Those that are exchanged, by name."""
     foreign: list[str]
     """The names of those that something else may train."""
+    personal: Personal
     copies: PointCopies
     """The optimizer's own copies of the weights, which must follow whatever we do to those."""
 
@@ -40,7 +45,8 @@ class Trained(NamedTuple):
 class OptimizerPart(Part, Generic[M]):
     """Does what the method's `step` does, except for the local update, which is the optimizer's.
 
-    In a site of several ranks only the head runs rounds. It then shares the result with the others.
+    In a site of several ranks, every rank has a part and makes each call. Only the head runs rounds, and only the head
+    is given whole tensors, such as a mean.
 
     Args:
         plan: its `device` is where the links' state lives if `offload` is set. Else that follows the model.
@@ -50,37 +56,40 @@ class OptimizerPart(Part, Generic[M]):
     may_share = True
 
     def __init__(self, trained: Trained, method: M, team: Team, plan: NetworkPlan, lag: int, offload: bool) -> None:
-        super().__init__(trained.model, list(trained.parameters), method.local_steps, trained.foreign)
+        ranks = team.group.ranks
+        foreign = [*trained.foreign, *trained.personal.names]
+        self._whole = WholeModel(trained.model, ranks, foreign)
+        super().__init__(self._whole.module, list(trained.parameters), method.local_steps, foreign)
+        weights = list(trained.parameters.values())
         self.method: M = method
-        self.unseen = UnseenSteps(trained.optimizer, list(trained.parameters.values()))
+        self.personal = trained.personal.names
+        self.unseen = UnseenSteps(trained.optimizer, list(map(shards.local, weights)))
+        self._personal = trained.personal
         self._optimizer = trained.optimizer
         self._parameters = trained.parameters
         self._copies = trained.copies
         self._team = team
+        self._ranks = ranks
         self._plan = plan
         self._lag = lag
-        self._offload = offload
-        self._tensors: dict[str, list[Tensor]] = {}
-        """The method's "x", and what else it needs at every step, on the model's devices, once it has started."""
+        self._offload = offload or self.is_sharded
+        self._buckets = ModelBuckets(weights, ranks, self._whole.note_change)
+        self._shelf = Shelf(ranks, is_used=self.is_sharded)
         self._rounds: ModelRounds[M] | None = None
-        self._personal = Personal(trained.model, patterns=())
 
-    def keep_personal(self, personal: Personal) -> None:
-        """Leave these tensors out of all that is sent. They are none of `parameters`."""
-        self._personal = personal
-        self.personal = personal.names
-        self.foreign = [*self.foreign, *personal.names]
+    @property
+    def is_sharded(self) -> bool:
+        return self._whole.is_sharded
 
     @abstractmethod
     def weigh(self, weight: float, of_all_sites: list[float]) -> None:
         """Let this site count by its weight among those of all sites."""
 
     def weights(self) -> Tensors:
-        return self._parameters
+        return self._whole.parameters(self.trained)
 
-    def saved_tensors(self) -> Tensors:
-        """Return all of the model that a state holds."""
-        return self._parameters | self.buffers() | self._personal.tensors()
+    def gauged_weights(self) -> Iterable[Tensor]:
+        return self._buckets.gauged("x")
 
     def plan(self) -> NetworkPlan:
         """Describe the network for the model as it is now. Frameworks move it to its device, and cast it, late."""
@@ -88,31 +97,36 @@ class OptimizerPart(Part, Generic[M]):
         device = self._plan.device if self._offload else first.device
         return replace(self._plan, context=context_of(self._parameters), device=device)
 
-    def editing_weights(self) -> AbstractContextManager[None]:
-        return self._copies.carrying()
+    @contextmanager
+    def editing_weights(self) -> Iterator[None]:
+        with self._copies.carrying():
+            self._whole.collect()
+            yield
+            self._whole.hand_out_all()
 
     def start(self, network: Network) -> None:
-        self._tensors = self._first_tensors(network.context.dtype)
-        if self._team.group.heads:
-            self._rounds = self._make_rounds(network)
-
-    def _first_tensors(self, dtype: torch.dtype) -> dict[str, list[Tensor]]:
-        return {"x": list(self._parameters.values())}
+        assert self._team.gauge
+        bench = Workbench(self._buckets, self._shelf, self._team.gauge, self.number)
+        self._rounds = self._ranks.at_head(lambda: self._make_rounds(network, bench))
 
     @abstractmethod
-    def _make_rounds(self, network: Network) -> ModelRounds[M]: ...
+    def _make_rounds(self, network: Network, bench: Workbench) -> ModelRounds[M]: ...
+
+    def _with_rounds(self, work: Callable[[Any], None]) -> None:
+        """Do something with the rounds at the head, if the method is running."""
+        self._ranks.lead(lambda: work(self._rounds) if self._rounds else None)
 
     def stop(self) -> None:
-        self._tensors = {}
+        self._buckets.tensors = {"x": self._buckets.tensors["x"]}
+        self._shelf.clear()
         self._rounds = None
 
     def load(self, tensors: Tensors, had_broken: bool) -> None:
-        self.load_untrained(self.module, tensors)
         with self._copies.carrying():
-            for name, weights in self._parameters.items():
-                weights.copy_(tensors[name])
-                if weights.grad is not None:  # it belongs to the old weights, and may yet be used
-                    weights.grad.zero_()
+            self._whole.take(tensors)
+        for weights in self._parameters.values():
+            if weights.grad is not None:  # it belongs to the old weights, and may yet be used
+                weights.grad.zero_()
         if had_broken:
             self._personal.mend()
             for tensor in self._personal.tensors().values():
@@ -141,8 +155,8 @@ class OptimizerPart(Part, Generic[M]):
             self._refuse_new_parameters()
             self.unseen.refuse_if_counted()
         if sends or is_due:
-            with self._copies.carrying_a_round():
-                self._exchange(t, sends, is_due)
+            with self._copies.carrying_a_round(), naming_uneven_steps():
+                self._with_rounds(lambda rounds: _exchange(rounds, t, sends, is_due))
 
     def _is_round_due(self, t: int) -> bool:
         return t > self._lag and (t - self._lag) % self.method.local_steps == 0
@@ -150,54 +164,64 @@ class OptimizerPart(Part, Generic[M]):
     # The mean
 
     def take_mean(self, mean: Tensors) -> None:
-        """Make the model the mean model. A rank that is not its site's head is given no tensors, and waits for it."""
+        """Make the model the mean model. A site that has taken it by rejoining has no rounds, and has the weights."""
+
+        def move(rounds: ModelRounds[M]) -> None:
+            rounds.pull(self.step + self._lag)  # a round that is still under way would push the models apart again
+            rounds.move_to([mean[name] for name in self._parameters])
+
         with self._copies.carrying():
-            # There are no rounds at a rank that is not a head, or at a site that has taken the mean by rejoining.
-            if self._rounds:
-                # A round that is still under way would push the equal models apart again.
-                self._rounds.pull(self.step + self._lag)
-                self._rounds.move_to([mean[name] for name in self._parameters])
-            self.load_untrained(self.module, mean)
-            everything = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
-            for name in self._team.in_step.gather(list(mean))[0]:  # rank 0 is a head
-                self._team.group.share(everything[name])
-            for c in self._tensors.get("c", ()):
-                self._team.group.share(c)
+            self._with_rounds(move)
+            self._whole.take({name: tensor for name, tensor in mean.items() if name not in self._parameters})
         self._copies.settle()
         self.unseen.note_weights()
 
     # Saved states
 
+    def model_state(self) -> Tensors:
+        """Return all of the model that a state holds. Like the next two, it needs all ranks if the model is sharded."""
+        return {name: self._collected(tensor) for name, tensor in self._saved_tensors().items()}
+
     def tracker_state(self) -> dict[str, list[Tensor]]:
-        return {name: tensors for name, tensors in self._tensors.items() if name != "x" and self.step}
+        trackers = {name: tensors for name, tensors in self._buckets.tensors.items() if name != "x" and self.step}
+        return {name: list(map(self._collected, tensors)) for name, tensors in trackers.items()}
 
     def rounds_state(self) -> dict[str, Any] | None:
-        return self._rounds.state_dict() if self._rounds else None
+        def state() -> dict[str, Any] | None:
+            return self._rounds.state_dict() if self._rounds else None
+
+        return self._ranks.at_head(state) if self.is_sharded else state()
+
+    def settle(self) -> None:
+        """Wait for the rounds that are under way."""
+        self._with_rounds(lambda rounds: rounds.settle())
 
     def load_model(self, saved: GossipState) -> None:
-        for name, tensor in self.saved_tensors().items():
-            tensor.copy_(saved["model"][name])
+        for name, tensor in self._saved_tensors().items():
+            is_this_ranks_own = name in self.personal and not shards.is_shard(tensor)
+            if is_this_ranks_own:
+                tensor.copy_(saved["model"][name])
+            else:
+                self._hand_out(saved["model"][name], tensor)
+        self._whole.note_change()
         self._copies.take_back_the_start()
         self.unseen.note_weights()
 
     def load_method(self, saved: GossipState) -> None:
         """Replace the state of the method, which has just been started."""
         for name, tensors in saved["tracker"].items():
-            for ours, theirs in zip(self._tensors[name], tensors, strict=True):
-                ours.copy_(theirs)
-        if self._rounds and saved["rounds"]:
-            self._rounds.load_state_dict(saved["rounds"], self.step)
+            for ours, theirs in zip(self._buckets.tensors[name], tensors, strict=True):
+                self._hand_out(theirs, ours)
+        self._with_rounds(lambda rounds: rounds.load_state_dict(saved["rounds"], self.step))
 
-    def _exchange(self, t: int, sends: bool, is_due: bool) -> None:
-        with naming_uneven_steps():
-            if self._rounds and sends and is_due:
-                self._rounds.send_and_pull(t)
-            elif self._rounds and sends:
-                self._rounds.send(t)
-            elif self._rounds:
-                self._rounds.pull(t)
-        for tensor in (*self._tensors["x"], *self._tensors.get("c", ())):
-            self._team.group.share(tensor)
+    def _saved_tensors(self) -> Tensors:
+        return self._parameters | self.buffers() | self._personal.tensors()
+
+    def _collected(self, tensor: Tensor) -> Tensor:
+        return shards.collect(tensor, self._ranks).detach()
+
+    def _hand_out(self, saved: Tensor, tensor: Tensor) -> None:
+        shards.hand_out(saved if self._ranks.is_head else None, tensor, self._ranks)
 
     def _refuse_new_parameters(self) -> None:
         if optimized_by(self._optimizer) - {*self._parameters.values(), *self._personal.tensors().values()}:
@@ -205,6 +229,15 @@ class OptimizerPart(Part, Generic[M]):
                 "a parameter was unfrozen, or added to the optimizer, after the Gossip or Relay was made, so "
                 "neighbours hold no copy of it. Make that with all of them trainable, and freeze some then"
             )
+
+
+def _exchange(rounds: ModelRounds[M], t: int, sends: bool, is_due: bool) -> None:
+    if sends and is_due:
+        rounds.send_and_pull(t)
+    elif sends:
+        rounds.send(t)
+    else:
+        rounds.pull(t)
 
 
 def context_of(parameters: Tensors) -> Context:

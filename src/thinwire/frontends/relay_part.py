@@ -1,14 +1,16 @@
 """The `Part` of `Relay`, which gives and ends at the shared point, and its rounds."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
 from thinwire.exchange.network import Network
-from thinwire.frontends.model_rounds import ModelRounds
+from thinwire.frontends.model_rounds import ModelRounds, Workbench
 from thinwire.frontends.optimizer_part import OptimizerPart
 from thinwire.methods.base import State
 from thinwire.methods.gossip.local_relay import LocalRelay
 from thinwire.store.states import GossipState
+from thinwire.transport import spool
 from thinwire.transport.tensors import Tensors, travel_type
 
 
@@ -17,12 +19,16 @@ class RelayPart(OptimizerPart[LocalRelay]):
 
     ends_at_shared_point = True
     _rounds: "RelayRounds | None"
-    _share: float | None = None
-    """How much our messages count, if the sites have weights."""
-    _taken: Tensors | None = None
-    """A neighbour's shared point, until the method starts there. The weights may have fewer digits, or be edited."""
-    _has_moved = False
-    """Whether the optimizer has stepped since the last round."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._share: float | None = None
+        """How much our messages count, if the sites have weights."""
+        self._taken: Tensors | None = None
+        """A neighbour's shared point, until the method starts there. The weights may have fewer digits."""
+        self._has_moved = False
+        """Whether the optimizer has stepped since the last round."""
+        self._end_rounds_at_all_ranks = self._ranks.shared(self._end_rounds)
 
     def weigh(self, weight: float, of_all_sites: list[float]) -> None:
         self._share = weight / sum(of_all_sites)
@@ -30,13 +36,13 @@ class RelayPart(OptimizerPart[LocalRelay]):
     def point_to_give(self) -> Tensors:
         if not self._rounds:
             return self._taken or self.weights()
-        point = {name: torch.empty(x.shape, dtype=travel_type(x)) for name, x in self._parameters.items()}
+        point = {name: spool.empty_like(x, travel_type(x)) for name, x in self._parameters.items()}
         self._rounds.copy_shared_point(list(point.values()))
         return point
 
     def load(self, tensors: Tensors, had_broken: bool) -> None:
         super().load(tensors, had_broken)
-        self._taken = {name: tensors[name] for name in self._parameters}
+        self._taken = {name: tensors[name] for name in self._parameters} if tensors else None
         self._has_moved = False
 
     def load_model(self, saved: GossipState) -> None:
@@ -53,20 +59,25 @@ class RelayPart(OptimizerPart[LocalRelay]):
         return t % self.method.local_steps == 0 or super()._is_round_due(t)
 
     def end_rounds(self) -> None:
+        self._end_rounds_at_all_ranks()
+
+    def _end_rounds(self) -> None:
         """Send what the last steps did, wait for all that is under way, and put the weights at the shared point."""
-        if self._rounds:
-            with self._copies.carrying():
-                if self._has_moved:
-                    self._rounds.send(self.step)
-                self._rounds.pull(self.step + self._lag)
-                self._rounds.move_to_shared_point()
+
+        def end(rounds: RelayRounds) -> None:
+            if self._has_moved:
+                rounds.send(self.step)
+            rounds.pull(self.step + self._lag)
+            rounds.move_to_shared_point()
+
+        with self._copies.carrying():
+            self._with_rounds(end)
         self._has_moved = False
 
-    def _make_rounds(self, network: Network) -> "RelayRounds":
-        assert self._team.gauge
+    def _make_rounds(self, network: Network, bench: Workbench) -> "RelayRounds":
         start = list(self._taken.values()) if self._taken else None
         self._taken = None
-        rounds = RelayRounds(self.method, network, self._tensors, self._team.gauge, self.number, start)
+        rounds = RelayRounds(self.method, network, bench, start)
         rounds.share = self._share or 1 / network.agents
         return rounds
 
@@ -76,14 +87,14 @@ class RelayRounds(ModelRounds[LocalRelay]):
     """How much this site's messages count among all."""
 
     def copy_shared_point(self, tensors: list[Tensor]) -> None:
-        """Write the shared point into tensors that have the shapes of the weights."""
-        for bucket, s in zip(self._buckets, self._states, strict=True):
+        """Write the shared point into whole tensors that have the shapes of the weights."""
+        for bucket, s in zip(self._model.buckets, self._states_with(), strict=True):
             bucket.write(tensors, s.shared.point)
 
     def move_to_shared_point(self) -> None:
         """Put the weights there, and drop the moves that were never sent."""
-        self.copy_shared_point(self._tensors["x"])
-        for s in self._states:
+        for s in self._states_with("x"):
+            s.x.copy_(s.shared.point)
             s.e.zero_()
         self._start_next_move()
 

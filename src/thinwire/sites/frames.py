@@ -3,7 +3,9 @@
 import struct
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
+from typing import Any
 
+from thinwire.transport import spool
 from thinwire.transport.base import PROTOCOL
 
 CHUNK = 2**14
@@ -44,6 +46,9 @@ class Kind(IntEnum):
 
 
 Limits = dict[Kind, int]
+Payload = Any
+"""A frame's bytes. Those of one that holds a model may be spooled, and are then a `memoryview`."""
+WITH_MODEL = (Kind.WEIGHTS, Kind.POINT, Kind.SUM, Kind.MEAN)
 
 
 class BadFrameError(ValueError):
@@ -64,7 +69,7 @@ def frame_limits(values: int = 0, matrix: int = 0) -> Limits:
     return limits
 
 
-def chunks(kind: Kind, payload: bytes) -> Iterator[bytes]:
+def chunks(kind: Kind, payload: Payload) -> Iterator[bytes]:
     for start in range(0, max(1, len(payload)), CHUNK):
         yield HEADER.pack(PROTOCOL, kind, len(payload) - start) + payload[start : start + CHUNK]
 
@@ -75,9 +80,10 @@ class Decoder:
     def __init__(self, limits: Mapping[Kind, int]) -> None:
         self._limits = limits
         self._parts: list[bytes] = []
+        self._spooled: memoryview | None = None
         self._expected: tuple[int, int] | None = None
 
-    def feed(self, chunk: bytes) -> tuple[Kind, bytes] | None:
+    def feed(self, chunk: bytes) -> tuple[Kind, Payload] | None:
         if chunk and chunk[0] != PROTOCOL:
             raise BadFrameError(
                 f"it speaks another protocol version, {chunk[0]}, and this site speaks {PROTOCOL}. Install the same "
@@ -94,11 +100,18 @@ class Decoder:
             raise BadFrameError(f"it sent an oversized frame: {left:,} bytes, where the settings allow {limit:,}")
         if len(part) != min(left, CHUNK) or self._expected not in (None, (kind, left)):
             raise BadFrameError("it sent a damaged frame, whose chunks do not add up")
-        self._parts.append(part)
+        if not self._expected and kind in WITH_MODEL and left >= spool.LARGE:
+            self._spooled = spool.empty_bytes(left).numpy().data
+        if self._spooled is None:
+            self._parts.append(part)
+        else:
+            start = len(self._spooled) - left
+            self._spooled[start : start + len(part)] = part
         if left > CHUNK:
             self._expected = kind, left - CHUNK
             return None
-        payload = b"".join(self._parts)
+        payload = self._spooled or b"".join(self._parts)
         self._parts = []
+        self._spooled = None
         self._expected = None
         return kind, payload

@@ -85,6 +85,7 @@ from thinwire.sites.model import SiteModel, of_first_parts
 from thinwire.sites.neighbour import Link, Neighbour, Told
 from thinwire.sites.relay.log import MessageLog
 from thinwire.sites.shares import Share
+from thinwire.transport import spool
 from thinwire.transport.tensors import Tensors, for_travel
 
 TRIES = 3
@@ -319,7 +320,9 @@ class Membership:
         self._has_missed_round = not self.links
 
     def post(self, link: Link, header: RoundHeader, body: bytes) -> None:
-        self.actions.append(Send(link.name, Kind.ROUND, header.encode() + body))
+        pieces = [header.encode(), body]
+        # A new link's first rows add up to a whole model, and wait until the link has carried them.
+        self.actions.append(Send(link.name, Kind.ROUND, b"".join(pieces) if header.number else spool.joined(pieces)))
         if told := self._told.get(link.name):
             told.position = header.position
             told.at = self._now
@@ -426,7 +429,7 @@ class Membership:
         inbox = neighbour.link.inbox
         if len(inbox[header.stream]) > 1 or len(inbox) > MOST_STREAMS:
             raise BadFrameError("it sent rounds without waiting for ours")
-        inbox[header.stream].append((header, body))
+        inbox[header.stream].append((header, body if header.number else spool.joined([body])))
 
     def hear_progress(self, name: str, step: int, reading: Reading | None = None) -> None:
         """Note that a neighbour that relays has come to this step, and the reading of its message if it has sent one.

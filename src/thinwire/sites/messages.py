@@ -1,16 +1,20 @@
-"""What frames hold: checked JSON, fixed headers and safetensors. Nothing is unpickled."""
+"""What frames hold: checked JSON, fixed headers and raw values. Nothing is unpickled."""
 
 import json
+import math
 import secrets
 import struct
-from typing import Annotated, Any, NamedTuple, Self, TypeVar
+from itertools import accumulate
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
+import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from thinwire.errors import RunError
 from thinwire.exchange.soundness import Extremes, Reading
-from thinwire.sites.frames import BadFrameError
-from thinwire.transport.tensors import Tensors, pack, unpack
+from thinwire.sites.frames import BadFrameError, Payload
+from thinwire.transport import spool
+from thinwire.transport.tensors import Tensors, raw_bytes, unpack
 
 Number = Annotated[int, Field(ge=0, lt=2**31)]
 Step = Annotated[int, Field(ge=0, lt=2**48)]
@@ -24,6 +28,7 @@ run's number and the pool's.
 """
 MOST_ARRIVALS = 16
 N = TypeVar("N", bound="Note")
+P = TypeVar("P", bytes, memoryview)
 
 
 class Note(BaseModel):
@@ -365,39 +370,68 @@ ROUND = struct.Struct("<IIIIIIHdd4d")
 RELAYED = struct.Struct("<QIIIHIId4d")
 POST = struct.Struct("<IQ")
 """The stream and the round of a `Label`."""
-NOTE_LENGTH = struct.Struct("<I")
+NOTE_LENGTHS = struct.Struct("<II")
+"""Of a note, and of the `Contents` after it."""
 
 
-def with_tensors(note: Note, tensors: Tensors) -> bytes:
-    text = note.encode()
-    return NOTE_LENGTH.pack(len(text)) + text + pack(tensors)
+class Form(NamedTuple):
+    dtype: Literal[
+        "bool", "uint8", "int8", "int16", "int32", "int64", "bfloat16", "float16", "float32", "float64",
+        "float8_e4m3fn", "float8_e5m2", "complex64", "complex128",
+    ]  # fmt: skip
+    shape: list[Number]
 
 
-def note_and_tensors(kind: type[N], payload: bytes) -> tuple[N, Tensors]:
-    (length,), rest = split(NOTE_LENGTH, payload)
-    return kind.decode(rest[:length]), read_tensors(rest[length:])
+class Contents(Note):
+    """Says which tensors follow, each as its raw values. So they need not all be in memory to be sent or read."""
+
+    forms: dict[str, Form]
 
 
-def split(header: struct.Struct, payload: bytes) -> tuple[tuple[Any, ...], bytes]:
+def with_tensors(note: Note, tensors: Tensors) -> Payload:
+    forms = {name: (str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for name, tensor in tensors.items()}
+    texts = [note.encode(), json.dumps({"forms": forms}).encode()]
+    return spool.joined([NOTE_LENGTHS.pack(*map(len, texts)), *texts, *map(raw_bytes, tensors.values())])
+
+
+def note_and_tensors(kind: type[N], payload: Payload) -> tuple[N, Tensors]:
+    """Read what `with_tensors` has written. The tensors are spooled."""
+    lengths, rest = split(NOTE_LENGTHS, payload)
+    note_end, start = accumulate(lengths)
+    note = kind.decode(bytes(rest[:note_end]))
+    forms = Contents.decode(bytes(rest[note_end:start])).forms
+    sizes = [math.prod(form.shape) * getattr(torch, form.dtype).itemsize for form in forms.values()]
+    if start + sum(sizes) != len(rest):
+        raise BadFrameError("it sent damaged tensors")
+    tensors = {}
+    for (name, form), size in zip(forms.items(), sizes, strict=True):
+        values = spool.empty_bytes(size)
+        values.numpy().data[:] = rest[start : start + size]
+        tensors[name] = values.view(getattr(torch, form.dtype)).view(form.shape)
+        start += size
+    return note, tensors
+
+
+def split(header: struct.Struct, payload: P) -> tuple[tuple[Any, ...], P]:
     if len(payload) < header.size:
         raise BadFrameError("it sent a damaged frame, which is too short")
     return header.unpack_from(payload), payload[header.size :]
 
 
-def read_tensors(data: bytes) -> Tensors:
+def tensors_like(template: Tensors, data: bytes) -> Tensors:
+    """Read packed tensors that must have the template's names, shapes and types."""
     try:
-        return unpack(data)
+        tensors = unpack(data)
     except (RunError, KeyError, ValueError):
         raise BadFrameError("it sent damaged tensors") from None
+    require_like(template, tensors)
+    return tensors
 
 
-def tensors_like(template: Tensors, data: bytes) -> Tensors:
-    """Read tensors that must have the template's names, shapes and types."""
-    tensors = read_tensors(data)
+def require_like(template: Tensors, tensors: Tensors) -> None:
     ours, theirs = ({name: (t.shape, t.dtype) for name, t in each.items()} for each in (template, tensors))
     if ours != theirs:
         raise BadFrameError("it sent the tensors of another model")
-    return tensors
 
 
 def printable(text: str) -> str:

@@ -89,7 +89,7 @@ class SiteModel:
     def measure(self, gauge: Gauge) -> None:
         """Show the gauge how far the weights have moved since their last round."""
         for part in self.parts:
-            gauge.note_point(part.weights().values(), part.number)
+            gauge.note_point(part.gauged_weights(), part.number)
 
     def require_fitting(self, tensors: Tensors, needs_weights: bool) -> None:
         """Refuse what a neighbour sent, unless it is sound and of this model. It has all weights or none."""

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from thinwire.exchange.buckets import BUCKET
 from thinwire.exchange.soundness import Extremes
 from thinwire.exchange.statistics import layer_of, layers_left_out, running_mean_of
 from thinwire.sites.messages import Claim, PointFacts, Waiting
 from thinwire.sites.model import SiteModel
 from thinwire.sites.tree import Tree
+from thinwire.transport import spool
 from thinwire.transport.tensors import Tensors, for_travel
 
 
@@ -80,7 +82,11 @@ def merge(one: Share, other: Share) -> Share:
 def _between(one: Tensor, other: Tensor, weight: float) -> Tensor:
     if not one.is_floating_point():
         return torch.maximum(one, other)  # a counter
-    return torch.where(one == other, one, one.lerp(other, weight))
+    mean = spool.empty_like(one)
+    pieces = (tensor.reshape(-1).split(BUCKET) for tensor in (mean, one, other))
+    for out, ours, theirs in zip(*pieces, strict=True):
+        torch.where(ours == theirs, ours, ours.lerp(theirs, weight), out=out)
+    return mean
 
 
 def _is_wild(claim: Claim, claims: Collection[Claim]) -> bool:

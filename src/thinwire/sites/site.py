@@ -26,6 +26,8 @@ from thinwire.sites.messages import Hello
 from thinwire.sites.proxy import Proxy
 from thinwire.sites.roster import Roster, require_address
 from thinwire.sites.team import SharedStart, Sites, SiteTeam
+from thinwire.teams.group_team import GroupTeam
+from thinwire.teams.groups import Ranks
 
 log = logging.getLogger("thinwire")
 
@@ -83,6 +85,8 @@ class Site:
         self._listen = self._roster.address(name) if listen is None else require_address(listen)
         self._proxy = None if proxy is None else Proxy.parse(proxy)
         self._team: SiteTeam | None = None
+        self._ranks_team: GroupTeam | None = None
+        """Set if the site has several ranks. Only its head has the other one."""
         self._agenda: Agenda | None = None
         self.name = name
         self.agent = self._roster.names.index(name)
@@ -91,12 +95,14 @@ class Site:
     @property
     def step(self) -> int:
         """The steps that training has done. It jumps ahead when this site catches up with the others."""
-        return self._team.step if self._team else 0
+        team = self._ranks_team or self._team
+        return team.step if team else 0
 
     @property
     def links(self) -> list[str]:
         """The neighbours to which a link is open."""
-        return (self._team.links if self._team else None) or []
+        team = self._ranks_team or self._team
+        return (team.links if team else None) or []
 
     def close(self) -> None:
         """Hang up, once the neighbours have all that was sent. The end of the script does this too."""
@@ -166,6 +172,13 @@ def connect(site: Site, settings: dict[str, Any], timeout: float, lag: int, refu
     return make_team(site, _open(site, settings), timeout, lag, refuse_wild)
 
 
+def connect_ranks(site: Site, ranks: Ranks, connect_head: Callable[[], SiteTeam]) -> GroupTeam:
+    """Return the team of a site that has several ranks, of which only the head listens and dials."""
+    team = GroupTeam(ranks, connect_head, site._roster.graph)
+    site._ranks_team = team
+    return team
+
+
 def open_agenda(site: Site, settings: dict[str, Any], timeout: float) -> Agenda:
     """Begin to listen and dial for a job. Each of its runs then needs `make_team`."""
     agenda = Agenda(_open(site, settings), site.name, timeout, site._options.patience)
@@ -201,6 +214,7 @@ def make_team(
 
 def _open(site: Site, settings: dict[str, Any]) -> Dispatcher:
     site.close()
+    site._ranks_team = None
     roster = site._roster
     if taken_out := [name for name in roster.names if name not in roster.linked]:
         log.warning("%s gives no link to %s, which takes it out of the run", roster.path.name, ", ".join(taken_out))

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.frames import BadFrameError, Kind
 from thinwire.sites.membership import LostError
-from thinwire.sites.messages import AskWeights, tensors_like
-from thinwire.transport.tensors import Tensors, pack
+from thinwire.sites.messages import AskWeights, Note, note_and_tensors, require_like, with_tensors
+from thinwire.transport.tensors import Tensors
 
 
 class StartingWeights:
@@ -67,7 +67,9 @@ class StartingWeights:
                 del self._requests[peer]
             elif self.ours.keys() >= set(names):
                 del self._requests[peer]
-                self._dispatcher.send(peer, Kind.WEIGHTS, pack({name: self.ours[name].clone() for name in names}))
+                self._dispatcher.send(
+                    peer, Kind.WEIGHTS, with_tensors(Note(), {name: self.ours[name] for name in names})
+                )
 
     def _hear_request(self, peer: Peer, payload: bytes) -> None:
         self._requests[peer] = AskWeights.decode(payload).names
@@ -75,5 +77,7 @@ class StartingWeights:
     def _hear_answer(self, peer: Peer, payload: bytes) -> None:
         if peer is not self._source:
             raise BadFrameError("it sent a model that was not asked for")
-        self._answer = tensors_like(self._wanted, payload)
+        _, tensors = note_and_tensors(Note, payload)
+        require_like(self._wanted, tensors)
+        self._answer = tensors
         self._source = None

@@ -32,6 +32,7 @@ from thinwire.sites.neighbour import Link
 from thinwire.sites.relay.carrier import Carrier
 from thinwire.sites.relay.stream import SiteRelay
 from thinwire.sites.runner import MembershipRunner
+from thinwire.transport import spool
 from thinwire.transport.placement import Placement
 from thinwire.transport.tensors import Tensors, checksum
 
@@ -98,7 +99,7 @@ class SiteLinks(ChangingLinks["SiteStream"]):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._loaded_links = list(saved.get(KEPT_LINKS, ()))
         self._saved = {
-            key: value.to(self._traffic.device, copy=True)
+            key: spool.copy_of(value).to(self._traffic.device)
             for key, value in saved.items()
             if key.startswith(BY_AGENT) and isinstance(value, Tensor)
         }
@@ -259,6 +260,10 @@ class SiteStream(LinkStream):
         self._runner.act()
         self._last_step_size = step
         self._debt.repay(x, 1 / self._forget)
+
+    def large_tensors(self) -> list[Tensor]:
+        tensors = [tensor for end in self._ends.values() for tensor in end.state.large_tensors()]
+        return tensors if self._debt.rows is None else [*tensors, self._debt.rows]
 
     # Saving
 

@@ -32,7 +32,7 @@ from thinwire.sites.relay.carrier import Carrier
 from thinwire.sites.runner import MembershipRunner
 from thinwire.sites.starting_weights import StartingWeights
 from thinwire.sites.streams import SiteLinks, link_checksums
-from thinwire.teams.groups import group_of_one
+from thinwire.teams.groups import Ranks, SiteGroup
 from thinwire.teams.part import Part
 from thinwire.teams.starting import forms_of, require_same_forms, starting_tensors
 from thinwire.teams.sums import Sums
@@ -138,7 +138,7 @@ class SiteTeam:
         self._lockstep = Lockstep(dispatcher, self.runner, rules.agent, len(sites.names))
         self.everyone = Founders(self.facts, self._lockstep)
         self.reporters = Collectives()
-        self.group = group_of_one(self.everyone)
+        self.group = SiteGroup(self.everyone.rank, self.everyone.size, Ranks())
 
         self.is_founder = False
         self.is_in_lockstep = False

@@ -8,6 +8,7 @@ rest asks the team a question, such as `is_in_lockstep`.
 | `Cluster()` | this process alone, with all agents in it: the simulator | |
 | `Cluster(ranks)` | processes that were started together, by `--processes` or `torchrun` | all stop |
 | `SiteTeam`, in `sites/` | one site among others, with links only to its neighbours | the others go on |
+| `GroupTeam` | a site of several ranks, whose head is in one of the last two | as in that one |
 
 A team does three things. At the start it lets its members compare settings and share facts about their data. Then it
 gives a method its `Network`, and keeps the members in touch between steps. At the end it averages their models,
@@ -20,6 +21,6 @@ and pools their results.
 | `sums` | sums of named tensors over the members |
 | `starting` | what the members' models must have in common at the start |
 | `cluster` | the team of processes that were started together |
-| `groups` | the ranks of one site, if that is a DDP job of its own |
+| `groups`, `group_team` | the ranks of a site that is a DDP or FSDP2 job of its own, and their team |
 | `buffers` | the mean of buffers, such as BatchNorm's statistics, over a cluster |
 """

@@ -15,12 +15,12 @@ from thinwire.exchange.gauged import GaugedTransport, require_all_sound
 from thinwire.exchange.network import Network, NetworkPlan
 from thinwire.exchange.soundness import Gauge
 from thinwire.teams.buffers import differing, mean_untrained
-from thinwire.teams.groups import SiteGroup, group_of_one
+from thinwire.teams.groups import Ranks, SiteGroup
 from thinwire.teams.part import POINT, Part
 from thinwire.teams.starting import forms_of, require_same_forms, starting_tensors
 from thinwire.teams.sums import Sums, add_over_ranks
 from thinwire.teams.team import IsStopped, Mean, Rejoin, never
-from thinwire.transport.collectives import Collectives, OneAgent
+from thinwire.transport.collectives import Collectives
 from thinwire.transport.tensors import Tensors, for_travel
 
 log = logging.getLogger("thinwire")
@@ -32,7 +32,7 @@ class Cluster:
     Args:
         ranks: the processes. By default, this one alone.
         gauge: with one, every frame is checked, and an unsound model stops all ranks.
-        group: given if the ranks form sites, as under `Gossip`.
+        noun: what messages call a member. Under `Gossip` and `Relay` each is a site, or the head of one.
     """
 
     graph = None
@@ -41,16 +41,14 @@ class Cluster:
     is_in_lockstep = True
     has_point = True
 
-    def __init__(
-        self, ranks: Collectives | None = None, gauge: Gauge | None = None, group: SiteGroup | None = None
-    ) -> None:
+    def __init__(self, ranks: Collectives | None = None, gauge: Gauge | None = None, noun: str = "rank") -> None:
         self._ranks = ranks or Collectives()
         self.everyone = self._ranks
         self.in_step = self._ranks
         self.reporters = self._ranks
         self.gauge = gauge
-        self.group = group or group_of_one(self._ranks)
-        self._noun = "site" if group else "rank"
+        self.group = SiteGroup(self._ranks.rank, self._ranks.size, Ranks())
+        self._noun = noun
         self.name = self._name_of(self.group.site)
 
     # Setting up
@@ -74,12 +72,9 @@ class Cluster:
         """Do nothing, as ranks always wait for each other."""
 
     def network(self, plan: NetworkPlan, part: int = 0) -> Network:
-        heads = self.group.heads
-        if heads is None:  # this rank sends nothing, but prepares the method as its head does
-            return Network(plan, OneAgent(self.group.site))
-        network = Network(plan, heads)
-        if self.gauge and heads.size > 1:
-            network.traffic.transport = GaugedTransport(heads.transport, self.gauge, self._name_of)
+        network = Network(plan, self._ranks)
+        if self.gauge and self._ranks.size > 1:
+            network.traffic.transport = GaugedTransport(self._ranks.transport, self.gauge, self._name_of)
         return network
 
     def add_part(self, part: Part, rejoin: Rejoin) -> None:
@@ -107,19 +102,14 @@ class Cluster:
         """Do nothing, as no rank falls behind."""
 
     def mean(self, part: Part, is_stopped: IsStopped = never) -> Mean:
-        """Return the mean over the sites' heads. The other ranks get no tensors, and wait for their head's."""
         part.end_rounds()
         if self.gauge and self.group.sites > 1:
-            require_all_sound(part.weights().values(), self.gauge, self._ranks)
-        sites = self._site_names()
-        heads = self.group.heads
-        if heads is None:
-            return Mean({}, sites)
+            require_all_sound(part.gauged_weights(), self.gauge, self._ranks)
         refuse_wild = self.gauge is not None and self.gauge.refuses_wild
-        return Mean(_mean_weights(part, heads) | mean_untrained(part, heads, refuse_wild), sites)
+        tensors = _mean_weights(part, self._ranks) | mean_untrained(part, self._ranks, refuse_wild)
+        return Mean(tensors, self._site_names())
 
     def pool(self, tensors: Tensors) -> Sums:
-        """Return the sums over all ranks, and not only the heads, as each has rows of its own."""
         return add_over_ranks(tensors, self._ranks)._replace(sites=self._site_names())
 
     # Saving
@@ -151,9 +141,10 @@ class Cluster:
 
     @torch.no_grad()
     def _take_rank_zeros(self, tensors: Tensors) -> None:
-        copies = {name: tensor.clone() for name, tensor in tensors.items()}  # tied ones cannot be packed as they are
-        for name, value in self._ranks.broadcast_tensors(copies).items():
-            tensors[name].copy_(value)
+        for tensor in tensors.values():
+            for bucket in make_buckets([tensor.numel()]):
+                row = bucket.read([tensor], tensor.dtype, torch.device("cpu"))
+                bucket.write([tensor], self._ranks.broadcast_tensors({"": row})[""])
 
 
 def _mean_weights(part: Part, ranks: Collectives) -> Tensors:

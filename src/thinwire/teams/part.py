@@ -1,11 +1,11 @@
 """What a front end shows of its model, so that the driver can train it and a team can average or replace it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from thinwire.exchange.network import Network, NetworkPlan
 from thinwire.parameters import saved_buffers
@@ -57,6 +57,10 @@ class Part(ABC):
     @abstractmethod
     def weights(self) -> Tensors:
         """Return the trained weights themselves: by their names, or as the one tensor `POINT`."""
+
+    def gauged_weights(self) -> Iterable[Tensor]:
+        """Return what a gauge is to measure for the weights."""
+        return self.weights().values()
 
     def point_to_give(self) -> Tensors:
         """Return the weights that a site that rejoins is given. If the method has a shared point, they are that."""

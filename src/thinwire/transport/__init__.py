@@ -14,5 +14,6 @@ The simulator is a cluster of one process, whose transport has no peers. Sites h
 | `remote` | work that rank 0 does for all |
 | `placement` | which process holds which agents |
 | `tensors` | tensors as bytes |
+| `spool` | room for a whole model outside the working memory |
 | `launch` | starting the processes of `--processes` |
 """

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from thinwire.errors import RunError
+from thinwire.transport import spool
 
 Tensors = dict[str, Tensor]
 
@@ -42,6 +43,6 @@ def travel_type(tensor: Tensor) -> torch.dtype:
 
 
 def for_travel(tensors: Tensors, names: Collection[str] | None = None) -> Tensors:
-    """Return copies on the CPU in their `travel_type`, of the tensors with these names or of all."""
+    """Return spooled copies in their `travel_type`, of the tensors with these names or of all."""
     chosen = {name: tensor for name, tensor in tensors.items() if names is None or name in names}
-    return {name: tensor.detach().to("cpu", travel_type(tensor), copy=True) for name, tensor in chosen.items()}
+    return {name: spool.copy_of(tensor, travel_type(tensor)) for name, tensor in chosen.items()}

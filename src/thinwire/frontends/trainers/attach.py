@@ -31,6 +31,8 @@ def attach(trainer: Any, kind: type[Gossip | Relay], graph: Any = None, **settin
         raise InputError(f"{kind.__name__} {error}") from None
     make_rounds = partial(kind, graph=graph, **settings)
     ranks_are_sites = not isinstance(graph, Site)
+    if ranks_are_sites and settings.get("group") is not None:
+        raise InputError("a Trainer spans all ranks or one. For a site with several, start it by itself, with a Site")
 
     # The classes themselves are not compared, as that would import both frameworks.
     packages = {ancestor.__module__.partition(".")[0] for ancestor in type(trainer).__mro__}

@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 from thinwire.errors import InputError
 from thinwire.frontends.around_optimizer import AroundOptimizer, LateOptimizer
 from thinwire.frontends.trainers.schedulers import MovableScheduler, follows_steps
+from thinwire.transport.gloo import is_grouped
 from thinwire.writing import replacing
 
 log = logging.getLogger("thinwire")
@@ -84,9 +85,10 @@ class TrainerRounds(TrainerCallback):
         assert self.rounds
         trainer = self._trainer
         folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
-        (folder / LAST_FILE).unlink(missing_ok=True)
-        with replacing(folder / OUR_FILE) as partial:
-            torch.save(self.rounds.state_dict(), partial)
+        if trainer.args.should_save:  # a site's first rank
+            (folder / LAST_FILE).unlink(missing_ok=True)
+            with replacing(folder / OUR_FILE) as partial:
+                torch.save(self.rounds.state_dict(), partial)
         self._plain_save(model, trial)
 
     # The Trainer's events
@@ -94,7 +96,7 @@ class TrainerRounds(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any = None, **_: Any) -> None:
         assert self.rounds
         if self._checkpoint:
-            self.rounds.load_state_dict(torch.load(self._checkpoint / OUR_FILE, "cpu", weights_only=True))
+            self.rounds.load_state_dict(torch.load(self._checkpoint / OUR_FILE, "cpu", weights_only=True, mmap=True))
         self._scheduler = MovableScheduler(lr_scheduler, state.global_step) if follows_steps(lr_scheduler) else None
         self._follow_rounds(state)
 
@@ -157,6 +159,8 @@ def _make_alone(trainer: Any) -> None:
     args = trainer.args
     device = args.device
     rank = os.environ["RANK"]
+    if is_grouped():  # Accelerate has made it, and with it only rank 0 would save its model
+        torch.distributed.destroy_process_group()
     with _without_launcher(device):
         del vars(args)["_setup_devices"]  # a cached property, whose next use sets Accelerate's state anew
         args.local_rank = -1

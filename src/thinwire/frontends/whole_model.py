@@ -1,0 +1,99 @@
+"""A site's model as its team sees it: whole, at the head, however the ranks hold it."""
+
+from collections.abc import Collection
+from functools import reduce
+
+import torch
+from torch import Tensor, nn
+
+from thinwire.frontends import shards
+from thinwire.teams.groups import Ranks
+from thinwire.transport import spool
+from thinwire.transport.tensors import Tensors
+
+
+class WholeModel:
+    """Shows the team one module, and hands what the team does to that out to the ranks.
+
+    As a rule `module` is the user's own. For a sharded model it is a stand-in with the same names, whose parameters are
+    spooled. They are brought up to date only when the model is to travel, at the start, at a rejoin and for a mean.
+
+    Args:
+        foreign: the names of the tensors that stay as they are at each rank.
+    """
+
+    def __init__(self, model: nn.Module, ranks: Ranks, foreign: Collection[str]) -> None:
+        self._model = model
+        self._ranks = ranks
+        self._foreign = foreign
+        self._parameters = dict(model.named_parameters())
+        self.is_sharded = shards.any_sharded(self._parameters.values())
+        self.module = _stand_in(model) if self.is_sharded and ranks.is_head else model
+        self._collected_in_turn = -1
+        self._collect_at_all_ranks = ranks.shared(self.collect)
+
+    def parameters(self, names: Collection[str]) -> Tensors:
+        """Return these parameters as they are now. The head calls this while it leads."""
+        if not self.is_sharded:
+            return {name: self._parameters[name] for name in names}
+        if self._collected_in_turn != self._ranks.turns:
+            self._collect_at_all_ranks()
+        return {name: self.module.get_parameter(name) for name in names}
+
+    def note_change(self) -> None:
+        """Note that the ranks' parameters have been written to."""
+        self._collected_in_turn = -1
+        if self.is_sharded:
+            shards.reshard(self._model)
+
+    # Every rank makes these calls
+
+    @torch.no_grad()
+    def collect(self) -> None:
+        """Bring the stand-in up to date."""
+        for name, parameter in self._parameters.items():
+            if shards.is_shard(parameter) and name not in self._foreign:
+                into = self.module.get_parameter(name) if self._ranks.is_head else None
+                shards.collect(parameter, self._ranks, into)
+        self._collected_in_turn = self._ranks.turns
+
+    def hand_out_all(self) -> None:
+        """Give every rank what `module` holds at the head."""
+        if self.is_sharded or len(self._ranks.numbers) > 1:
+            saved = self.module.state_dict().keys()
+            shared = {name for name in saved if name not in self._foreign}
+            self.take({name: tensor for name, tensor in _tensors_of(self.module).items() if name in shared})
+
+    @torch.no_grad()
+    def take(self, tensors: Tensors) -> None:
+        """Load parameters and buffers, which only the head is given."""
+        ours = _tensors_of(self._model) | self._parameters
+        for name in self._ranks.together.gather(list(tensors))[0]:
+            shards.hand_out(tensors[name] if self._ranks.is_head else None, ours[name], self._ranks)
+        self.note_change()
+
+
+def _tensors_of(module: nn.Module) -> Tensors:
+    return dict(module.named_buffers()) | dict(module.named_parameters())
+
+
+def _stand_in(model: nn.Module) -> nn.Module:
+    """Return a module with room for each shard's whole tensor, and with the model's other tensors themselves."""
+    root = nn.Module()
+    saved = model.state_dict().keys()
+    wholes: dict[Tensor, nn.Parameter] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if shards.is_shard(parameter) and parameter not in wholes:
+            wholes[parameter] = nn.Parameter(spool.empty_like(parameter), parameter.requires_grad)
+        *path, last = name.split(".")
+        reduce(_child, path, root).register_parameter(last, wholes.get(parameter, parameter))
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        *path, last = name.split(".")
+        reduce(_child, path, root).register_buffer(last, buffer, persistent=name in saved)
+    return root
+
+
+def _child(module: nn.Module, name: str) -> nn.Module:
+    if not hasattr(module, name):
+        module.add_module(name, nn.Module())
+    return module.get_submodule(name)
