@@ -1,6 +1,6 @@
 """A ring of six sites, of which one has an outage or makes a mistake every 20 seconds, and is then brought back.
 
-    sudo .venv/bin/python benchmarks/chaos.py [--minutes 10] [--seed 0]
+    sudo .venv/bin/python benchmarks/chaos.py [--minutes 10] [--seed 0] [--experiment benchmarks/chaos-relay.toml]
 
 A site is killed, frozen or cut off, gets a NaN in its gradient, uses 100 times its `lr`, or loses all its files.
 The sites are network namespaces that this script makes and removes. Nothing is sent to any other address.
@@ -27,25 +27,28 @@ from safetensors.torch import load_file
 from site_files import write_ring
 
 from thinwire.report import read_results
+from thinwire.store.checkpoints import read_newest_piece
 
 SITES, PERIOD, SETTLED = 6, 20, 30
+ROUND_OFF = 1e-5
 EXPERIMENT = Path(__file__).with_suffix(".toml")
 PATIENCE = tomllib.loads(EXPERIMENT.read_text())["network"]["patience"]
 LONGEST_PAUSE = {"killed": 2, "frozen": PATIENCE + 2, "cut off": PATIENCE + 2, "NaN": 2, "lr": 2, "wiped": 2}
 
 
-def thinwire_run(sites, out, steps, program=("-m", "thinwire")):
+def thinwire_run(experiment, sites, out, steps, program=("-m", "thinwire")):
     options = ["--sites", sites, "--out", out, "--set", f"steps={steps}", "--resume"]
     options += ["--set", "eval_every=10"]  # a pause is measured between rows of metrics, so they must come often
-    return [sys.executable, *program, "run", EXPERIMENT, *map(str, options)]
+    return [sys.executable, *program, "run", experiment, *map(str, options)]
 
 
 class Site:
-    def __init__(self, number, namespace, sites, out, steps, cleanup):
+    def __init__(self, number, namespace, experiment, sites, out, steps, cleanup):
         self.namespace, self.folder, self._cleanup = namespace, out / f"s{number}", cleanup
         self.mistake = out.parent / f"{out.name}-mistake-{number}"
         program = EXPERIMENT.with_name("chaos_site.py"), self.mistake
-        self._command = inside(namespace, *thinwire_run(sites, self.folder, steps, program), "--site", f"s{number}")
+        command = thinwire_run(experiment, sites, self.folder, steps, program)
+        self._command = inside(namespace, *command, "--site", f"s{number}")
         self.memory = []
         """For each of its processes, the megabytes at each look after it had settled."""
         self.start()
@@ -122,10 +125,18 @@ def finished(sites):
     return [read_results(site.folder).rows[-1] for site in sites]
 
 
+def shared_points_differ_by(sites):
+    """Return the largest difference between the sites' relayed points in their last checkpoints, if they have any."""
+    saved = [read_newest_piece(next((site.folder / "checkpoints").iterdir())).tensors for site in sites]
+    points = [tensors["state.shared.point"] for tensors in saved if "state.shared.point" in tensors]
+    return max((float((point - points[0]).abs().max()) for point in points), default=None)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--experiment", type=Path, default=EXPERIMENT)
     parser.add_argument("--out", type=Path, help="keep the sites' folders here")
     args = parser.parse_args()
     pick, pauses = random.Random(args.seed), defaultdict(list)
@@ -133,7 +144,10 @@ def main():
         file, out = write_ring(Path(scratch), [f"{address(n)}:7400" for n in range(SITES)]), args.out or Path(scratch)
 
         def start_all(folder, steps):
-            return [Site(number, name, file, out / folder, steps, cleanup) for number, name in enumerate(names)]
+            return [
+                Site(number, name, args.experiment, file, out / folder, steps, cleanup)
+                for number, name in enumerate(names)
+            ]
 
         trial = finished(start_all("trial", 1500))[0]
         pace = trial["step"] / trial["seconds"]
@@ -145,9 +159,10 @@ def main():
             victim, fault = pick.choice(sites), next(faults_to_come)
             pauses[fault].append(strike(victim, fault, [site for site in sites if site is not victim]))
         accuracy = finished(sites)[0]["test_accuracy"]
-        subprocess.run(thinwire_run(file, out / "unbroken", steps), check=True, capture_output=True)
+        subprocess.run(thinwire_run(args.experiment, file, out / "unbroken", steps), check=True, capture_output=True)
         unbroken = read_results(out / "unbroken").rows[-1]["test_accuracy"]
         first, *others = (load_file(next((site.folder / "models").iterdir())) for site in sites)
+        difference = shared_points_differ_by(sites)
     faults = sum(map(len, pauses.values()))
     memory = max((sizes for site in sites for sizes in site.memory if sizes), key=lambda sizes: max(sizes) - sizes[0])
     is_one = all(other[name].equal(first[name]) for other in others for name in first)
@@ -156,6 +171,9 @@ def main():
         print(f"{fault} {len(seconds)} times: the others paused for at most {max(seconds):.2f} s")
     print(f"the process that grew most went from {memory[0]:.0f} to {max(memory):.0f} MB")
     print(f"one model: {is_one}. Test accuracy {accuracy:.2%}, and {unbroken:.2%} in an unbroken simulation")
+    if difference is not None:
+        print(f"before the mean, the shared points differed by at most {difference:.1e}")
+        is_one &= difference < ROUND_OFF
     is_prompt = all(max(seconds) <= LONGEST_PAUSE[fault] for fault, seconds in pauses.items())
     return not (is_one and is_prompt and abs(accuracy - unbroken) <= 0.01 and faults * PERIOD >= 60 * args.minutes)
 

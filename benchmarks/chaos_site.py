@@ -15,7 +15,7 @@ import thinwire as tw
 from thinwire.cli import main
 
 FILE = Path(sys.argv.pop(1))
-right_step = tw.DoCoM.step
+RIGHT_STEPS = {kind: kind.step for kind in (tw.DoCoM, tw.LocalRelay)}
 
 
 def step(method, s, *arguments):
@@ -24,11 +24,12 @@ def step(method, s, *arguments):
         mistake = FILE.read_text()
     if mistake == "NaN":
         FILE.unlink()
-        s.v[0, 0] = torch.nan
+        (s.v if isinstance(method, tw.DoCoM) else s.x)[0, 0] = torch.nan
     if mistake == "lr":
         method = method.model_copy(update={"lr": tw.Schedule(value=100 * method.lr.value)})
-    return right_step(method, s, *arguments)
+    return RIGHT_STEPS[type(method)](method, s, *arguments)
 
 
-tw.DoCoM.step = step
+for kind in RIGHT_STEPS:
+    kind.step = step
 main()

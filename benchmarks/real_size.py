@@ -1,4 +1,4 @@
-"""The memory and the CPU time that `tw.Gossip` adds to AdamW, on two processes that train all of a language model.
+"""The memory and the CPU time that `tw.Relay` and `tw.Gossip` add to AdamW, on two processes with a language model.
 
     python benchmarks/real_size.py [--model distilbert/distilgpt2] [--device cuda]
 
@@ -21,14 +21,16 @@ from thinwire.transport.gloo import connect
 from thinwire.transport.launch import is_launched, launch
 
 ROUND = 10
-SETTINGS = [None, {"tracking": False}, {"tracking": False, "lag": 2}, {"tracking": True}]
+SETTINGS = [None, {"relay": True}, {"tracking": False}, {"tracking": False, "lag": 2}, {"tracking": True}]
 
 
 def measure(asked, keys):
     """The peak of the host's memory and of the GPU's, in floats a parameter, and a step's times."""
     model = transformers.AutoModelForCausalLM.from_pretrained(asked.model).to(asked.device).train()
     optimizer, unit = torch.optim.AdamW(model.parameters(), 1e-4), 4 * model.num_parameters()
-    gossip = tw.Gossip(model, optimizer, tw.ring(2), local_steps=ROUND, **keys) if keys else None
+    settings = dict(keys or {})
+    kind = tw.Relay if settings.pop("relay", False) else tw.Gossip
+    gossip = kind(model, optimizer, tw.ring(2), **settings) if keys else None
 
     def step():
         begin = np.array([time.process_time(), time.perf_counter()])
@@ -39,12 +41,18 @@ def measure(asked, keys):
         loss.item()  # waits for a GPU
         return [time.process_time(), time.perf_counter()] - begin
 
-    # The first round loads the kernels. Each of the others is sent in step 8 of its ten, and applied by step 10.
+    # The first round loads the kernels. Gossip sends in step 8 of each ten, and the relay in steps 3 and 8.
     seconds = np.array([step() for _ in range(ROUND + 2 + asked.rounds * ROUND)])[ROUND + 2 :].reshape(-1, ROUND, 2)
     if gossip:
         gossip.finish()
     cpu, wall = seconds.mean((0, 1))
-    return peak() / unit, torch.cuda.max_memory_allocated() / unit, wall, cpu, cpu / seconds[:, :7, 0].mean()
+    return (
+        peak() / unit,
+        torch.cuda.max_memory_allocated() / unit,
+        wall,
+        cpu,
+        cpu / seconds[:, [0, 1, 3, 4, 5, 6], 0].mean(),
+    )
 
 
 if __name__ == "__main__":
@@ -54,7 +62,7 @@ if __name__ == "__main__":
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--keys", type=json.loads, nargs="+", default=SETTINGS, help="Gossip's, as JSON; null for none")
+    parser.add_argument("--keys", type=json.loads, nargs="+", default=SETTINGS, help="as JSON; null for none")
     asked = parser.parse_args()
     if not is_launched():
         sys.exit(max(launch([sys.executable, *sys.argv, "--keys", json.dumps(keys)], 2) for keys in asked.keys))

@@ -1,9 +1,12 @@
 """`LocalRelay` and `RelayedPoint` in the simulator, against plain loops that are written here."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 from sites.setting import problem, shard
+from support import write_experiment
 
 import thinwire as tw
 from thinwire.compressors import Context, make_compressor
@@ -140,3 +143,10 @@ def test_it_learns_digits_that_are_alike_at_all_agents():
     result = tw.run(tw.Problem("mlp", None, shards), tw.LocalRelay(lr=0.01, local="adamw"), "ring", steps=300)
     assert result.metrics[-1]["accuracy"] > 0.95
     assert result.summary["methods"]["local-relay"]["runs"][0]["automatic"] == {"outer_lr": 2.5}
+
+
+def test_inspect_shows_the_bytes_of_local_gossip_beside_its_own(cli, tmp_path):
+    methods = [{"name": name, "lr": 0.1} for name in ("local-relay", "local-gossip")]
+    _, shown, _ = cli("inspect", write_experiment(tmp_path, method=methods))
+    _, measured = re.findall(r"Bytes per agent and step +([\d.,]+)", shown)
+    assert re.search(rf"Bytes of local-gossip +{measured} with its defaults", shown)

@@ -92,7 +92,7 @@ class AroundOptimizer(ABC, Generic[M]):
         patterns = read_patterns(personal)
         if not isinstance(model, nn.Module) or not (isinstance(optimizer, LateOptimizer) or has_groups(optimizer)):
             raise InputError(f"{type(self).__name__} takes the model, then its optimizer, such as torch.optim.AdamW")
-        if isinstance(graph, Site) and isinstance(model, DistributedDataParallel):
+        if isinstance(graph, Site) and group is not None and isinstance(model, DistributedDataParallel):
             model = model.module  # so that its tensors have the names that they have at a site of one rank
         shards.reshard(model)
         self._model = model

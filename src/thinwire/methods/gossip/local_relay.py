@@ -9,7 +9,8 @@ from torch import Tensor
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.exchange.network import Network
 from thinwire.exchange.relay import RelayedPoint
-from thinwire.methods.base import Count, State
+from thinwire.methods.base import Count, Facts, State
+from thinwire.methods.gossip.local_gossip import LocalGossip
 from thinwire.methods.local import LocalMethod
 from thinwire.objectives.objective import Objective
 from thinwire.stepsizes.outer import outer_step
@@ -90,3 +91,13 @@ class LocalRelay(LocalMethod):
     def pull(self, s: State) -> None:
         """Add the messages that are due to `S` and to `X`."""
         s.shared.pull(s.x)
+
+    def inspection_facts(self, x: Tensor, objective: Objective, network: Network) -> Facts:
+        """Show what `LocalGossip` would send. Its bytes do not grow with the number of agents, as ours do."""
+        rival = LocalGossip(lr=self.lr)
+        neighbours = 2 * len(network.graph.links) / network.agents
+        stream = neighbours * rival.compressor.max_bytes(network.context) / rival.local_steps
+        return {
+            "outer_lr": str(self.outer_lr),
+            "Bytes of local-gossip": f"{2 * stream:,.1f} with its defaults, and {stream:,.1f} without tracking",
+        }
