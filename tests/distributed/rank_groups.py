@@ -66,7 +66,7 @@ class Loop:
             self.optimizer.zero_grad()
             self.loss().backward()
             self.optimizer.step()
-            self.model.count += 1
+            self.model.count = self.model.count + 1  # a new tensor
             time.sleep(pause)
 
     def finish(self):
@@ -96,6 +96,8 @@ def train(case):
         loop = Loop(case, ours)
         loop.train_to(10)
         kept = loop.kept_values()
+        with torch.no_grad():
+            loop.loss()  # an evaluation, after which FSDP2 holds some parameters whole
         saved = copy.deepcopy([loop.optimizer.state_dict(), loop.rounds.state_dict()])
         loop.rounds.finish()
     with site() as ours:

@@ -54,6 +54,8 @@ def test_the_trainer_fine_tunes_and_resumes_exactly(tmp_path):
     assert after < before / 4  # on the second site's letters, though it is the first site's model
     unbroken = load_file(tmp_path / "model" / "model.safetensors")
     unbroken = {name: tensor.clone() for name, tensor in unbroken.items()}
+    finish(command)  # from the last checkpoint, where nothing is left to do
+    torch.testing.assert_close(load_file(tmp_path / "model" / "model.safetensors"), unbroken, rtol=0, atol=0)
     for last in tmp_path.glob("site-*/checkpoint-60"):
         last.rename(last.with_name("set-aside"))
     finish(command)

@@ -124,6 +124,17 @@ def test_sites_resume_bit_for_bit(world, tmp_path):
     assert_at(resumed, unbroken["a"].result[0], 1e-300)
 
 
+def test_sites_that_all_resume_with_a_round_under_way_lose_none_of_it(world, tmp_path):
+    path = write_sites(tmp_path, LINE)
+    sent = count_frames(world)
+    states = {}
+    unbroken = start(world, with_relay, path, LINE, 90, 3, states=states, local_steps=4)
+    resumed = start(world, with_relay, path, LINE, 90, 3, states=states, local_steps=4, at=100)
+    world.run()
+    assert_at(resumed, unbroken["a"].result[0], 1e-3)
+    assert not sent[Kind.POINT]
+
+
 def test_a_site_that_restarts_takes_the_shared_point_and_then_holds_the_same_bits(world, tmp_path):
     path = write_sites(tmp_path, RING)
     sent = count_frames(world)
@@ -179,7 +190,7 @@ def test_a_message_is_checked_again_at_its_second_hop(world, tmp_path, caplog, s
     def tamper(sender, receiver, kind, payload):
         if (sender, receiver, kind) == ("b", "c", Kind.RELAYED) and not spoilt:
             header, body = RelayHeader.decode(payload)
-            if (header.agent, header.step) == (0, 30):
+            if (header.agent, header.name.step) == (0, 30):
                 spoilt.append(header)
                 header, body = spoil(header, body)
                 return header.encode() + body

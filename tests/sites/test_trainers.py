@@ -140,6 +140,15 @@ def test_under_torchrun_lightning_does_not_wrap_the_sites_in_ddp(tmp_path):
         assert len(list((tmp_path / "checkpoints" / f"site-{rank}").iterdir())) == 1
 
 
+def test_a_path_that_is_no_checkpoint_is_not_taken_for_a_new_start(tmp_path):
+    pytest.importorskip("transformers")
+    from thinwire.frontends.trainers.hugging_face import _checkpoint_to_resume
+
+    (tmp_path / "out" / "checkpoint-5").mkdir(parents=True)
+    with pytest.raises(tw.InputError, match="no checkpoint of training with other sites"):
+        _checkpoint_to_resume(tmp_path / "out", tmp_path / "out")
+
+
 def test_a_scheduler_goes_forth_and_back():
     def scheduler():
         return torch.optim.lr_scheduler.StepLR(torch.optim.SGD(linear().parameters(), lr=1.0), 1, gamma=0.5)

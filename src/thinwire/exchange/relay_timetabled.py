@@ -44,7 +44,7 @@ class TimetableRelay(RelayStream):
         self._own: list[Entries] = []
         """With a lag, the local agents' messages of this step. They are applied without waiting for the others'."""
         self._pasts = np.zeros(agents, np.int64)
-        """Equal at agents that have applied the same messages, among those that are no longer kept."""
+        """A label for each agent. Two have the same if they applied the same messages in the dropped rounds."""
         self._counts = np.zeros(agents, np.int64)
         """How many of those each has applied."""
 
@@ -111,7 +111,7 @@ class TimetableRelay(RelayStream):
                 break
             del self._rounds[0]
             self._counts += oldest.applied.sum(1)
-            if not is_done:
+            if not is_done:  # agents keep a common label only if they had one, and applied the same in this round
                 _, self._pasts = np.unique(np.column_stack([self._pasts, oldest.applied]), axis=0, return_inverse=True)
         if (self._pasts[present] == self._pasts[present][0]).all():
             self._pasts[:] = 0

@@ -59,6 +59,8 @@ class GossipPart(OptimizerPart[LocalGossip]):
 
 
 class GossipRounds(ModelRounds[LocalGossip]):
+    """Runs `LocalGossip`'s rounds on each bucket."""
+
     def _send_bucket(self, s: State) -> None:
         self._method.send(s)
 

@@ -51,7 +51,7 @@ def meet_for_rounds(
     if not (team and team.takes_part_with(parameters)):
         return sites.connect(graph, settings, timeout, lag, refuse_wild)
     if lag != team.lag:
-        raise InputError(f"lag is {lag} here and {team.lag} in this Site's other Gossip. Give both the same")
+        raise InputError(f"lag is {lag} here and {team.lag} in this Site's other Gossip or Relay. Give both the same")
     team.set_up_another_part(refuse_wild)
     return team
 

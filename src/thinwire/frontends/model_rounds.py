@@ -129,7 +129,10 @@ class ModelRounds(ABC, Generic[M]):
         self._gauge.start_at(self._model.gauged("x"), self._part)
 
     def _states_with(self, *names: str) -> Iterator[State]:
-        """Yield each bucket's state with its stretch of these tensors, and write that back afterwards."""
+        """Yield each bucket's state with its stretch of these tensors, and write that back afterwards.
+
+        The last bucket is written back only when the iterator ends, so a `zip` over it must be strict.
+        """
         lent = [name for name in names if name in self._model.tensors]
         for number, s in enumerate(self._states):
             with self._shelf.lending(number, partial(self._kept_tensors, number)):

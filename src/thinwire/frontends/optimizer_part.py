@@ -43,7 +43,7 @@ class Trained(NamedTuple):
 
 
 class OptimizerPart(Part, Generic[M]):
-    """Does what the method's `step` does, except for the local update, which is the optimizer's.
+    """Runs a method's rounds on the weights that a user's optimizer trains. The local update is that optimizer's.
 
     In a site of several ranks, every rank has a part and makes each call. Only the head runs rounds, and only the head
     is given whole tensors, such as a mean.
@@ -87,6 +87,10 @@ class OptimizerPart(Part, Generic[M]):
 
     def weights(self) -> Tensors:
         return self._whole.parameters(self.trained)
+
+    def buffers(self) -> Tensors:
+        self._whole.follow_buffers()
+        return super().buffers()
 
     def gauged_weights(self) -> Iterable[Tensor]:
         return self._buckets.gauged("x")
@@ -215,6 +219,7 @@ class OptimizerPart(Part, Generic[M]):
         self._with_rounds(lambda rounds: rounds.load_state_dict(saved["rounds"], self.step))
 
     def _saved_tensors(self) -> Tensors:
+        self._whole.reshard()  # or the personal ones might be those that a forward pass has left whole
         return self._parameters | self.buffers() | self._personal.tensors()
 
     def _collected(self, tensor: Tensor) -> Tensor:

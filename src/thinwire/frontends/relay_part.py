@@ -36,7 +36,7 @@ class RelayPart(OptimizerPart[LocalRelay]):
     def point_to_give(self) -> Tensors:
         if not self._rounds:
             return self._taken or self.weights()
-        point = {name: spool.empty_like(x, travel_type(x)) for name, x in self._parameters.items()}
+        point = {name: spool.empty_like(x, travel_type(x)) for name, x in self.weights().items()}
         self._rounds.copy_shared_point(list(point.values()))
         return point
 
@@ -55,7 +55,7 @@ class RelayPart(OptimizerPart[LocalRelay]):
         self._has_moved = t % self.method.local_steps > 0
 
     def _is_round_due(self, t: int) -> bool:
-        """Our own message is due at once."""
+        """Whether any message is due in this step. Our own is, as soon as it is sent."""
         return t % self.method.local_steps == 0 or super()._is_round_due(t)
 
     def end_rounds(self) -> None:
@@ -83,6 +83,8 @@ class RelayPart(OptimizerPart[LocalRelay]):
 
 
 class RelayRounds(ModelRounds[LocalRelay]):
+    """Runs `LocalRelay`'s rounds on each bucket."""
+
     share: float
     """How much this site's messages count among all."""
 

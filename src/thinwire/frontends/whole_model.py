@@ -28,8 +28,10 @@ class WholeModel:
         self._foreign = foreign
         self._parameters = dict(model.named_parameters())
         self.is_sharded = shards.any_sharded(self._parameters.values())
-        self.module = _stand_in(model) if self.is_sharded and ranks.is_head else model
+        self._saved_names = set(model.state_dict()) if self.is_sharded else set()
+        self.module = _stand_in(model, ranks.is_head) if self.is_sharded else model
         self._collected_in_turn = -1
+        """The head's turn in which the stand-in was last brought up to date. No step is taken within a turn."""
         self._collect_at_all_ranks = ranks.shared(self.collect)
 
     def parameters(self, names: Collection[str]) -> Tensors:
@@ -40,9 +42,17 @@ class WholeModel:
             self._collect_at_all_ranks()
         return {name: self.module.get_parameter(name) for name in names}
 
+    def follow_buffers(self) -> None:
+        """Give the stand-in the model's present buffers. A model may replace those by new tensors at any time."""
+        if self.module is not self._model:
+            _share_buffers(self._model, self.module, self._saved_names)
+
     def note_change(self) -> None:
         """Note that the ranks' parameters have been written to."""
         self._collected_in_turn = -1
+        self.reshard()
+
+    def reshard(self) -> None:
         if self.is_sharded:
             shards.reshard(self._model)
 
@@ -51,6 +61,7 @@ class WholeModel:
     @torch.no_grad()
     def collect(self) -> None:
         """Bring the stand-in up to date."""
+        self.follow_buffers()
         for name, parameter in self._parameters.items():
             if shards.is_shard(parameter) and name not in self._foreign:
                 into = self.module.get_parameter(name) if self._ranks.is_head else None
@@ -77,20 +88,22 @@ def _tensors_of(module: nn.Module) -> Tensors:
     return dict(module.named_buffers()) | dict(module.named_parameters())
 
 
-def _stand_in(model: nn.Module) -> nn.Module:
-    """Return a module with room for each shard's whole tensor, and with the model's other tensors themselves."""
+def _stand_in(model: nn.Module, has_room: bool) -> nn.Module:
+    """Return a module with the model's parameters, but at the head with room for each shard's whole tensor."""
     root = nn.Module()
-    saved = model.state_dict().keys()
     wholes: dict[Tensor, nn.Parameter] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if shards.is_shard(parameter) and parameter not in wholes:
+        if has_room and shards.is_shard(parameter) and parameter not in wholes:
             wholes[parameter] = nn.Parameter(spool.empty_like(parameter), parameter.requires_grad)
         *path, last = name.split(".")
         reduce(_child, path, root).register_parameter(last, wholes.get(parameter, parameter))
+    return root
+
+
+def _share_buffers(model: nn.Module, stand_in: nn.Module, saved_names: Collection[str]) -> None:
     for name, buffer in model.named_buffers(remove_duplicate=False):
         *path, last = name.split(".")
-        reduce(_child, path, root).register_buffer(last, buffer, persistent=name in saved)
-    return root
+        reduce(_child, path, stand_in).register_buffer(last, buffer, persistent=name in saved_names)
 
 
 def _child(module: nn.Module, name: str) -> nn.Module:

@@ -40,7 +40,7 @@ class Kind(IntEnum):
     WHEREABOUTS = 21
     RECORD = 22
     RELAYED = 23
-    STANDING = 24
+    ANNOUNCEMENT = 24
     INVENTORY = 25
     SEAL = 26
 

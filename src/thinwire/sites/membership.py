@@ -369,7 +369,9 @@ class Membership:
 
     def begin_record_at(self, mean: Mean) -> None:
         """Note that our relayed point is now this mean, whichever messages were in it before."""
-        self.relayed.begin_anew(mean.point.step, f"mean {mean.number} of {mean.sites}")
+        # Unless all go on from the mean, the others' points are the better ones, and ours must give way to them.
+        count = mean.point.messages if self._model.ends_at_shared_point else 0
+        self.relayed.begin_anew(mean.point.step, f"mean {mean.number} of {mean.sites}", count)
 
     def call_off_mean_at(self, name: str) -> None:
         """Call off the mean if this neighbour has come to it. Sites in lockstep could not take even one more step."""
@@ -702,10 +704,14 @@ class Membership:
         With a lag either end may leave rounds out, so their steps drift apart by a few times that. A step that we know
         from a status, and not from a round that we have applied, may be a whole round further.
         """
-        slack = SLACK + 4 * self._rules.lag
         if neighbour.link and not neighbour.status.is_averaging:
-            return slack
-        return slack + self._model.round_steps
+            return self.widest_gap - self._model.round_steps
+        return self.widest_gap
+
+    @property
+    def widest_gap(self) -> int:
+        """The most that `_allowed_gap` can be."""
+        return SLACK + 4 * self._rules.lag + self._model.round_steps
 
     def _may_skip_to(self, step: int) -> bool:
         return 10 * self._trained >= 9 * step
@@ -798,10 +804,11 @@ class Membership:
         return is_near and self.has_point and self._gauge.extremes.move > 0
 
     def _sound_tensors(self) -> Tensors:
+        point = for_travel(self._model.point_to_give())
         statistics = self._model.statistics()
         bad_layers = {layer_of(name) for name, length in lengths_of(statistics).items() if not math.isfinite(length)}
         sound = {name for name in statistics if layer_of(name) not in bad_layers}
-        return for_travel(self._model.point_to_give()) | for_travel(statistics, sound)
+        return point | for_travel(statistics, sound)
 
     def _without_bad_statistics(self, tensors: Tensors) -> Tensors:
         """Drop a donor's unsound statistics, so that we keep our own in their place.
@@ -818,7 +825,12 @@ class Membership:
     def _point(self) -> PointFacts:
         gauge = self._gauge
         return PointFacts(
-            site=self._rules.name, step=self.step, trained=self._trained, extremes=gauge.extremes, reading=gauge.reading
+            site=self._rules.name,
+            step=self.step,
+            trained=self._trained,
+            extremes=gauge.extremes,
+            reading=gauge.reading,
+            messages=self.relayed.count,
         )
 
     def _require_whole_model(self, tensors: Tensors) -> None:

@@ -173,6 +173,8 @@ class PointFacts(Note):
     """How many of those steps the point has had. The rest were skipped."""
     extremes: Extremes
     reading: Reading
+    messages: int = 0
+    """How many relayed messages are in it."""
     record: RelayRecord | None = None
     """Comes with a relayed point that is given to a neighbour."""
 
@@ -196,15 +198,15 @@ class Presence(Note):
     """Their processes."""
 
 
-class Standing(Presence):
+class Announcement(Presence):
     """A site relays messages on its links to these neighbours, and sends its own."""
 
     sender: int
     """As in the names of its messages."""
     came_to: Step
     """The last step to which it came without training. It sends no message up to that one."""
-    mean: Number | None
-    """The mean that it waits for, if it does. It sends no message until that is over."""
+    awaited_mean: Number | None
+    """The number of the mean that it waits for, if it does. It sends no message until that is over."""
 
 
 class Waiting(Presence):
@@ -350,14 +352,16 @@ class RelayHeader(NamedTuple):
     name: MessageName
     stream: int
     agent: int
-    step: int
-    """The method's own step. With the agent and the `purpose`, it fixes the compressor's draws."""
+    method_step: int
+    """It is the site's step, unless the site has several optimizers. With `agent` and `purpose` it fixes the draws."""
     purpose: int
     rate: float
     reading: Reading
 
     def encode(self) -> bytes:
-        return RELAYED.pack(*self.name, self.stream, self.agent, self.step, self.purpose, self.rate, *self.reading)
+        return RELAYED.pack(
+            *self.name, self.stream, self.agent, self.method_step, self.purpose, self.rate, *self.reading
+        )
 
     @classmethod
     def decode(cls, payload: bytes) -> tuple[Self, bytes]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from thinwire.compressors import Compressor, Context
@@ -34,7 +35,7 @@ from thinwire.sites.relay.stream import SiteRelay
 from thinwire.sites.runner import MembershipRunner
 from thinwire.transport import spool
 from thinwire.transport.placement import Placement
-from thinwire.transport.tensors import Tensors, checksum
+from thinwire.transport.tensors import Tensors, checksum, raw_bytes
 
 # Links come and go, so each has a `LinkState` of its own, with these two ends.
 ONE_LINK = LinkEnds(np.array([[0, 1]]), Placement(agents=2, rank=0, processes=2))
@@ -64,12 +65,14 @@ class SiteLinks(ChangingLinks["SiteStream"]):
         self._forget = forget
         self._part = part
         self._loaded_links: list[str] = []
+        self._relays: dict[str, SiteRelay] = {}
 
     def relay(self, compressor: Compressor, context: Context, start: Tensor, hops: int) -> SiteRelay:
         channel = Channel(self._traffic, self._traffic.name_stream("relay"), compressor, context)
-        return SiteRelay(
+        self._relays[channel.name] = SiteRelay(
             self._traffic, channel, start, hops, self._runner, self._carrier, self._number_of(channel.name)
         )
+        return self._relays[channel.name]
 
     def begin(self, step: int) -> None:
         """Do nothing: a stream finds out which links are open when it sends."""
@@ -94,6 +97,9 @@ class SiteLinks(ChangingLinks["SiteStream"]):
                 saved[f"{BY_AGENT}{name}.debt"] = debt
             for neighbour, tensors in ends.items():
                 saved |= {f"{BY_AGENT}{name}.link.{neighbour}.{key}": tensor for key, tensor in tensors.items()}
+        for name, relay in self._relays.items():
+            for number, message in enumerate(relay.messages_under_way()):
+                saved[f"{BY_AGENT}{name}.sent.{number}"] = torch.frombuffer(bytearray(message), dtype=torch.uint8)[None]
         return saved
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -105,6 +111,9 @@ class SiteLinks(ChangingLinks["SiteStream"]):
         }
         for name in self._streams:
             self._load(name)
+        for name, relay in self._relays.items():
+            for message in self._take_saved(f"{BY_AGENT}{name}.sent.").values():
+                relay.hold_again(bytes(raw_bytes(message)))
 
     def _make(self, spec: StreamSpec, start: Tensor | None) -> "SiteStream":
         return SiteStream(self._traffic, self._runner, spec, self._number_of(spec.name), start, self._forget)

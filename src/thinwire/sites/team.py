@@ -285,7 +285,7 @@ class SiteTeam:
         if self._has_opened_links or self._trains_alone:
             return
         if self.facts.has_unread_entries:
-            raise InputError("the other sites have more optimizers, each with a Gossip. Make the same here")
+            raise InputError("the other sites have more optimizers, each with a Gossip or a Relay. Make the same here")
         self._has_opened_links = True
         self._takes_more_parts = False
         relayed = self._membership.relayed

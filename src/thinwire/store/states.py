@@ -58,5 +58,5 @@ def read_optimizer_state(state_dict: dict[str, Any]) -> OptimizerState:
 
 def read_gossip_state(saved: dict[str, Any]) -> GossipState:
     if not 1 <= saved.get("format", 0) <= GOSSIP_FORMAT or "site" not in saved:
-        raise InputError("this state was not saved by a Gossip, or by one of a newer thinwire")
+        raise InputError("this state was not saved by a Gossip or a Relay, or by one of a newer thinwire")
     return cast(GossipState, upgrade_gossip_state(saved))

@@ -2,7 +2,12 @@
 
 The first rank is the site's *head*. It alone deals with the other sites, and what it will need of the model it cannot
 tell beforehand: a neighbour may ask for all of it at any time. So while the head *leads*, the other ranks wait for its
-calls, such as one to gather a bucket.
+calls, such as one to gather a bucket:
+
+    gather = ranks.shared(gather_at_rank)     every rank registers it
+    ranks.lead(lambda: send(gather(3)))       the head runs the lambda, and the others run gather_at_rank(3) with it
+
+Inside a shared function nobody leads, as all ranks are running it. So it may call `lead` in turn.
 """
 
 import json
@@ -17,13 +22,13 @@ from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect, is_grouped
 
 WAIT_FOR_HEAD = 1e6
-"""The head may wait very long for other sites, and has its own limits for that. A rank that dies is noticed at once."""
+"""The seconds that a rank waits for its head, which has its own limits. A rank that dies is noticed at once."""
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Ranks:
-    """This site's ranks. With one, `lead` and `shared` just call their functions.
+    """Lets the head of a site's ranks direct the others. With one rank, its calls just run their functions.
 
     Args:
         process_group: PyTorch's group of them, if the user has given one.

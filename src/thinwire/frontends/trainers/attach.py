@@ -14,7 +14,7 @@ def attach(trainer: Any, kind: type[Gossip | Relay], graph: Any = None, **settin
     """Let the `Trainer` of Hugging Face or of Lightning train together with other sites, and return the callback.
 
     Call it once, before `train` or `fit`. The sites then agree on the most steps that any of them would take, and all
-    end with one model. Once training has begun, the callback's `rounds` is the `Gossip` or the `Relay`.
+    train one model. Once training has begun, the callback's `rounds` is the `Gossip` or the `Relay`.
 
     Args:
         kind: `thinwire.Gossip` or `thinwire.Relay`.

@@ -4,13 +4,14 @@ import json
 import logging
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import TrainerCallback, set_seed
 
 from thinwire.errors import InputError
 from thinwire.frontends.around_optimizer import AroundOptimizer, LateOptimizer
@@ -37,6 +38,8 @@ class TrainerRounds(TrainerCallback):
     def __init__(self, trainer: Any, make_rounds: Callable[..., AroundOptimizer], ranks_are_sites: bool) -> None:
         if trainer.model_init:
             raise InputError("with model_init the Trainer replaces its model when it starts. Give it model= instead")
+        if trainer.args.load_best_model_at_end:
+            log.warning("load_best_model_at_end may replace the sites' common model by an earlier one of this site's")
         self.rounds: AroundOptimizer | None = None
         """The `Gossip` or the `Relay`, once training has begun."""
         self._trainer = trainer
@@ -76,19 +79,25 @@ class TrainerRounds(TrainerCallback):
         return self._trainer.create_optimizer()
 
     def _lengths_with_spare_epochs(self, *arguments: Any, **options: Any) -> tuple[Any, ...]:
-        """Let the steps alone end training. A site that rejoins may have to take some of them again."""
+        """Return the Trainer's lengths of training, with epochs to spare, as a site that rejoins may repeat some steps.
+
+        A site that is at the end already gets none, since the Trainer would take one more step.
+        """
+        assert self.rounds
         epochs, *others = self._plain_lengths(*arguments, **options)
-        return 2 * epochs + 1, *others
+        step = _trainers_state(self._checkpoint)["global_step"] if self._checkpoint else self.rounds.step
+        return 2 * epochs + 1 if step < self._trainer.args.max_steps else 0, *others
 
     def _save(self, model: Any, trial: Any) -> None:
-        """Write our state first, so that a checkpoint that has the Trainer's last file is whole."""
+        """Save a checkpoint. Our state goes first, so that one that has the Trainer's last file is whole."""
         assert self.rounds
         trainer = self._trainer
         folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
+        saved = self.rounds.state_dict()
         if trainer.args.should_save:  # a site's first rank
             (folder / LAST_FILE).unlink(missing_ok=True)
             with replacing(folder / OUR_FILE) as partial:
-                torch.save(self.rounds.state_dict(), partial)
+                torch.save(saved, partial)
         self._plain_save(model, trial)
 
     # The Trainer's events
@@ -129,12 +138,12 @@ def _checkpoint_to_resume(asked: str | os.PathLike[str] | bool | None, output: P
     """Return the checkpoint that was asked for. For True, or one that a kill has cut short, the newest whole one."""
     if not asked:
         return None
-    if asked is not True and (_is_whole(Path(asked)) or not Path(asked).is_dir()):
+    is_cut_short = asked is not True and _step_of(Path(asked)) and Path(asked).is_dir() and not _is_whole(Path(asked))
+    if asked is not True and not is_cut_short:
         checkpoint: Path | None = Path(asked)
     else:
         folder = output if asked is True else Path(asked).parent
-        numbered = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdigit()]
-        numbered.sort(key=lambda path: int(path.name.removeprefix("checkpoint-")))
+        numbered = sorted(filter(_step_of, folder.glob("checkpoint-*")), key=_step_of)
         checkpoint = next(filter(_is_whole, reversed(numbered)), None)
         if numbered and checkpoint != numbered[-1]:
             log.warning("passing over %s, which was not written to its end", numbered[-1])
@@ -146,9 +155,19 @@ def _checkpoint_to_resume(asked: str | os.PathLike[str] | bool | None, output: P
     return checkpoint
 
 
+def _step_of(checkpoint: Path) -> int:
+    """Return the step in a checkpoint's name, or 0 if the name is none of the Trainer's."""
+    match = re.fullmatch(r"checkpoint-(\d+)", checkpoint.name)
+    return int(match[1]) if match else 0
+
+
+def _trainers_state(checkpoint: Path) -> dict[str, Any]:
+    return json.loads((checkpoint / LAST_FILE).read_bytes())
+
+
 def _is_whole(checkpoint: Path) -> bool:
     try:
-        json.loads((checkpoint / LAST_FILE).read_bytes())
+        _trainers_state(checkpoint)
     except (OSError, ValueError):
         return False
     return True
@@ -169,7 +188,10 @@ def _make_alone(trainer: Any) -> None:
         args._n_gpu = min(args._n_gpu, 1)
         trainer.create_accelerator_and_postprocess()
     args.output_dir = str(Path(args.output_dir, f"site-{rank}"))
-    args.seed += int(rank)  # or sites that read one data set would all take the same batches
+    # Without this, sites that read one data set would all take the same batches.
+    args.seed += int(rank)
+    args.data_seed = None if args.data_seed is None else args.data_seed + int(rank)
+    set_seed(args.seed)
 
 
 @contextmanager

@@ -123,6 +123,8 @@ def _make_alone(trainer: Any) -> None:
             strategy.checkpoint_io,
             strategy.precision_plugin,
         )
+    # Without this, sites that shuffle one data set would all take the same batches.
+    torch.manual_seed((torch.initial_seed() + int(os.environ["RANK"])) % 2**64)
     for saver in trainer.checkpoint_callbacks:
         folder = saver.dirpath or Path(trainer.default_root_dir, "checkpoints")
         saver.dirpath = os.path.realpath(Path(folder, f"site-{os.environ['RANK']}"))

@@ -1,8 +1,8 @@
 """Passes each site's messages on to all others, for a `RelayedPoint`.
 
-**On its way.** Every site tells all others which links it has, in a `Standing`. From those all draw the same `Routes`,
-with a tree for each sender. A site checks each message, keeps it, and pushes it to its children in that tree. So it
-crosses `n - 1` links. Whenever the routes change, neighbours list what they hold, and ask for what they lack.
+**On its way.** Every site tells all others which links it has, in an `Announcement`. From those all draw the same
+`SiteMap`, with a tree for each sender. A site checks each message, keeps it, and pushes it to its children in that
+tree. So it crosses `n - 1` links. Whenever the routes change, neighbours list what they hold, and ask for the rest.
 
 **Waiting.** When a round is due, a site waits for the message of every site that the routes reach, unless that site has
 said that it will send none. So with no fault all apply the same messages in the same order, and hold the same bits.

@@ -8,34 +8,34 @@ from typing import Protocol
 from thinwire.exchange.soundness import NOT_FINITE, WILD
 from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.frames import BadFrameError, Kind
-from thinwire.sites.membership import SLACK, Phase
-from thinwire.sites.messages import Inventory, MessageName, RelayHeader, Seal, Standing
+from thinwire.sites.membership import Phase
+from thinwire.sites.messages import Announcement, Inventory, MessageName, RelayHeader, Seal
 from thinwire.sites.neighbour import Link
-from thinwire.sites.relay.log import Message, last_seals
-from thinwire.sites.relay.routes import Routes
+from thinwire.sites.relay.log import Relayed, last_seals
+from thinwire.sites.relay.routes import SiteMap
 from thinwire.sites.runner import MembershipRunner
 
 MOST_UNCHECKED = 2**16
 
 
-class Stream(Protocol):
+class CheckingStream(Protocol):
     """What the carrier needs of the stream that a message belongs to."""
 
-    def require_sound(self, message: Message) -> None: ...
-    def count_sent(self, message: Message) -> None: ...
+    def require_sound(self, message: Relayed) -> None: ...
+    def count_sent(self, message: Relayed) -> None: ...
 
 
 @dataclass
-class Contact:
+class LinkHistory:
     """What has crossed one link."""
 
     process: str
     told: dict[str, int] = field(default_factory=dict)
-    """For each process, the version of its `Standing` that the neighbour has."""
+    """For each process, the version of its `Announcement` that the neighbour has."""
     seals: dict[int, Seal] = field(default_factory=dict)
     """The neighbour's last few."""
     told_seal: Seal | None = None
-    unchecked: list[Message] = field(default_factory=list)
+    unchecked: list[Relayed] = field(default_factory=list)
     """What it has sent that we cannot judge yet."""
 
 
@@ -48,14 +48,14 @@ class Carrier:
         self._membership = runner.membership
         self._log = runner.membership.relayed
         self._process = runner.membership.process
-        self._streams: dict[int, Stream] = {}
-        self._contacts: dict[Link, Contact] = {}
-        self._standings: dict[str, Standing] = {}
-        self._routes = Routes(self._process, {})
+        self._streams: dict[int, CheckingStream] = {}
+        self._histories: dict[Link, LinkHistory] = {}
+        self._announcements: dict[str, Announcement] = {}
+        self._routes = SiteMap(self._process, {})
         self._asked: set[MessageName] = set()
         hearers: dict[Kind, Callable[[Link, bytes], None]] = {
-            Kind.RELAYED: lambda link, data: self._hear_message(link, Message(*RelayHeader.decode(data))),
-            Kind.STANDING: lambda link, data: self._hear_standing(link, Standing.decode(data)),
+            Kind.RELAYED: lambda link, data: self._hear_message(link, Relayed(*RelayHeader.decode(data))),
+            Kind.ANNOUNCEMENT: lambda link, data: self._hear_announcement(link, Announcement.decode(data)),
             Kind.INVENTORY: lambda link, data: self._hear_inventory(link, Inventory.decode(data)),
             Kind.SEAL: lambda link, data: self._hear_seal(link, Seal.decode(data)),
         }
@@ -65,15 +65,15 @@ class Carrier:
 
     # What a stream calls
 
-    def add_stream(self, number: int, stream: Stream) -> None:
+    def add_stream(self, number: int, stream: CheckingStream) -> None:
         self._log.is_used = True
         self._streams[number] = stream
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Relayed) -> None:
         """Start one of our own messages on its way."""
         self._follow_membership()
         self._log.add(message)
-        for link in self._contacts:
+        for link in self._histories:
             self._push(link, message)
         self._seal(message.header.name.step)
 
@@ -87,12 +87,12 @@ class Carrier:
         others = [each for each in self._routes.reached if each.process != self._process]
         return self._routes.are_settled and not any(self._is_awaited(each, ours) for each in others)
 
-    def _is_awaited(self, site: Standing, ours: MessageName) -> bool:
+    def _is_awaited(self, site: Announcement, ours: MessageName) -> bool:
         """Whether a site has yet to come to where we sent `ours`. As in `Membership`, no cycle can wait so."""
-        waits_for_mean = site.mean is not None and site.mean >= self._membership.means
+        waits_for_mean = site.awaited_mean is not None and site.awaited_mean >= self._membership.means
         if waits_for_mean or site.came_to >= ours.step:
             return False
-        unchecked = [message.header.name for contact in self._contacts.values() for message in contact.unchecked]
+        unchecked = [message.header.name for history in self._histories.values() for message in history.unchecked]
         heard = [*self._log.newest.values(), *unchecked]
         return all(name.position < ours.position for name in heard if name.sender == site.sender)
 
@@ -101,64 +101,64 @@ class Carrier:
     def _tick(self) -> None:
         if self._log.is_used:
             self._follow_membership()
-            for link in list(self._contacts):
+            for link in list(self._histories):
                 self._check_messages(link)
             self._follow_membership()  # a check may have closed a link
 
     def _follow_membership(self) -> None:
-        """Tell the others if our links or our standing have changed."""
+        """Tell the others if our links or our place in the run have changed."""
         self._runner.act()
         membership = self._membership
         links = membership.links
-        has_other_links = links != list(self._contacts)
+        has_other_links = links != list(self._histories)
         if has_other_links:
-            known = self._contacts
-            self._contacts = {link: known.get(link) or self._new_contact(link) for link in links}
-        last = self._standings.get(self._process)
-        ours = Standing(
+            known = self._histories
+            self._histories = {link: known.get(link) or self._new_history(link) for link in links}
+        last = self._announcements.get(self._process)
+        ours = Announcement(
             process=self._process,
             version=last.version if last else 0,
-            neighbours=sorted(contact.process for contact in self._contacts.values()),
+            neighbours=sorted(history.process for history in self._histories.values()),
             sender=self._log.sender,
             came_to=membership.came_to,
-            mean=membership.means if membership.phase is Phase.AVERAGING else None,
+            awaited_mean=membership.means if membership.phase is Phase.AVERAGING else None,
         )
         if ours != last or has_other_links:  # a link that has opened anew has lost all that was under way on it
-            self._standings[self._process] = ours.model_copy(update={"version": ours.version + 1})
+            self._announcements[self._process] = ours.model_copy(update={"version": ours.version + 1})
             self._draw_routes(must_compare=has_other_links)
         self._tell_seal()
 
-    def _new_contact(self, link: Link) -> Contact:
-        return Contact(self._membership.neighbours[link.name].status.process)
+    def _new_history(self, link: Link) -> LinkHistory:
+        return LinkHistory(self._membership.neighbours[link.name].status.process)
 
-    def _hear_standing(self, link: Link, standing: Standing) -> None:
-        known = self._standings.get(standing.process)
-        if standing.process != self._process and (not known or known.version < standing.version):
-            self._standings[standing.process] = standing
-            self._contacts[link].told[standing.process] = standing.version
+    def _hear_announcement(self, link: Link, announcement: Announcement) -> None:
+        known = self._announcements.get(announcement.process)
+        if announcement.process != self._process and (not known or known.version < announcement.version):
+            self._announcements[announcement.process] = announcement
+            self._histories[link].told[announcement.process] = announcement.version
             self._draw_routes()
 
     def _draw_routes(self, must_compare: bool = False) -> None:
-        """Pass the standings on. If the routes are new, list our messages, as some may have gone along the old ones."""
+        """Pass the announcements on. If the routes are new, list our messages, as some took the old ones."""
         before = self._routes
-        self._routes = Routes(self._process, self._standings)
-        for link, contact in self._contacts.items():
-            for standing in self._routes.reached:
-                if contact.told.get(standing.process, -1) < standing.version:
-                    contact.told[standing.process] = standing.version
-                    self._send(link, Kind.STANDING, standing.encode())
+        self._routes = SiteMap(self._process, self._announcements)
+        for link, history in self._histories.items():
+            for announcement in self._routes.reached:
+                if history.told.get(announcement.process, -1) < announcement.version:
+                    history.told[announcement.process] = announcement.version
+                    self._send(link, Kind.ANNOUNCEMENT, announcement.encode())
         if must_compare or (before.links, before.senders) != (self._routes.links, self._routes.senders):
             self._asked.clear()
             self._offer(list(self._log.messages))
         for name, neighbour in self._membership.neighbours.items():
-            theirs = self._standings.get(neighbour.status.process)
+            theirs = self._announcements.get(neighbour.status.process)
             if theirs and neighbour.link:
                 self._membership.hear_progress(name, theirs.came_to)
 
     # Messages
 
-    def _hear_message(self, link: Link, message: Message) -> None:
-        unchecked = self._contacts[link].unchecked
+    def _hear_message(self, link: Link, message: Relayed) -> None:
+        unchecked = self._histories[link].unchecked
         if len(unchecked) > MOST_UNCHECKED:
             raise BadFrameError("it sent rounds without waiting for ours")
         unchecked.append(message)
@@ -166,14 +166,14 @@ class Carrier:
 
     def _check_messages(self, link: Link) -> None:
         """Take in those of a link's messages that we can judge by now. A bad one closes the link."""
-        contact = self._contacts[link]
-        messages = contact.unchecked
-        contact.unchecked = []
+        history = self._histories[link]
+        messages = history.unchecked
+        history.unchecked = []
         for message in messages:
             if link.is_closed:
                 return
             if not self._can_judge(message.header):
-                contact.unchecked.append(message)
+                history.unchecked.append(message)
             elif message.header.name not in self._log.messages and self._accepts(link, message):
                 self._log.add(message)
                 self._pass_on(message, came_by=link)
@@ -182,10 +182,14 @@ class Carrier:
         """Whether to judge a message now. One that looks wild waits for our own round, which may move as far."""
         if header.stream not in self._streams:  # the method has not started
             return False
-        is_early = header.name.position > self._membership.position and self._membership.phase is not Phase.AVERAGING
-        return not (is_early and header.reading.is_bounded and header.reading.is_wild_to(self._runner.gauge.reading))
+        has_come_there = header.name.position <= self._membership.position
+        if has_come_there or self._membership.phase is Phase.AVERAGING:
+            return True
+        reading = header.reading
+        looks_wild = reading.is_bounded and reading.is_wild_to(self._runner.gauge.reading)
+        return not looks_wild
 
-    def _accepts(self, link: Link, message: Message) -> bool:
+    def _accepts(self, link: Link, message: Relayed) -> bool:
         """Whether a message is sound. A neighbour answers for those that it passes on, as they are in its point too."""
         header = message.header
         if not header.reading.is_bounded:
@@ -201,7 +205,7 @@ class Carrier:
             self._membership.hear_progress(link.name, header.name.step, header.reading)
         return not link.is_closed
 
-    def _pass_on(self, message: Message, came_by: Link) -> None:
+    def _pass_on(self, message: Relayed, came_by: Link) -> None:
         """Push a message down its tree. One that we had to ask for is off its route, and so is only offered."""
         name = message.header.name
         children = self._routes.children(name.sender)
@@ -209,12 +213,12 @@ class Carrier:
             self._asked.discard(name)
             self._offer([name], came_by)
             return
-        for link, contact in self._contacts.items():
-            if contact.process in children and link is not came_by:
+        for link, history in self._histories.items():
+            if history.process in children and link is not came_by:
                 self._push(link, message)
 
     def _offer(self, names: list[MessageName], came_by: Link | None = None) -> None:
-        for link in self._contacts:
+        for link in self._histories:
             if names and link is not came_by:
                 self._send(link, Kind.INVENTORY, Inventory(has=names).encode())
 
@@ -226,7 +230,7 @@ class Carrier:
             self._asked.update(wanted)
             self._send(link, Kind.INVENTORY, Inventory(wants=wanted).encode())
 
-    def _push(self, link: Link, message: Message) -> None:
+    def _push(self, link: Link, message: Relayed) -> None:
         self._send(link, Kind.RELAYED, message.header.encode() + message.body)
         self._streams[message.header.stream].count_sent(message)
 
@@ -234,29 +238,30 @@ class Carrier:
 
     def _seal(self, step: int) -> None:
         """Seal the rounds that every sound neighbour has left behind, and forget their messages."""
-        runner = self._runner
-        if not self._log.seal_up_to(step - SLACK - 5 * runner.lag - 2 * runner.model.round_steps):
+        # A neighbour may trail by the allowed gap without skipping, and its message is due a round and a lag later.
+        latest = self._membership.widest_gap + self._runner.model.round_steps + self._runner.lag
+        if not self._log.seal_up_to(step - latest):
             return
         self._tell_seal()
-        for link in self._contacts:
+        for link in self._histories:
             self._compare_seals(link)
         self._log.trim(self._routes.senders, room=self._dispatcher.limits[Kind.POINT])
 
     def _tell_seal(self) -> None:
-        for link, contact in self._contacts.items():
-            if contact.told_seal is not self._log.seal:
-                contact.told_seal = self._log.seal
+        for link, history in self._histories.items():
+            if history.told_seal is not self._log.seal:
+                history.told_seal = self._log.seal
                 self._send(link, Kind.SEAL, self._log.seal.encode())
 
     def _hear_seal(self, link: Link, seal: Seal) -> None:
-        contact = self._contacts[link]
-        contact.seals = last_seals(contact.seals, seal)
+        history = self._histories[link]
+        history.seals = last_seals(history.seals, seal)
         self._log.release(link.name, seal.step)
         self._compare_seals(link)
 
     def _compare_seals(self, link: Link) -> None:
         """Note whether the neighbour's point is to replace ours, by the last step that both have sealed."""
-        their_seals = self._contacts[link].seals
+        their_seals = self._histories[link].seals
         if common_steps := their_seals.keys() & self._log.seals.keys():
             ours = self._log.seals[max(common_steps)]
             theirs = their_seals[max(common_steps)]

@@ -1,8 +1,8 @@
 """The relayed messages that a site holds, and the record of those that are in its point. It does no I/O."""
 
 import hashlib
+import itertools
 from collections.abc import Collection
-from itertools import count
 from typing import NamedTuple
 
 from thinwire.exchange.relay_stream import KEPT_ROUNDS
@@ -13,7 +13,7 @@ KEPT_SEALS = 64
 DIGESTS = 2**63
 
 
-class Message(NamedTuple):
+class Relayed(NamedTuple):
     header: RelayHeader
     body: bytes
 
@@ -24,7 +24,7 @@ class MessageLog:
     def __init__(self, process: str) -> None:
         self.is_used = False
         """Whether the method relays at all."""
-        self._lives = (digest_of(f"{process} {number}") for number in count())
+        self._signatures = (digest_of(f"{process} {number}") for number in itertools.count())
         self.reset(None)
 
     def reset(self, record: RelayRecord | None) -> None:
@@ -32,10 +32,10 @@ class MessageLog:
 
         Without a record, `begin_anew` is yet to say what the point is.
         """
-        self.sender = next(self._lives)
+        self.sender = next(self._signatures)
         """What our messages are signed with. It changes with the point, as we may then take a step a second time."""
         self.has_record = record is not None
-        self.messages: dict[MessageName, Message] = {}
+        self.messages: dict[MessageName, Relayed] = {}
         self.newest: dict[int, MessageName] = {}
         """For each sender, the last message that has come from it."""
         self.seal = record.seal if record else Seal(step=0, digest=0, count=0)
@@ -46,13 +46,18 @@ class MessageLog:
         self._kept_for: dict[str, int] = {}
         """For each neighbour that is taking our point, the step of its seal. It will need all messages after that."""
 
-    def begin_anew(self, step: int, name_of_point: str) -> None:
+    def begin_anew(self, step: int, name_of_point: str, count: int = 0) -> None:
         """Start a record for a point that others know by the same name. No message up to this step can enter it."""
         self.has_record = True
-        self.seal = Seal(step=step, digest=digest_of(name_of_point), count=self.seal.count + len(self._applied))
+        self.seal = Seal(step=step, digest=digest_of(name_of_point), count=count)
         self.seals = {step: self.seal}
         self._applied = set()
         self._own_rounds = []
+
+    @property
+    def count(self) -> int:
+        """How many messages are in our point."""
+        return self.seal.count + len(self._applied)
 
     @property
     def record(self) -> RelayRecord | None:
@@ -62,7 +67,7 @@ class MessageLog:
 
     # Holding messages
 
-    def add(self, message: Message) -> None:
+    def add(self, message: Relayed) -> None:
         name = message.header.name
         self.messages[name] = message
         self.newest[name.sender] = max(name, self.newest.get(name.sender, name))
@@ -84,7 +89,7 @@ class MessageLog:
 
     # Applying them
 
-    def unapplied(self, stream: int, last_step: float) -> list[Message]:
+    def unapplied(self, stream: int, last_step: float) -> list[Relayed]:
         """Return a stream's messages up to a step that our point lacks, in an order that is the same at all sites."""
         found = [
             message

@@ -4,17 +4,17 @@ from collections.abc import Mapping
 
 import networkx as nx
 
-from thinwire.sites.messages import Standing
+from thinwire.sites.messages import Announcement
 from thinwire.sites.tree import is_closed, reached_from
 
 
-class Routes:
-    """What one process makes of the sites' `Standing`s. Sites that have the same ones draw the same routes."""
+class SiteMap:
+    """What one process makes of the sites' `Announcement`s. Sites that have the same ones draw the same routes."""
 
-    def __init__(self, process: str, standings: Mapping[str, Standing]) -> None:
+    def __init__(self, process: str, announcements: Mapping[str, Announcement]) -> None:
         self._process = process
-        self.reached = reached_from([process], standings)
-        """The standings of all sites that we are connected to, with our own."""
+        self.reached = reached_from([process], announcements)
+        """The announcements of all sites that we are connected to, with our own."""
         self.are_settled = is_closed(self.reached)
         """Whether both ends name every link. Until they do, news of a change is still under way."""
         self.links = {each.process: each.neighbours for each in self.reached}

@@ -14,7 +14,7 @@ from thinwire.kernels.rows import Entries
 from thinwire.sites.frames import BadFrameError
 from thinwire.sites.messages import MessageName, RelayHeader
 from thinwire.sites.relay.carrier import Carrier
-from thinwire.sites.relay.log import Message
+from thinwire.sites.relay.log import Relayed
 from thinwire.sites.runner import MembershipRunner
 
 
@@ -43,7 +43,7 @@ class SiteRelay(RelayStream):
         self._number = number
         self._under_way: list[tuple[MessageName, Exchange[None]]] = []
         """Our messages whose rounds are not yet due."""
-        self._due_at_once: list[Message] = []
+        self._due_at_once: list[Relayed] = []
         carrier.add_stream(number, self)
 
     def send(self, change: Tensor, rate: float) -> Entries:
@@ -57,15 +57,18 @@ class SiteRelay(RelayStream):
             name=MessageName(self._log.sender, *self._membership.position),
             stream=self._number,
             agent=traffic.placement.local.start,
-            step=traffic.step,
+            method_step=traffic.step,
             purpose=purpose,
             rate=rate,
             reading=self._runner.gauge.reading,
         )
-        message = Message(header, self.channel.pack(compressed, 0))
+        message = Relayed(header, self.channel.pack(compressed, 0))
         self._carrier.send(message)
-        self._under_way.append((header.name, Exchange(traffic, lambda: None, self._hops)))
-        if self._runner.lag or header.name.step <= self._log.seal.step:  # else it takes its turn among the others
+        count_round = Exchange(traffic, lambda: None, self._hops)  # the carrier does the waiting
+        self._under_way.append((header.name, count_round))
+        # With no lag our message takes its turn among the others'. But `unapplied` leaves out sealed steps, and after
+        # a mean that others came to later, ours may be one.
+        if self._runner.lag or header.name.step <= self._log.seal.step:
             self._due_at_once.append(message)
         return compressed.rows
 
@@ -80,15 +83,26 @@ class SiteRelay(RelayStream):
         for message in self._log.unapplied(self._number, last_due):
             self._apply(message, x)
 
-    def _apply(self, message: Message, x: Tensor) -> None:
+    def _apply(self, message: Relayed, x: Tensor) -> None:
         change = self._decode(message)
         change.add_to(self.point)
         change.add_to(x)
         self._log.note_applied(message.header.name)
 
+    # Saving
+
+    def messages_under_way(self) -> list[bytes]:
+        """Return our messages that the others may not have applied yet. If all sites stop, only we can give them."""
+        held = [self._log.messages.get(name) for name, _ in self._under_way]
+        return [message.header.encode() + message.body for message in held if message]
+
+    def hold_again(self, saved: bytes) -> None:
+        """Take one of those back, so that it is offered to the neighbours."""
+        self._log.add(Relayed(*RelayHeader.decode(saved)))
+
     # What the carrier calls
 
-    def require_sound(self, message: Message) -> None:
+    def require_sound(self, message: Relayed) -> None:
         """Raise a `BadFrameError` for a message that no sound site can have sent."""
         if not math.isfinite(message.header.rate) or not self.channel.fits(message.body):
             raise BadFrameError("it sent a damaged round, or one of the wrong length")
@@ -99,11 +113,11 @@ class SiteRelay(RelayStream):
         if not is_bounded([change.values]):
             raise BadFrameError(RUNAWAY_VALUES)
 
-    def count_sent(self, message: Message) -> None:
+    def count_sent(self, message: Relayed) -> None:
         self._traffic.bytes_sent += len(message.body)
 
-    def _decode(self, message: Message) -> Entries:
+    def _decode(self, message: Relayed) -> Entries:
         """Return what a message adds to the point. It is kept as bytes, which take far less memory."""
         header = message.header
-        (row,) = self.channel.unpack(message.body, [header.agent], header.step, header.purpose)
+        (row,) = self.channel.unpack(message.body, [header.agent], header.method_step, header.purpose)
         return row.scaled(header.rate)
