@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from thinwire.sites import messages
 from thinwire.sites.connections import Closed, Connections, Opened, Received, Tried
 from thinwire.sites.frames import CHUNK, HEADER, BadFrameError, Decoder, Kind, chunks, frame_limits
 from thinwire.sites.model import SiteModel
+from thinwire.transport import spool
 from thinwire.transport.base import PROTOCOL
 from thinwire.transport.tensors import pack
 
@@ -90,6 +92,29 @@ def test_damaged_tensors_are_refused_or_keep_their_form(data):
         assert {name: (t.shape, t.dtype) for name, t in found.items()} == {
             name: (t.shape, t.dtype) for name, t in template.items()
         }
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_a_damaged_model_is_refused_or_keeps_its_form(data):
+    template = {"x": torch.arange(3.0), "none": torch.ones(0, 2), "flag": torch.tensor(True)}
+    damaged = bytearray(messages.with_tensors(messages.Note(), template))
+    damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.integers(0, 255))
+    with contextlib.suppress(BadFrameError):
+        _, found = messages.note_and_tensors(messages.Note, bytes(damaged))
+        assert sum(tensor.nbytes for tensor in found.values()) == 13
+
+
+def test_a_large_model_is_spooled_at_both_ends():
+    model = {"x": torch.randn(spool.LARGE // 2).bfloat16(), "count": torch.tensor(7)}
+    payload = messages.with_tensors(messages.Note(), model)
+    decoder = Decoder(frame_limits(spool.LARGE))
+    *_, (_, received) = map(decoder.feed, chunks(Kind.POINT, payload))
+    _, found = messages.note_and_tensors(messages.Note, received)
+    torch.testing.assert_close(found, model, rtol=0, atol=0)
+    assert isinstance(payload, memoryview)
+    assert isinstance(received, memoryview)
+    assert not Path(found["x"].untyped_storage().filename).exists()
 
 
 @pytest.mark.parametrize(

@@ -836,7 +836,7 @@ class Membership:
     def _require_whole_model(self, tensors: Tensors) -> None:
         if not tensors:
             raise BadFrameError("it sent an empty model")
-        self._model.require_fitting(tensors, needs_weights=True)
+        self._model.require_fitting(tensors)
 
     # Breaking (rules 2 and 3)
 

@@ -405,7 +405,8 @@ def note_and_tensors(kind: type[N], payload: Payload) -> tuple[N, Tensors]:
     note = kind.decode(bytes(rest[:note_end]))
     forms = Contents.decode(bytes(rest[note_end:start])).forms
     sizes = [math.prod(form.shape) * getattr(torch, form.dtype).itemsize for form in forms.values()]
-    if start + sum(sizes) != len(rest):
+    has_absurd_shape = any(math.prod(filter(None, form.shape)) >= 2**62 for form in forms.values())
+    if has_absurd_shape or start + sum(sizes) != len(rest):
         raise BadFrameError("it sent damaged tensors")
     tensors = {}
     for (name, form), size in zip(forms.items(), sizes, strict=True):

@@ -91,7 +91,7 @@ class SiteModel:
         for part in self.parts:
             gauge.note_point(part.gauged_weights(), part.number)
 
-    def require_fitting(self, tensors: Tensors, needs_weights: bool) -> None:
+    def require_fitting(self, tensors: Tensors, needs_weights: bool = True) -> None:
         """Refuse what a neighbour sent, unless it is sound and of this model. It has all weights or none."""
         weights = self.weights()
         ours = weights | self.others()
