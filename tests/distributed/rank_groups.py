@@ -25,6 +25,7 @@ RANK = int(os.environ["RANK"])
 STEPS = 23
 CASES = {
     "relay": (tw.Relay, {"local_steps": 3, "compressor": "sign-top-k:10%"}),
+    "long relay": (tw.Relay, {"local_steps": 2, "compressor": "sign-top-k:10%", "error_decay": 0.0}),
     "relay with a lag": (tw.Relay, {"local_steps": 4, "compressor": "top-k:10%", "lag": 2}),
     "gossip": (tw.Gossip, {"local_steps": 3, "outer_momentum": 0.3, "personal": "2.bias"}),
 }

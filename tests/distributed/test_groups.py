@@ -11,7 +11,7 @@ from support import start_rank, wait_for
 
 pytestmark = pytest.mark.slow
 
-CASES = ["relay", "relay with a lag", "gossip"]
+CASES = ["relay", "long relay", "relay with a lag", "gossip"]
 PARAMETERS = 7 * 33 + 33 + 33 * 31 + 31 + 1 + 3 + 3
 
 

@@ -289,7 +289,7 @@ class GossipLoop:
         self.optimizer = torch.optim.SGD([model.x], lr=LR)
         keys = {"local_steps": schedule.round_steps, "timeout": TIMEOUT}
         if schedule.method == "relay":
-            self.gossip = tw.Relay(model, self.optimizer, site, **keys, **RELAYED)
+            self.gossip = tw.Relay(model, self.optimizer, site, **keys, **RELAYED, error_decay=0.5)
         else:
             self.gossip = tw.Gossip(model, self.optimizer, site, **keys, **COMPRESSED)
 

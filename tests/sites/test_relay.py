@@ -13,6 +13,7 @@ from torch.nn.functional import mse_loss
 import thinwire as tw
 from thinwire.sites.frames import Kind
 from thinwire.sites.messages import RelayHeader
+from thinwire.sites.relay.stream import SiteRelay
 
 RELAY = {"local_steps": 3, "compressor": "sign-top-k:2", "outer_lr": 1.2}
 COMPLETE = {"a": [], "b": ["a"], "c": ["a", "b"], "d": ["a", "b", "c"]}
@@ -37,8 +38,8 @@ def with_relay(path, name, steps, lag=0, states=None, after_step=lambda site, mo
         return model.weight.detach(), (relay.bytes_sent, own)
 
 
-def simulated(neighbours, steps, lag=0):
-    method = tw.LocalRelay(lr=0.02, batch_size="full", **RELAY)
+def simulated(neighbours, steps, lag=0, **settings):
+    method = tw.LocalRelay(lr=0.02, batch_size="full", **RELAY | settings)
     conditions = tw.Conditions(delay=lag)
     return tw.run(problem(range(len(neighbours))), method, graph_of(neighbours), steps=steps, conditions=conditions)
 
@@ -57,11 +58,11 @@ def count_frames(world):
 
 
 @pytest.mark.parametrize("neighbours", [LINE, RING, COMPLETE])
-def test_it_gets_the_simulators_weights_and_ends_without_sending_any(world, tmp_path, neighbours):
+def test_a_long_run_gets_the_simulators_weights_and_ends_without_sending_any(world, tmp_path, neighbours):
     sent = count_frames(world)
-    processes = start(world, with_relay, write_sites(tmp_path, neighbours), neighbours, 60)
+    processes = start(world, with_relay, write_sites(tmp_path, neighbours), neighbours, 60, error_decay=0.5)
     world.run()
-    expected = simulated(neighbours, 60)
+    expected = simulated(neighbours, 60, error_decay=0.5)
     assert_at(processes, expected.state["shared.point"][0], 1e-12)
     bytes_sent, points = zip(*(each.result[1] for each in processes.values()), strict=True)
     torch.testing.assert_close(torch.cat(points), expected.points, rtol=0, atol=1e-12)
@@ -79,8 +80,15 @@ def test_a_lag_gives_the_simulators_weights_too(world, tmp_path, lag):
     assert_at(processes, points.mean(0), 0.2)
 
 
-def test_finish_sends_the_steps_since_the_last_round(world, tmp_path):
-    processes = start(world, with_relay, write_sites(tmp_path, LINE), LINE, 2, compressor="none", outer_lr=1.0)
+def test_a_short_run_ends_at_the_simulators_model(world, tmp_path):
+    processes = start(world, with_relay, write_sites(tmp_path, LINE), LINE, 61)
+    world.run()
+    assert_at(processes, simulated(LINE, 61).model.weight, 1e-12)
+
+
+def test_a_long_run_ends_with_a_round_for_its_last_steps(world, tmp_path):
+    keys = {"compressor": "none", "outer_lr": 1.0, "error_decay": 0.0}
+    processes = start(world, with_relay, write_sites(tmp_path, LINE), LINE, 32, **keys)
     world.run()
     assert_at(processes, torch.cat([each.result[1][1] for each in processes.values()]).mean(0), 1e-12)
 
@@ -124,15 +132,19 @@ def test_sites_resume_bit_for_bit(world, tmp_path):
     assert_at(resumed, unbroken["a"].result[0], 1e-300)
 
 
-def test_sites_that_all_resume_with_a_round_under_way_lose_none_of_it(world, tmp_path):
+@pytest.mark.parametrize("saves_it", [True, False])
+def test_sites_that_all_resume_with_a_round_under_way_lose_none_of_it(world, tmp_path, monkeypatch, saves_it):
+    """If any of it were lost, their seals would differ, and two of them would take the third's point."""
+    if not saves_it:
+        monkeypatch.setattr(SiteRelay, "messages_under_way", lambda stream: [])
     path = write_sites(tmp_path, LINE)
     sent = count_frames(world)
     states = {}
-    unbroken = start(world, with_relay, path, LINE, 90, 3, states=states, local_steps=4)
-    resumed = start(world, with_relay, path, LINE, 90, 3, states=states, local_steps=4, at=100)
+    start(world, with_relay, path, LINE, 20, 3, states=states, local_steps=4)
+    resumed = start(world, with_relay, path, LINE, 120, 3, states=states, local_steps=4, at=100)
     world.run()
-    assert_at(resumed, unbroken["a"].result[0], 1e-3)
-    assert not sent[Kind.POINT]
+    results(*resumed.values())
+    assert bool(sent[Kind.POINT]) != saves_it
 
 
 def test_a_site_that_restarts_takes_the_shared_point_and_then_holds_the_same_bits(world, tmp_path):

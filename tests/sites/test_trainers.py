@@ -53,6 +53,7 @@ def test_trainers_with_unequal_tables_end_with_one_model_though_one_is_killed_in
     assert "checkpoint-120, which was not written to its end" in outputs["c"]
     assert (restarted["step"], restarted["model"]) == (STEPS, first["model"])
     assert min(map(int, restarted["rates"])) > 120
+    assert restarted["train_loss"] > 0.9 * first["loss"]  # it is a mean over the steps that the site really took
     assert restarted["rates"].items() <= unbroken["rates"].items()
     print(f"loss {first['loss']:.4f}, and unbroken {unbroken['loss']:.4f}")
     assert first["loss"] == pytest.approx(unbroken["loss"], abs=0.02)
@@ -109,6 +110,59 @@ def test_lightning_sites_agree_on_their_steps_and_follow_a_rejoin(world, tmp_pat
     assert sorted(its_rates)[0] == 40
     assert sorted(its_rates)[1] > 55
     assert its_rates.items() <= rates.items()
+
+
+def fit_with_epochs(graph, rows):
+    """Return the steps, each one's rate from a scheduler by epochs, and the weights at the last validation."""
+    import lightning
+
+    rates = []
+    validated = []
+
+    class Regression(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = linear()
+
+        def training_step(self, batch, _):
+            rates.append(self.optimizers().param_groups[0]["lr"])
+            return torch.nn.functional.mse_loss(self.layer(batch[0]), batch[1])
+
+        def validation_step(self, batch, _):
+            validated.append(self.layer.weight.tolist())
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.01)
+            return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_epochs)]
+
+    trainer = lightning.Trainer(max_epochs=3, enable_checkpointing=False, logger=False, enable_progress_bar=False)
+    if graph != "plain":
+        tw.attach(trainer, tw.Relay, graph)
+    batches = DataLoader(TensorDataset(*shard(0, rows)), 4)
+    model = Regression()
+    trainer.fit(model, batches, batches)
+    assert validated[-1] == model.layer.weight.tolist()
+    return trainer.global_step, rates, validated[-1]
+
+
+def test_lightning_alone_trains_as_it_does_without_us():
+    pytest.importorskip("lightning")
+    assert fit_with_epochs(None, 40) == fit_with_epochs("plain", 40)
+
+
+def test_a_small_site_keeps_the_large_ones_epochs_and_validates_the_common_model(world, tmp_path):
+    pytest.importorskip("lightning")
+    path = write_sites(tmp_path, {"a": [], "b": ["a"]})
+
+    def fit(name, rows):
+        with tw.Site(path, name) as site:
+            return fit_with_epochs(site, rows)
+
+    processes = [world.start("a", lambda: fit("a", 40)), world.start("b", lambda: fit("b", 16))]
+    world.run()
+    large, small = results(*processes)
+    assert large == small
+    assert large[:2] == fit_with_epochs("plain", 40)[:2]
 
 
 ONE_RANK = """

@@ -62,8 +62,9 @@ site = tw.Site(path, name)
 tw.attach(trainer, tw.Relay, site, compressor="sign-top-k:10%")
 while not kill_at and Path(out, "wait").exists():  # the test starts it early, so that its imports are done
     time.sleep(0.05)
-trainer.train(resume_from_checkpoint=True)
+output = trainer.train(resume_from_checkpoint=True)
 
 found = {"step": trainer.state.global_step, "loss": trainer.evaluate()["eval_loss"], "rates": rates}
+found["train_loss"] = output.training_loss
 found["model"] = [checksum(weights) for weights in model.parameters()]
 Path(out, "found.json").write_text(json.dumps(found))

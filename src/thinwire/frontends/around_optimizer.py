@@ -117,13 +117,13 @@ class AroundOptimizer(ABC, Generic[M]):
         kernels.share_threads()
 
         _, sites, ranks = team.group
-        has_rounds = sites > 1 or self._has_rounds_alone
+        self._has_rounds = sites > 1 or self._has_rounds_alone
         with team.everyone.barrier():
             refuse_sharding(model, self._optimizer, allows_fsdp2=group is not None)
             personal_tensors = Personal(model, patterns)
             parameters, foreign = _split_parameters(model, self._optimizer, personal_tensors.names)
             require_hookable(self._optimizer)
-            copies = PointCopies(optimizer, rehearse(self._optimizer) if has_rounds else Findings())
+            copies = PointCopies(optimizer, rehearse(self._optimizer) if self._has_rounds else Findings())
             if shards.any_sharded(model.parameters()):
                 shards.require_sharded_by_rows(dict(model.named_parameters()), ranks)
                 _refuse_copies_of_shards(self._optimizer, copies.findings)
@@ -152,8 +152,10 @@ class AroundOptimizer(ABC, Generic[M]):
             self._driver = Driver(team, self._part)
             team.join()
         self._part.unseen.note_weights()
-        if has_rounds:
+        if self._has_rounds:
             StepHooks(self._optimizer, self._before_step, self._part.correct_gradients, self._driver.end_step)
+        else:
+            StepHooks(self._optimizer, _nothing, _nothing, self._count_step)
 
     @abstractmethod
     def _require_suited_optimizer(self, findings: Findings, is_weighted: bool) -> None:
@@ -174,9 +176,10 @@ class AroundOptimizer(ABC, Generic[M]):
 
     @torch.no_grad()
     def finish(self) -> list[str]:
-        """Make every model the mean model, and return the names of the sites in it. Without a `Site`, their numbers.
+        """Give all sites one model, as a rule their mean, and return the names of the sites in it.
 
-        Every rank must call this, at the same step. Training may go on after it.
+        Without a `Site` those are their numbers. Every rank must call this, at the same step.
+        Training may go on after it.
         """
         if self._team.group.sites == 1:
             return ["0"]
@@ -252,6 +255,9 @@ class AroundOptimizer(ABC, Generic[M]):
             self._has_stepped = True
         self._driver.begin_step()
 
+    def _count_step(self) -> None:
+        self._part.step += 1
+
     def _weights_of_sites(self, ours: float) -> list[float]:
         """Return the weight of each site that starts the run."""
         site, _, ranks = self._team.group
@@ -287,8 +293,13 @@ class AroundOptimizer(ABC, Generic[M]):
         group = self._team.group
         if saved["site"] != group.site:
             raise InputError(f"site {group.site} was given site {saved['site']}'s state. Each must load its own")
-        if saved["step"] and saved["rounds"] is None and group.ranks.is_head and self._team.is_in_lockstep:
+        lacks_links = self._has_rounds and saved["step"] and saved["rounds"] is None
+        if lacks_links and group.ranks.is_head and self._team.is_in_lockstep:
             raise InputError("this state lacks the links. Load the one that the site's first rank saved")
+
+
+def _nothing() -> None:
+    """Stand in for a hook of a site that is alone, and has no rounds."""
 
 
 def _split_parameters(

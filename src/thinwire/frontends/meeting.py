@@ -1,6 +1,7 @@
 """Finds the team for a user's own loop: the sites of a `Site`, or else the ranks of the script."""
 
 from collections.abc import Iterable
+from os import PathLike
 from typing import Any
 
 from torch import Tensor
@@ -77,6 +78,8 @@ def lag_for(graph: Any, lag: int = 0) -> int:
 
 def graph_over(graph: Any, agents: int, seed: int, what: str = "processes") -> Graph:
     """Return the user's graph, or by default a ring. It must have an agent for each of the `agents` that are there."""
+    if isinstance(graph, str | PathLike) and str(graph).endswith(".toml"):
+        raise InputError(f"to train at one of the sites in {graph}, give thinwire.Site({str(graph)!r}, NAME)")
     if not isinstance(graph, Graph):
         graph = Graph("ring" if graph is None else graph, agents, seed=seed)
     if graph.agents != agents:

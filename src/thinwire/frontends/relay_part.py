@@ -13,6 +13,9 @@ from thinwire.store.states import GossipState
 from thinwire.transport import spool
 from thinwire.transport.tensors import Tensors, travel_type
 
+MEMORIES_IN_A_LONG_RUN = 10
+"""Unsent moves fade in about `1 / (1 - error_decay)` rounds. After so many times that, little of a run is in them."""
+
 
 class RelayPart(OptimizerPart[LocalRelay]):
     """Runs relayed rounds on the weights. The shared point and the unsent moves live in its rounds."""
@@ -31,6 +34,7 @@ class RelayPart(OptimizerPart[LocalRelay]):
         self._end_rounds_at_all_ranks = self._ranks.shared(self._end_rounds)
 
     def weigh(self, weight: float, of_all_sites: list[float]) -> None:
+        self.weight = weight
         self._share = weight / sum(of_all_sites)
 
     def point_to_give(self) -> Tensors:
@@ -62,13 +66,20 @@ class RelayPart(OptimizerPart[LocalRelay]):
         self._end_rounds_at_all_ranks()
 
     def _end_rounds(self) -> None:
-        """Send what the last steps did, wait for all that is under way, and put the weights at the shared point."""
+        """Wait for all that is under way. After a long run, also put the weights at the shared point.
+
+        All sites hold that already, so their mean needs no weights to travel. After a short run much of the progress is
+        in the unsent moves, and the sites' own weights are averaged.
+        """
+        memories = (self.step // self.method.local_steps) * (1 - self.method.error_decay)
+        is_long = round(memories, 6) >= MEMORIES_IN_A_LONG_RUN
 
         def end(rounds: RelayRounds) -> None:
-            if self._has_moved:
+            if is_long and self._has_moved:
                 rounds.send(self.step)
             rounds.pull(self.step + self._lag)
-            rounds.move_to_shared_point()
+            if is_long:
+                rounds.move_to_shared_point()
 
         with self._copies.carrying():
             self._with_rounds(end)
@@ -109,3 +120,4 @@ class RelayRounds(ModelRounds[LocalRelay]):
     def _move_bucket(self, s: State, x: Tensor) -> None:
         s.x = x
         s.shared.point.copy_(x)
+        s.e.zero_()

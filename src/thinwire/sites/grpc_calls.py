@@ -161,7 +161,8 @@ class Listener:
         except RuntimeError:
             raise InputError(
                 f"cannot listen on {address}: {_why_not(address)}. If that is the address of a router in front of "
-                "this machine, give the machine's own with --listen"
+                "this machine, give the machine's own with --listen, or listen= in Python. If several ranks form this "
+                "site, give Gossip or Relay their group="
             ) from None
         await self._server.start()
 

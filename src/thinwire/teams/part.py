@@ -34,7 +34,7 @@ class Part(ABC):
     trains_alone = False
     """Whether its method sends nothing, so that it needs no neighbour and takes no neighbour's model."""
     ends_at_shared_point = False
-    """Whether `end_rounds` puts its weights at a relayed point, and the mean then becomes that point."""
+    """Whether it has a relayed point that a mean replaces. `end_rounds` may put its weights at that point."""
     weight = 1.0
     """How much it counts in a mean, beside the other members' parts."""
     personal: Collection[str] = ()

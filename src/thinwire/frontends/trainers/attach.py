@@ -9,6 +9,8 @@ from thinwire.frontends.gossip import Gossip
 from thinwire.frontends.relay import Relay
 from thinwire.sites.site import Site
 
+IS_ATTACHED = "_thinwire_is_attached"
+
 
 def attach(trainer: Any, kind: type[Gossip | Relay], graph: Any = None, **settings: Any) -> Any:
     """Let the `Trainer` of Hugging Face or of Lightning train together with other sites, and return the callback.
@@ -29,6 +31,8 @@ def attach(trainer: Any, kind: type[Gossip | Relay], graph: Any = None, **settin
         inspect.signature(kind).bind("model", "optimizer", graph, **settings)
     except TypeError as error:
         raise InputError(f"{kind.__name__} {error}") from None
+    if getattr(trainer, IS_ATTACHED, False):
+        raise InputError("this trainer has been attached already. Call attach once")
     make_rounds = partial(kind, graph=graph, **settings)
     ranks_are_sites = not isinstance(graph, Site)
     if ranks_are_sites and settings.get("group") is not None:
@@ -39,9 +43,12 @@ def attach(trainer: Any, kind: type[Gossip | Relay], graph: Any = None, **settin
     if "transformers" in packages:
         from thinwire.frontends.trainers.hugging_face import TrainerRounds
 
-        return TrainerRounds(trainer, make_rounds, ranks_are_sites)
-    if "lightning" in packages:
+        callback: Any = TrainerRounds(trainer, make_rounds, ranks_are_sites)
+    elif "lightning" in packages:
         from thinwire.frontends.trainers.lightning import LightningRounds
 
-        return LightningRounds(trainer, make_rounds, ranks_are_sites)
-    raise InputError(f"attach takes a transformers.Trainer or a lightning.Trainer, not a {type(trainer).__name__}")
+        callback = LightningRounds(trainer, make_rounds, ranks_are_sites)
+    else:
+        raise InputError(f"attach takes a transformers.Trainer or a lightning.Trainer, not a {type(trainer).__name__}")
+    setattr(trainer, IS_ATTACHED, True)
+    return callback

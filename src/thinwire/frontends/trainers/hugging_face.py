@@ -125,6 +125,9 @@ class TrainerRounds(TrainerCallback):
         assert self.rounds
         if self._scheduler:
             self._scheduler.move(state.global_step, self.rounds.step)
+        # The Trainer divides its sums of losses by the steps since these two, of which it has not taken the skipped.
+        for name in ("_globalstep_last_logged", "_initial_global_step"):
+            vars(self._trainer)[name] = vars(self._trainer).get(name, 0) + self.rounds.step - state.global_step
         state.global_step = self.rounds.step
 
     def _finish(self) -> None:

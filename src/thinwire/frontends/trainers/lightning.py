@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,8 @@ class LightningRounds(Callback):
         self._trainer = trainer
         self._make_rounds = make_rounds
         self._saved: dict[str, Any] | None = None
-        self._schedulers: list[MovableScheduler] = []
+        self._stepped_by_lightning: list[MovableScheduler] = []
+        self._stepped_by_us: list[MovableScheduler] = []
         self._has_finished = False
         if ranks_are_sites and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             _make_alone(trainer)
@@ -47,19 +49,23 @@ class LightningRounds(Callback):
         self.rounds = self._make_rounds(trainer.lightning_module, LateOptimizer(own_steps, self._make_optimizer))
 
     def _make_optimizer(self, steps: int) -> torch.optim.Optimizer:
+        """Have the module make its optimizer and schedulers, as if its epochs were as long as the largest site's."""
         trainer = self._trainer
-        trainer.fit_loop.setup_data()
-        trainer.fit_loop.epoch_loop.max_steps = steps
-        trainer.fit_loop.max_epochs = math.ceil(steps / self._steps_in_an_epoch(steps))  # a scheduler may read it
+        loop = trainer.fit_loop
+        loop.setup_data()
+        self._own_limits = (loop.max_epochs, loop.max_steps)
+        own_batches = loop.max_batches
+        if loop.max_epochs > 0 and trainer.estimated_stepping_batches < steps:
+            loop.max_batches = math.ceil(steps / loop.max_epochs) * trainer.accumulate_grad_batches
+        self._steps_in_an_epoch = math.ceil(min(loop.max_batches / trainer.accumulate_grad_batches, steps))
+        self._has_short_epochs = loop.max_batches != own_batches
+        loop.epoch_loop.max_steps = steps
         self._plain_setup_optimizers(trainer)
-        trainer.fit_loop.max_epochs = -1  # a site that rejoins may have to take some steps again
+        loop.max_batches = own_batches
+        loop.max_epochs = -1  # the steps alone end training, as a site that rejoins may have to take some again
         if len(trainer.optimizers) != 1:
             raise InputError("attach takes one optimizer. For several, give each a Gossip or a Relay of its own")
         return trainer.optimizers[0]
-
-    def _steps_in_an_epoch(self, steps: int) -> int:
-        batches = self._trainer.num_training_batches
-        return math.ceil(min(batches / self._trainer.accumulate_grad_batches, steps))
 
     # Lightning's events
 
@@ -79,31 +85,42 @@ class LightningRounds(Callback):
                 f"{trainer.ckpt_path} is no checkpoint of training with other sites. To start from its weights, load "
                 "those into the model, and do not resume"
             )
-        self._schedulers = []
-        for config in trainer.lr_scheduler_configs:
-            if follows_steps(config.scheduler):
-                unit = 1 if config.interval == "step" else self._steps_in_an_epoch(trainer.max_steps)
-                self._schedulers.append(
-                    MovableScheduler(config.scheduler, trainer.global_step, unit * config.frequency)
-                )
+        self._stepped_by_lightning = []
+        self._stepped_by_us = []
+        for config in filter(lambda each: follows_steps(each.scheduler), trainer.lr_scheduler_configs):
+            is_by_epoch = config.interval == "epoch"
+            period = config.frequency * (self._steps_in_an_epoch if is_by_epoch else 1)
+            scheduler = MovableScheduler(config.scheduler, trainer.global_step, period)
+            if is_by_epoch and self._has_short_epochs and module.automatic_optimization:
+                config.frequency = sys.maxsize  # our own epochs would run it ahead of the other sites'
+                self._stepped_by_us.append(scheduler)
+            else:
+                self._stepped_by_lightning.append(scheduler)
+        self._last_step = trainer.global_step
         self._follow_rounds()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._follow_rounds()
         if trainer.global_step >= trainer.max_steps:
             self._finish()
+            trainer.should_stop = True  # which has it validate once more, even within an epoch
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._finish()
+        trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = self._own_limits
 
     def _follow_rounds(self) -> None:
         assert self.rounds
         trainer = self._trainer
-        for scheduler in self._schedulers:
-            scheduler.move(trainer.global_step, self.rounds.step)
+        step = self.rounds.step
+        for scheduler in self._stepped_by_lightning:
+            scheduler.move(trainer.global_step, step)
+        for scheduler in self._stepped_by_us:
+            scheduler.move(self._last_step, step)
+        self._last_step = step
         loop = trainer.fit_loop.epoch_loop
-        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = self.rounds.step
-        loop.manual_optimization.optim_step_progress.total.completed = self.rounds.step
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+        loop.manual_optimization.optim_step_progress.total.completed = step
 
     def _finish(self) -> None:
         assert self.rounds
