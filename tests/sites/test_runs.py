@@ -67,7 +67,9 @@ def test_every_method_gets_the_simulators_weights(world, tmp_path, method):
     simulated = tw.run(problem(range(len(neighbours))), method, graph_of(neighbours), steps=25)
     assert_at(processes, simulated.model.weight, 1e-12)
     sent = [result.metrics[-1]["bytes_per_agent"] for result in results(*processes)]
-    assert sum(sent) / len(sent) == pytest.approx(simulated.metrics[-1]["bytes_per_agent"])
+    excess = sum(sent) / len(sent) / simulated.metrics[-1]["bytes_per_agent"] - 1
+    # While links are still opening, a relayed message may be fetched by one way as it comes by another.
+    assert -1e-6 < excess < (0.05 if method.name == "local-relay" else 1e-6)
 
 
 def test_sites_balance_the_classes_of_all_and_measure_on_their_own(world, tmp_path):
