@@ -2,10 +2,10 @@
 
     python benchmarks/sharded_site.py TEXT [--model distilbert/distilgpt2]
 
-The sites start from different weights. The sharded one restarts with nothing, and a lag keeps their points from
-being bit for bit the same, so the whole model travels three times: at the start, at the rejoin and at `finish`.
-Each rank prints how far its memory rose in each of those, in floats for each parameter of the whole model. That counts
-what the process alone holds, and not the spooled files that the system may drop.
+The sites start from different weights, the sharded one restarts with nothing, and the run is short. So the whole model
+travels three times: at the start, at the rejoin and at `finish`. Each rank prints how far its memory rose in each of
+those, in floats for each parameter of the whole model. That counts what the process alone holds, and not the spooled
+files that the system may drop.
 """
 
 import argparse
