@@ -157,7 +157,9 @@ def test_one_row_changes_no_byte_that_is_sent_before_the_first_query(tmp_path):
 
 
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("methods", [["docom"], ["fedavg"], ["local-gossip", "alone", "ef21"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "methods", [["docom"], ["fedavg"], ["local-gossip", "alone", "ef21"], ["local-relay"]], ids=" ".join
+)
 def test_but_for_the_queries_no_frame_of_a_whole_job_depends_on_the_rows(tmp_path, methods):
     other = table(2)
     other.loc[:9, "ill"] = ""

@@ -228,6 +228,31 @@ def test_the_record_and_the_messages_that_are_kept_stay_small(world, tmp_path):
     assert max(sizes) <= 4 * 6
 
 
+def test_two_optimizers_end_as_one_does(world, tmp_path):
+    path = write_sites(tmp_path, LINE)
+
+    def train(path, name, groups):
+        with tw.Site(path, name) as site:
+            model, (inputs, targets) = torch.nn.Sequential(linear(0), torch.nn.Linear(1, 1)).double(), shard(site.agent)
+            for tensor in model[1].parameters():
+                torch.nn.init.ones_(tensor)
+            optimizers = [torch.optim.SGD(model[group].parameters(), lr=0.01) for group in groups]
+            relays = [tw.Relay(model, each, site, compressor="none", error_decay=0.0) for each in optimizers]
+            while site.step < 62:
+                model.zero_grad()
+                mse_loss(model(inputs), targets).backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+            for relay in relays:
+                relay.finish()
+            return torch.nn.utils.parameters_to_vector(model.parameters()).detach(), None
+
+    together = start(world, train, path, LINE, [slice(None)])
+    apart = start(world, train, path, LINE, [0, 1], at=100)
+    world.run()
+    assert_at(apart, results(*together.values())[0][0], 1e-12)
+
+
 def test_a_site_serves_one_kind_of_rounds(world, tmp_path):
     path = write_sites(tmp_path, {"a": [], "b": ["a"]})
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -41,6 +42,8 @@ class MessageLog:
         self.seal = record.seal if record else Seal(step=0, digest=0, count=0)
         self.seals = {self.seal.step: self.seal}
         self._applied = set(record.applied) if record else set()
+        self._pending: dict[int, list[Relayed]] = defaultdict(list)
+        """By stream, the messages that may be yet to apply. A large model has thousands of streams."""
         self._own_rounds: list[int] = []
         """The steps after the seal at which we have sent."""
         self._kept_for: dict[str, int] = {}
@@ -70,6 +73,7 @@ class MessageLog:
     def add(self, message: Relayed) -> None:
         name = message.header.name
         self.messages[name] = message
+        self._pending[message.header.stream].append(message)
         self.newest[name.sender] = max(name, self.newest.get(name.sender, name))
         if name.sender == self.sender and name.step not in self._own_rounds:
             self._own_rounds.append(name.step)
@@ -91,11 +95,9 @@ class MessageLog:
 
     def unapplied(self, stream: int, last_step: float) -> list[Relayed]:
         """Return a stream's messages up to a step that our point lacks, in an order that is the same at all sites."""
-        found = [
-            message
-            for name, message in self.messages.items()
-            if message.header.stream == stream and self.seal.step < name.step <= last_step and name not in self._applied
-        ]
+        pending = [message for message in self._pending[stream] if self._can_enter(message.header.name)]
+        self._pending[stream] = pending
+        found = [message for message in pending if message.header.name.step <= last_step]
         return sorted(found, key=lambda each: (each.header.name.step, each.header.agent, each.header.name))
 
     def note_applied(self, name: MessageName) -> None:
@@ -137,6 +139,9 @@ class MessageLog:
         digest = self.seal.digest + sum(digest_of(str(tuple(name))) for name in names)
         self.seal = Seal(step=step, digest=digest % DIGESTS, count=self.seal.count + len(names))
         self.seals = last_seals(self.seals, self.seal)
+
+    def _can_enter(self, name: MessageName) -> bool:
+        return name.step > self.seal.step and name not in self._applied
 
     def _is_of_newest_round(self, name: MessageName) -> bool:
         return name.step >= self.newest.get(name.sender, name).step
