@@ -1,4 +1,14 @@
-"""The seeded stories of `test_schedules.py`, told of relayed rounds."""
+"""The seeded stories of `test_schedules.py`, told of relayed rounds.
+
+These seeds are known to break a rule:
+
+| Seeds | What happens |
+|---|---|
+| 457, 688 | all restart from different steps around a mean, which is then called off. `docs/mistakes.md` states that |
+| 673 | a site skips ahead after taking a point. Messages bring its weights up to date, but not the buffer that counts |
+| 719 | a broken site stops, as its only neighbour is broken too for longer than the patience |
+| 838 | the only site in a mean has a statistic that is not finite, and a site without a share gets it with the error |
+"""
 
 import networkx as nx
 import pytest
