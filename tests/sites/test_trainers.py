@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from sites.setting import LINE, linear, results, shard, write_sites
 from support import finish, torchrun
 from torch.utils.data import DataLoader, TensorDataset
@@ -57,6 +58,42 @@ def test_trainers_with_unequal_tables_end_with_one_model_though_one_is_killed_in
     assert restarted["rates"].items() <= unbroken["rates"].items()
     print(f"loss {first['loss']:.4f}, and unbroken {unbroken['loss']:.4f}")
     assert first["loss"] == pytest.approx(unbroken["loss"], abs=0.02)
+
+
+def test_the_common_model_is_saved_before_a_sites_own_best_one_is_loaded(world, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    path = write_sites(tmp_path, {"a": [], "b": ["a"]})
+
+    class Regression(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = linear()
+
+        def forward(self, inputs, labels):
+            return {"loss": torch.nn.functional.mse_loss(self.layer(inputs), labels)}
+
+    def train(name):
+        often = {"eval_strategy": "steps", "eval_steps": 7, "save_steps": 7, "save_total_limit": 1}
+        first_is_best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+        quiet = {"report_to": "none", "disable_tqdm": True}
+        settings = transformers.TrainingArguments(
+            str(tmp_path / name), max_steps=30, learning_rate=0.01, **often, **first_is_best, **quiet
+        )
+        with tw.Site(path, name) as site:
+            rows = [{"inputs": inputs, "labels": label} for inputs, label in zip(*shard(site.agent), strict=True)]
+            trainer = transformers.Trainer(Regression(), settings, train_dataset=rows, eval_dataset=rows)
+            tw.attach(trainer, tw.Relay, site)
+            trainer.train()
+        return trainer.model.layer.weight.tolist()
+
+    def saved(name, folder):
+        return load_file(tmp_path / name / folder / "model.safetensors")["layer.weight"].tolist()
+
+    processes = [world.start(name, lambda name=name: train(name)) for name in "ab"]
+    world.run()
+    assert results(*processes) == [saved("a", "checkpoint-7"), saved("b", "checkpoint-7")]
+    assert saved("a", "checkpoint-7") != saved("b", "checkpoint-7")
+    assert saved("a", "common-model") == saved("b", "common-model")
 
 
 def lightning_site(path, name, folder, epochs, on_step=lambda step: None):

@@ -12,5 +12,6 @@ A callback does five things that a user's own loop would:
 |---|---|
 | `attach` | the public function, which picks the callback. **Start here** |
 | `hugging_face`, `lightning` | the two callbacks. Each imports its framework |
+| `callback` | what those share |
 | `schedulers` | moves schedulers to another step |
 """

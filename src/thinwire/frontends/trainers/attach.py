@@ -1,6 +1,7 @@
 """`thinwire.attach`."""
 
 import inspect
+import os
 from functools import partial
 from typing import Any
 
@@ -37,17 +38,18 @@ def attach(trainer: Any, kind: type[Gossip | Relay], graph: Any = None, **settin
     ranks_are_sites = not isinstance(graph, Site)
     if ranks_are_sites and settings.get("group") is not None:
         raise InputError("a Trainer spans all ranks or one. For a site with several, start it by itself, with a Site")
+    has_foreign_ranks = ranks_are_sites and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
     # The classes themselves are not compared, as that would import both frameworks.
     packages = {ancestor.__module__.partition(".")[0] for ancestor in type(trainer).__mro__}
     if "transformers" in packages:
         from thinwire.frontends.trainers.hugging_face import TrainerRounds
 
-        callback: Any = TrainerRounds(trainer, make_rounds, ranks_are_sites)
+        callback: Any = TrainerRounds(trainer, make_rounds, has_foreign_ranks)
     elif "lightning" in packages:
         from thinwire.frontends.trainers.lightning import LightningRounds
 
-        callback = LightningRounds(trainer, make_rounds, ranks_are_sites)
+        callback = LightningRounds(trainer, make_rounds, has_foreign_ranks)
     else:
         raise InputError(f"attach takes a transformers.Trainer or a lightning.Trainer, not a {type(trainer).__name__}")
     setattr(trainer, IS_ATTACHED, True)

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ import torch
 from transformers import TrainerCallback, set_seed
 
 from thinwire.errors import InputError
-from thinwire.frontends.around_optimizer import AroundOptimizer, LateOptimizer
+from thinwire.frontends.around_optimizer import LateOptimizer
+from thinwire.frontends.trainers.callback import MakeRounds, RoundsCallback
 from thinwire.frontends.trainers.schedulers import MovableScheduler, follows_steps
 from thinwire.transport.gloo import is_grouped
 from thinwire.writing import replacing
@@ -22,40 +23,36 @@ from thinwire.writing import replacing
 log = logging.getLogger("thinwire")
 
 OUR_FILE = "thinwire.pt"
+COMMON_MODEL = "common-model"
 LAST_FILE = "trainer_state.json"
 """The Trainer writes a checkpoint file by file, and this one last."""
 LAUNCHERS_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
-class TrainerRounds(TrainerCallback):
-    """Runs the rounds in a `Trainer`. It also wraps three of its methods, for which there are no events.
+class TrainerRounds(RoundsCallback, TrainerCallback):
+    """Runs the rounds in a `Trainer`. It also wraps four of its methods, for which there are no events.
 
     Args:
-        make_rounds: takes the model and a `LateOptimizer`.
-        ranks_are_sites: whether each rank of `torchrun` is a site of its own.
+        has_foreign_ranks: whether the other ranks of `torchrun` are other sites.
     """
 
-    def __init__(self, trainer: Any, make_rounds: Callable[..., AroundOptimizer], ranks_are_sites: bool) -> None:
+    def __init__(self, trainer: Any, make_rounds: MakeRounds, has_foreign_ranks: bool) -> None:
         if trainer.model_init:
             raise InputError("with model_init the Trainer replaces its model when it starts. Give it model= instead")
-        if trainer.args.load_best_model_at_end:
-            log.warning("load_best_model_at_end may replace the sites' common model by an earlier one of this site's")
-        self.rounds: AroundOptimizer | None = None
-        """The `Gossip` or the `Relay`, once training has begun."""
-        self._trainer = trainer
-        self._make_rounds = make_rounds
+        super().__init__(trainer, make_rounds)
         self._checkpoint: Path | None = None
         self._scheduler: MovableScheduler | None = None
-        self._has_finished = False
-        if ranks_are_sites and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if has_foreign_ranks:
             _make_alone(trainer)
 
         self._plain_train = trainer.train
         self._plain_save = trainer._save_checkpoint
+        self._plain_load_best_model = trainer._load_best_model
         self._plain_lengths = trainer.set_initial_training_values
         trainer.train = self._train
         trainer._save_checkpoint = self._save
         trainer.set_initial_training_values = self._lengths_with_spare_epochs
+        trainer._load_best_model = self._load_best_model
         trainer.callback_handler.callbacks.insert(0, self)  # the others must see the step after a rejoin
 
     # In place of the Trainer's methods
@@ -63,8 +60,7 @@ class TrainerRounds(TrainerCallback):
     def _train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, **options: Any) -> Any:
         trainer = self._trainer
         self._checkpoint = _checkpoint_to_resume(resume_from_checkpoint, Path(trainer.args.output_dir))
-        self._has_finished = False
-        self.rounds = self._make_rounds(trainer.model, LateOptimizer(self._own_steps(), self._make_optimizer))
+        self._start(trainer.model, LateOptimizer(self._own_steps(), self._make_optimizer))
         return self._plain_train(self._checkpoint and str(self._checkpoint), **options)
 
     def _own_steps(self) -> int:
@@ -100,6 +96,19 @@ class TrainerRounds(TrainerCallback):
                 torch.save(saved, partial)
         self._plain_save(model, trial)
 
+    def _load_best_model(self) -> None:
+        """Go back to the best checkpoint, as the user has asked. If that is an earlier one, it is this site's own.
+
+        So the sites' common model is saved first, in a folder that the Trainer's limit on checkpoints does not clear.
+        """
+        trainer = self._trainer
+        self._finish()
+        common = Path(trainer.args.output_dir, COMMON_MODEL)
+        trainer.save_model(str(common))
+        self._plain_load_best_model()
+        if _step_of(Path(trainer.state.best_model_checkpoint)) < trainer.state.max_steps:
+            log.warning("this site ends with its own best model. The sites' common one is in %s", common)
+
     # The Trainer's events
 
     def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any = None, **_: Any) -> None:
@@ -115,7 +124,7 @@ class TrainerRounds(TrainerCallback):
             self._finish()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if control.should_training_stop:  # perhaps early, and the best model is loaded next
+        if control.should_training_stop:  # perhaps early
             self._finish()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -129,12 +138,6 @@ class TrainerRounds(TrainerCallback):
         for name in ("_globalstep_last_logged", "_initial_global_step"):
             vars(self._trainer)[name] = vars(self._trainer).get(name, 0) + self.rounds.step - state.global_step
         state.global_step = self.rounds.step
-
-    def _finish(self) -> None:
-        assert self.rounds
-        if not self._has_finished:
-            self._has_finished = True
-            self.rounds.finish()
 
 
 def _checkpoint_to_resume(asked: str | os.PathLike[str] | bool | None, output: Path) -> Path | None:

@@ -3,7 +3,6 @@
 import math
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +11,24 @@ from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy
 
 from thinwire.errors import InputError
-from thinwire.frontends.around_optimizer import AroundOptimizer, LateOptimizer
+from thinwire.frontends.around_optimizer import LateOptimizer
+from thinwire.frontends.trainers.callback import MakeRounds, RoundsCallback
 from thinwire.frontends.trainers.schedulers import MovableScheduler, follows_steps
 
 
-class LightningRounds(Callback):
+class LightningRounds(RoundsCallback, Callback):
     """Runs the rounds in a `Trainer`. Its state is part of each checkpoint, which Lightning writes in one piece.
 
     Args:
-        make_rounds: takes the model and a `LateOptimizer`.
-        ranks_are_sites: whether each rank of `torchrun` is a site of its own.
+        has_foreign_ranks: whether the other ranks of `torchrun` are other sites.
     """
 
-    def __init__(self, trainer: Any, make_rounds: Callable[..., AroundOptimizer], ranks_are_sites: bool) -> None:
-        self.rounds: AroundOptimizer | None = None
-        """The `Gossip` or the `Relay`, once training has begun."""
-        self._trainer = trainer
-        self._make_rounds = make_rounds
+    def __init__(self, trainer: Any, make_rounds: MakeRounds, has_foreign_ranks: bool) -> None:
+        super().__init__(trainer, make_rounds)
         self._saved: dict[str, Any] | None = None
         self._stepped_by_lightning: list[MovableScheduler] = []
         self._stepped_by_us: list[MovableScheduler] = []
-        self._has_finished = False
-        if ranks_are_sites and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if has_foreign_ranks:
             _make_alone(trainer)
 
         # No event comes between loading the data and making the schedulers, which may ask for the number of steps.
@@ -45,8 +40,7 @@ class LightningRounds(Callback):
         own_steps = trainer.estimated_stepping_batches
         if not 0 < own_steps < math.inf:
             raise InputError("the sites must agree on a number of steps, so give the Trainer max_steps")
-        self._has_finished = False
-        self.rounds = self._make_rounds(trainer.lightning_module, LateOptimizer(own_steps, self._make_optimizer))
+        self._start(trainer.lightning_module, LateOptimizer(own_steps, self._make_optimizer))
 
     def _make_optimizer(self, steps: int) -> torch.optim.Optimizer:
         """Have the module make its optimizer and schedulers, as if its epochs were as long as the largest site's."""
@@ -121,12 +115,6 @@ class LightningRounds(Callback):
         loop = trainer.fit_loop.epoch_loop
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
         loop.manual_optimization.optim_step_progress.total.completed = step
-
-    def _finish(self) -> None:
-        assert self.rounds
-        if not self._has_finished:
-            self._has_finished = True
-            self.rounds.finish()
 
 
 def _make_alone(trainer: Any) -> None:
