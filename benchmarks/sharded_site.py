@@ -5,7 +5,7 @@
 The sites start from different weights, the sharded one restarts with nothing, and the run is short. So the whole model
 travels three times: at the start, at the rejoin and at `finish`. Each rank prints how far its memory rose in each of
 those, in floats for each parameter of the whole model. That counts what the process alone holds, and not the spooled
-files that the system may drop.
+files that the system may drop. It also prints the CPU time of one round.
 """
 
 import argparse
@@ -81,6 +81,7 @@ def train(asked):
     settings = {"group": dist.group.WORLD if is_sharded else None, "lag": 1}
     draws = torch.Generator().manual_seed(rank + is_sharded)
     rises = {}
+    cpu_times = {}
 
     @torch.no_grad()
     def held_out_loss():
@@ -92,7 +93,9 @@ def train(asked):
         while site.step < step:
             batch = rows[8 + torch.randint(len(rows) - 8, (1 if is_sharded else 2,), generator=draws)]
             model(batch, labels=batch).loss.backward()
+            began = time.process_time()
             optimizer.step()
+            cpu_times[site.step] = time.process_time() - began
             optimizer.zero_grad()
 
     site = tw.Site(asked.folder / "sites.toml", asked.site, patience=60)
@@ -111,6 +114,9 @@ def train(asked):
     last = model.transformer.ln_f.weight
     mark = checksum(last.full_tensor() if is_sharded else last)
     print(f"{asked.site}, rank {rank}: held-out loss {before:.3f} -> {held_out_loss():.3f}, checksum {mark}, {rises}")
+    # With a lag of 1, a round is sent in one step and applied in the next.
+    a_round = cpu_times[STEPS - 5] + cpu_times[STEPS - 4] - cpu_times[STEPS - 3] - cpu_times[STEPS - 2]
+    print(f"{asked.site}, rank {rank}: a round takes {a_round:.2f} s of CPU time")
 
 
 def main(asked):

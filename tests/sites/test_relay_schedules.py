@@ -4,7 +4,6 @@ These seeds are known to break a rule:
 
 | Seeds | What happens |
 |---|---|
-| 457, 688 | all restart from different steps around a mean, which is then called off. `docs/mistakes.md` states that |
 | 673 | a site skips ahead after taking a point. Messages bring its weights up to date, but not the buffer that counts |
 | 719 | a broken site stops, as its only neighbour is broken too for longer than the patience |
 | 838 | the only site in a mean has a statistic that is not finite, and a site without a share gets it with the error |
@@ -65,6 +64,11 @@ def test_every_schedule_keeps_the_rules(files, first):
 def test_a_message_that_waits_to_be_judged_holds_nobody_up(files):
     """In this story a wild site's later round comes before the one that its neighbour is waiting for."""
     tell(Schedule(293, files, "relay"), 293, judge_relay)
+
+
+@pytest.mark.parametrize("seed", [457, 688, 1756])
+def test_sites_that_restart_on_both_sides_of_a_mean_all_take_it(files, seed):
+    tell(Schedule(seed, files, "relay"), seed, judge_relay)
 
 
 class Marking(Schedule):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from thinwire.compressors import Compressor, Context
 from thinwire.compressors.identity import Identity
+from thinwire.exchange.channel import Channel
 from thinwire.exchange.relay_stream import RelayStream
 from thinwire.exchange.streams import NeedsFixedLinksError, StreamSpec
 from thinwire.exchange.traffic import Traffic
@@ -94,7 +95,7 @@ class ChangingLinks(ABC, Generic[S]):
         return finish
 
     @abstractmethod
-    def relay(self, compressor: Compressor, context: Context, start: Tensor, hops: int) -> RelayStream: ...
+    def relay(self, channel: Channel, start: Tensor, hops: int) -> RelayStream: ...
 
     @abstractmethod
     def begin(self, step: int) -> None:

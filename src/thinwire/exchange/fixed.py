@@ -54,8 +54,7 @@ class FixedLinks:
         channel = Channel(self.traffic, self.traffic.name_stream("gossip"), compressor, context)
         return FixedStream(self, channel, start)
 
-    def relay(self, compressor: Compressor, context: Context, start: Tensor, hops: int) -> FixedRelay:
-        channel = Channel(self.traffic, self.traffic.name_stream("relay"), compressor, context)
+    def relay(self, channel: Channel, start: Tensor, hops: int) -> FixedRelay:
         return FixedRelay(self.traffic, channel, start, hops)
 
     def mix(self, name: str, x: Tensor, context: Context, tracker: bool | None) -> Callable[[], Tensor]:

@@ -5,6 +5,7 @@ from torch.autograd.graph import increment_version
 
 from thinwire.compressors import Compressor, make_compressor
 from thinwire.errors import InputError
+from thinwire.exchange.channel import Channel
 from thinwire.exchange.network import Network
 from thinwire.exchange.soundness import length_of
 
@@ -44,7 +45,8 @@ class RelayedPoint:
         context = network.context_of(start)
         contraction = make_compressor(compressor).as_contraction(context)
         self._network = network
-        self._stream = network.links.relay(contraction, context, start, network.graph.hops)
+        channel = Channel(network.traffic, network.traffic.name_stream("relay"), contraction, context)
+        self._stream = network.links.relay(channel, start, network.graph.hops)
         network.shared_points.append(self._stream.point)
 
     @property

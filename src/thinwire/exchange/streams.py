@@ -8,6 +8,7 @@ from torch import Tensor
 
 from thinwire.compressors import Compressor, Context
 from thinwire.errors import InputError
+from thinwire.exchange.channel import Channel
 from thinwire.exchange.relay_stream import RelayStream
 
 
@@ -62,7 +63,7 @@ class Links(Protocol):
     def stream(self, compressor: Compressor, context: Context, start: Tensor, tracker: bool | None) -> Stream:
         """Make a compressed stream, whose public copies begin at `start`."""
 
-    def relay(self, compressor: Compressor, context: Context, start: Tensor, hops: int) -> RelayStream:
+    def relay(self, channel: Channel, start: Tensor, hops: int) -> RelayStream:
         """Make a stream whose messages reach all agents, and move a shared point that begins at `start`."""
 
     def mix(self, name: str, x: Tensor, context: Context, tracker: bool | None) -> Callable[[], Tensor]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinwire.compressors import Compressor, Context
+from thinwire.compressors import Context
 from thinwire.exchange.changing import BY_AGENT, BY_END, OWNERS, ChangingLinks, LinkStream
 from thinwire.exchange.channel import Channel
 from thinwire.exchange.ends import LinkEnds, hand_over
@@ -39,8 +39,7 @@ class TimetableLinks(ChangingLinks["TimetableStream"]):
         self.step_plan = timetable.at(0)
         self._relays: list[TimetableRelay] = []
 
-    def relay(self, compressor: Compressor, context: Context, start: Tensor, hops: int) -> TimetableRelay:
-        channel = Channel(self._traffic, self._traffic.name_stream("relay"), compressor, context)
+    def relay(self, channel: Channel, start: Tensor, hops: int) -> TimetableRelay:
         self._relays.append(TimetableRelay(self._traffic, channel, start, hops, self.timetable))
         return self._relays[-1]
 

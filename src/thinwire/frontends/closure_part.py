@@ -11,7 +11,7 @@ from thinwire.methods.base import Method
 from thinwire.objectives.closure import ClosureObjective
 from thinwire.teams.part import POINT, Part
 from thinwire.training.stepper import Stepper
-from thinwire.transport.tensors import Tensors
+from thinwire.transport.tensors import Tensors, for_travel
 
 
 class ClosurePart(Part):
@@ -50,7 +50,7 @@ class ClosurePart(Part):
         return {POINT: self.point()}
 
     def point_to_give(self) -> Tensors:
-        return {POINT: self.stepper.point_to_give.view(-1)} if self.stepper else self.weights()
+        return for_travel({POINT: self.stepper.point_to_give.view(-1)} if self.stepper else self.weights())
 
     def plan(self) -> NetworkPlan:
         return self._plan

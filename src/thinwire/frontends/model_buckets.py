@@ -31,8 +31,7 @@ class ModelBuckets:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of the rows. Half precision is too coarse for a method's state."""
-        return torch.float64 if any(x.dtype == torch.float64 for x in self.tensors["x"]) else torch.float32
+        return row_type(self.tensors["x"])
 
     def read(self, name: str, number: int, device: torch.device) -> Tensor:
         """Return a bucket of these tensors, as a new block of one row."""
@@ -62,6 +61,11 @@ class ModelBuckets:
         ours = [shards.local(tensor) for tensor in self.tensors[name] if shards.counts_here(tensor, self._ranks)]
         sketch = sketch_of(ours or [torch.zeros(1)]).tolist()
         return [torch.tensor(each, dtype=torch.float64) for each in self._ranks.together.gather(sketch)]
+
+
+def row_type(weights: Iterable[Tensor]) -> torch.dtype:
+    """Return the type in which a method works on these weights. Half precision is too coarse for its state."""
+    return torch.float64 if any(x.dtype == torch.float64 for x in weights) else torch.float32
 
 
 class _Live:

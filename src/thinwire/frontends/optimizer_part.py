@@ -14,7 +14,7 @@ from thinwire.errors import InputError, RunError
 from thinwire.exchange import buckets
 from thinwire.exchange.network import Network, NetworkPlan
 from thinwire.frontends import shards
-from thinwire.frontends.model_buckets import ModelBuckets
+from thinwire.frontends.model_buckets import ModelBuckets, row_type
 from thinwire.frontends.model_rounds import M, ModelRounds, Workbench
 from thinwire.frontends.personal import Personal
 from thinwire.frontends.point_copies import PointCopies
@@ -248,7 +248,7 @@ def _exchange(rounds: ModelRounds[M], t: int, sends: bool, is_due: bool) -> None
 def context_of(parameters: Tensors) -> Context:
     """Describe one message to a compressor: the whole model if that fits a bucket, and else the widest bucket."""
     weights = parameters.values()
-    dtype = torch.float64 if any(x.dtype == torch.float64 for x in weights) else torch.float32
+    dtype = row_type(weights)
     whole = Context(tuple(tuple(x.shape) for x in weights), dtype)
     return whole if whole.size <= buckets.BUCKET else Context(((buckets.BUCKET,),), dtype)
 

@@ -11,7 +11,7 @@ from thinwire.methods.base import State
 from thinwire.methods.gossip.local_relay import LocalRelay
 from thinwire.store.states import GossipState
 from thinwire.transport import spool
-from thinwire.transport.tensors import Tensors, travel_type
+from thinwire.transport.tensors import Tensors, for_travel, travel_type
 
 MEMORIES_IN_A_LONG_RUN = 10
 """Unsent moves fade in about `1 / (1 - error_decay)` rounds. After so many times that, little of a run is in them."""
@@ -39,7 +39,7 @@ class RelayPart(OptimizerPart[LocalRelay]):
 
     def point_to_give(self) -> Tensors:
         if not self._rounds:
-            return self._taken or self.weights()
+            return for_travel(self._taken or self.weights())
         point = {name: spool.empty_like(x, travel_type(x)) for name, x in self.weights().items()}
         self._rounds.copy_shared_point(list(point.values()))
         return point

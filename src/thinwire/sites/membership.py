@@ -267,7 +267,7 @@ class Membership:
         self.relayed.reset(RelayRecord.model_validate_json(record) if record else None)
         self._origin = PointSource.GIVEN
         self._fault = ""
-        self._arrivals = ()
+        self._arrivals = (step,) if step else ()
         self._averaging.forget_last()
         self._enter(Phase.SETTING_UP)
 
@@ -343,7 +343,17 @@ class Membership:
         neighbour = self.neighbours[link.name]
         return neighbour.position < self.position and not neighbour.status.is_averaging
 
-    def accuse(self, link: Link, fault: str) -> None:
+    def accuse_if_unsound(self, link: Link, reading: Reading) -> bool:
+        """Judge the model behind a round by its reading, and return whether we have accused the link's site."""
+        if not reading.is_bounded:
+            self._accuse(link, NOT_FINITE)
+        elif reading.is_wild_to(self._gauge.reading):
+            self._accuse(link, WILD)
+        else:
+            return False
+        return True
+
+    def _accuse(self, link: Link, fault: str) -> None:
         """Close a link on which a round was unsound. We take no point from that neighbour until it has taken ours."""
         link.inbox.clear()
         self._accused.add(link.name)
@@ -804,7 +814,7 @@ class Membership:
         return is_near and self.has_point and self._gauge.extremes.move > 0
 
     def _sound_tensors(self) -> Tensors:
-        point = for_travel(self._model.point_to_give())
+        point = self._model.point_to_give()
         statistics = self._model.statistics()
         bad_layers = {layer_of(name) for name, length in lengths_of(statistics).items() if not math.isfinite(length)}
         sound = {name for name in statistics if layer_of(name) not in bad_layers}
@@ -938,14 +948,19 @@ class Membership:
         Say the others wait at step 500, and we restart and take their point. Our loop then goes on to step 501, without
         the call that it would have made at the end of step 500. So does the loop of a site that takes our point in
         turn, at whatever step. A site with no point has no loop running at all.
+
+        Or we load a state of step 503, and a neighbour one of step 498. That is too close for it to take our point, so
+        it comes to the call at step 500, which we made before we saved.
         """
         earliest = self._averaging.earliest_claim(self._fellows())
         if not earliest:
             return False
         if not self.has_point:
             return True
-        steps_of_the_mean = range(earliest.step, earliest.step + self._tolerance + 1)
-        return any(arrival in steps_of_the_mean and arrival < self.step for arrival in self._arrivals)
+        # Such gaps add up along a line of sites, so ours is measured from the neighbours that wait.
+        waiting_at = max(each.status.step for each in self._fellows() if each.status.is_averaging)
+        just_past_the_mean = range(earliest.step, max(earliest.step, waiting_at) + self.widest_gap + 1)
+        return any(arrival in just_past_the_mean and arrival < self.step for arrival in self._arrivals)
 
     def _call_off_if_uneven(self) -> bool:
         earliest = self._averaging.earliest_claim(self._fellows())

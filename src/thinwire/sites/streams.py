@@ -15,17 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinwire.compressors import Compressor, Context
 from thinwire.compressors.packing import pack_floats, unpack_floats
-from thinwire.errors import RunError
 from thinwire.exchange.changing import BY_AGENT, ChangingLinks, LinkStream
 from thinwire.exchange.channel import Channel
 from thinwire.exchange.ends import LinkEnds
 from thinwire.exchange.link_state import Debt, LinkState
-from thinwire.exchange.soundness import NOT_FINITE, RUNAWAY_VALUES, WILD, is_bounded
+from thinwire.exchange.soundness import RUNAWAY_VALUES, is_bounded
 from thinwire.exchange.streams import NeedsFixedLinksError, StreamSpec
 from thinwire.exchange.traffic import Exchange, Traffic
 from thinwire.kernels.rows import Entries
+from thinwire.sites.decoding import DAMAGED_ROUND, decode_round
 from thinwire.sites.frames import BadFrameError
 from thinwire.sites.messages import RoundHeader
 from thinwire.sites.model import wire_name
@@ -67,8 +66,7 @@ class SiteLinks(ChangingLinks["SiteStream"]):
         self._loaded_links: list[str] = []
         self._relays: dict[str, SiteRelay] = {}
 
-    def relay(self, compressor: Compressor, context: Context, start: Tensor, hops: int) -> SiteRelay:
-        channel = Channel(self._traffic, self._traffic.name_stream("relay"), compressor, context)
+    def relay(self, channel: Channel, start: Tensor, hops: int) -> SiteRelay:
         self._relays[channel.name] = SiteRelay(
             self._traffic, channel, start, hops, self._runner, self._carrier, self._number_of(channel.name)
         )
@@ -337,7 +335,7 @@ class SiteStream(LinkStream):
         if not link.inbox[self._number]:
             return
         theirs, body = link.inbox[self._number].popleft()
-        if not self._accepts(link, theirs):
+        if self._membership.accuse_if_unsound(link, theirs.reading):
             return
         if theirs.number or len(body) != x.nbytes:
             self._membership.reject(link, "it sent a damaged first row")
@@ -370,10 +368,12 @@ class SiteStream(LinkStream):
     def _apply(self, link: Link, end: End, ours: RoundHeader, x: Tensor, step: float) -> None:
         """Check the neighbour's round, and apply it. A bad one closes the link instead."""
         theirs, body = link.inbox[self._number].popleft()
-        if not self._accepts(link, theirs):
+        if self._membership.accuse_if_unsound(link, theirs.reading):
             return
         try:
-            change = self._decode(link, end, theirs, body)
+            if theirs.number != end.rounds + 1 or not math.isfinite(theirs.last_factor):
+                raise BadFrameError(DAMAGED_ROUND)
+            change = decode_round(end.state.channel, body, link.agent, theirs.step, theirs.purpose, theirs.rate)
         except BadFrameError as error:
             self._membership.reject(link, str(error))
             return
@@ -392,31 +392,6 @@ class SiteStream(LinkStream):
         end.lead = theirs.step - ours.step
         link.step = theirs.step
         link.untried.discard(self._number)
-
-    def _accepts(self, link: Link, theirs: RoundHeader) -> bool:
-        """Whether the model behind this round is sound. If not, its site is accused."""
-        if not theirs.reading.is_bounded:
-            self._membership.accuse(link, NOT_FINITE)
-        elif theirs.reading.is_wild_to(self._runner.gauge.reading):
-            self._membership.accuse(link, WILD)
-        else:
-            return True
-        return False
-
-    def _decode(self, link: Link, end: End, header: RoundHeader, body: bytes) -> Entries:
-        """Return what the neighbour has added to its public copy."""
-        channel = end.state.channel
-        has_finite_factors = math.isfinite(header.rate) and math.isfinite(header.last_factor)
-        if header.number != end.rounds + 1 or not has_finite_factors or not channel.fits(body):
-            raise BadFrameError("it sent a damaged round, or one of the wrong length")
-        try:
-            (row,) = channel.unpack(body, [link.agent], header.step, header.purpose)
-        except RunError as error:
-            raise BadFrameError(f"it sent a damaged round: {error.__cause__}") from None
-        change = row.scaled(header.rate)
-        if not is_bounded([change.values]):
-            raise BadFrameError(RUNAWAY_VALUES)
-        return change
 
     def _post(self, link: Link, header: RoundHeader, body: bytes) -> None:
         self._membership.post(link, header, body)

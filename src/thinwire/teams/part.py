@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from thinwire.exchange.network import Network, NetworkPlan
 from thinwire.parameters import saved_buffers
-from thinwire.transport.tensors import Tensors
+from thinwire.transport.tensors import Tensors, for_travel
 
 POINT = "trained weights"
 """The name of the one flat tensor, in a part that keeps its weights so."""
@@ -63,8 +63,8 @@ class Part(ABC):
         return self.weights().values()
 
     def point_to_give(self) -> Tensors:
-        """Return the weights that a site that rejoins is given. If the method has a shared point, they are that."""
-        return self.weights()
+        """Return a copy of the weights, for a site that rejoins. If the method has a shared point, they are that."""
+        return for_travel(self.weights())
 
     def buffers(self) -> Tensors:
         """Return the buffers that the model saves, except for the personal ones."""

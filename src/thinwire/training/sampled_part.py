@@ -9,7 +9,7 @@ from thinwire.objectives.objective import Objective
 from thinwire.teams.part import POINT, Part
 from thinwire.training.instance import Instance
 from thinwire.training.stepper import Stepper
-from thinwire.transport.tensors import Tensors
+from thinwire.transport.tensors import Tensors, for_travel
 
 
 class SampledPart(Part):
@@ -37,7 +37,7 @@ class SampledPart(Part):
         return {POINT: self.stepper.x.view(-1) if self.stepper else self._start_point}
 
     def point_to_give(self) -> Tensors:
-        return {POINT: self.stepper.point_to_give.view(-1)} if self.stepper else self.weights()
+        return for_travel({POINT: self.stepper.point_to_give.view(-1)} if self.stepper else self.weights())
 
     def buffers(self) -> Tensors:
         layout = self._objective.buffers

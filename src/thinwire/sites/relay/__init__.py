@@ -7,9 +7,9 @@ tree. So it crosses `n - 1` links. Whenever the routes change, neighbours list w
 **Waiting.** When a round is due, a site waits for the message of every site that the routes reach, unless that site has
 said that it will send none. So with no fault all apply the same messages in the same order, and hold the same bits.
 
-**Once, and no more.** A site's `Record` names the messages that are in its point. It travels and is saved with that
-point. After a few rounds the names are *sealed*: only a digest and a count of them are kept, and a message of those
-rounds is too late from then on. So the record stays small.
+**Once, and no more.** A site's `RelayRecord` names the messages that are in its point. It travels and is saved with
+that point. After a few rounds the names are *sealed*: only a digest and a count of them are kept, and a message of
+those rounds is too late from then on. So the record stays small.
 
 **After a long split.** Neighbours compare their seals. If those differ, one side has missed messages for good. The site
 with fewer takes the other's point and record, as one that has restarted does, and that spreads through its side.

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from thinwire.exchange.soundness import NOT_FINITE, WILD
 from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.frames import BadFrameError, Kind
 from thinwire.sites.membership import Phase
@@ -21,7 +20,7 @@ MOST_UNCHECKED = 2**16
 class CheckingStream(Protocol):
     """What the carrier needs of the stream that a message belongs to."""
 
-    def require_sound(self, message: Relayed) -> None: ...
+    def decode(self, message: Relayed) -> object: ...
     def count_sent(self, message: Relayed) -> None: ...
 
 
@@ -192,13 +191,9 @@ class Carrier:
     def _accepts(self, link: Link, message: Relayed) -> bool:
         """Whether a message is sound. A neighbour answers for those that it passes on, as they are in its point too."""
         header = message.header
-        if not header.reading.is_bounded:
-            self._membership.accuse(link, NOT_FINITE)
-        elif header.reading.is_wild_to(self._runner.gauge.reading):
-            self._membership.accuse(link, WILD)
-        else:
+        if not self._membership.accuse_if_unsound(link, header.reading):
             try:
-                self._streams[header.stream].require_sound(message)
+                self._streams[header.stream].decode(message)
             except BadFrameError as error:
                 self._membership.reject(link, str(error))
         if header.agent == link.agent and not link.is_closed:

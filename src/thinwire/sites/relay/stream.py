@@ -1,17 +1,13 @@
 """Sends and applies one relayed stream's messages at a site."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from thinwire.errors import RunError
 from thinwire.exchange.channel import Channel
 from thinwire.exchange.relay_stream import RelayStream
-from thinwire.exchange.soundness import RUNAWAY_VALUES, is_bounded
 from thinwire.exchange.traffic import Exchange, Traffic
 from thinwire.kernels.rows import Entries
-from thinwire.sites.frames import BadFrameError
+from thinwire.sites.decoding import decode_round
 from thinwire.sites.messages import MessageName, RelayHeader
 from thinwire.sites.relay.carrier import Carrier
 from thinwire.sites.relay.log import Relayed
@@ -84,7 +80,7 @@ class SiteRelay(RelayStream):
             self._apply(message, x)
 
     def _apply(self, message: Relayed, x: Tensor) -> None:
-        change = self._decode(message)
+        change = self.decode(message)
         change.add_to(self.point)
         change.add_to(x)
         self._log.note_applied(message.header.name)
@@ -102,22 +98,10 @@ class SiteRelay(RelayStream):
 
     # What the carrier calls
 
-    def require_sound(self, message: Relayed) -> None:
-        """Raise a `BadFrameError` for a message that no sound site can have sent."""
-        if not math.isfinite(message.header.rate) or not self.channel.fits(message.body):
-            raise BadFrameError("it sent a damaged round, or one of the wrong length")
-        try:
-            change = self._decode(message)
-        except RunError as error:
-            raise BadFrameError(f"it sent a damaged round: {error.__cause__}") from None
-        if not is_bounded([change.values]):
-            raise BadFrameError(RUNAWAY_VALUES)
+    def decode(self, message: Relayed) -> Entries:
+        """Return what a message adds to the point, or raise a `BadFrameError`. It is kept as bytes, which are fewer."""
+        header = message.header
+        return decode_round(self.channel, message.body, header.agent, header.method_step, header.purpose, header.rate)
 
     def count_sent(self, message: Relayed) -> None:
         self._traffic.bytes_sent += len(message.body)
-
-    def _decode(self, message: Relayed) -> Entries:
-        """Return what a message adds to the point. It is kept as bytes, which take far less memory."""
-        header = message.header
-        (row,) = self.channel.unpack(message.body, [header.agent], header.method_step, header.purpose)
-        return row.scaled(header.rate)
