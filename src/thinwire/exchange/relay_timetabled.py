@@ -43,10 +43,10 @@ class TimetableRelay(RelayStream):
         self._rounds: list[Round] = []
         self._own: list[Entries] = []
         """With a lag, the local agents' messages of this step. They are applied without waiting for the others'."""
-        self._pasts = np.zeros(agents, np.int64)
-        """A label for each agent. Two have the same if they applied the same messages in the dropped rounds."""
-        self._counts = np.zeros(agents, np.int64)
-        """How many of those each has applied."""
+        self._history_ids = np.zeros(agents, np.int64)
+        """Two agents have the same id if they have applied the same messages of the rounds that were dropped."""
+        self._applied_counts = np.zeros(agents, np.int64)
+        """How many messages of the dropped rounds each agent has applied."""
 
     def send(self, change: Tensor, rate: float) -> Entries:
         traffic = self._traffic
@@ -65,7 +65,7 @@ class TimetableRelay(RelayStream):
             ours = self._own.pop(0)
             ours.add_to(self.point)  # `Stepper` puts back the rows of those who sleep
             ours.add_to(x)
-        if not self._rounds and not self._pasts.any():
+        if not self._rounds and not self._history_ids.any():
             return
         step = self._traffic.step
         plan = self._timetable.at(step)
@@ -81,8 +81,8 @@ class TimetableRelay(RelayStream):
     def join(self, pairs: np.ndarray) -> None:
         """Give the second agent of each pair the first one's record, as it has taken that one's point."""
         givers, takers = pairs.T
-        self._pasts[takers] = self._pasts[givers]
-        self._counts[takers] = self._counts[givers]
+        self._history_ids[takers] = self._history_ids[givers]
+        self._applied_counts[takers] = self._applied_counts[givers]
         for each in self._rounds:
             each.held[takers] = each.held[givers]
             each.applied[takers] = each.applied[givers]
@@ -110,16 +110,17 @@ class TimetableRelay(RelayStream):
             if not (is_done or is_too_old):
                 break
             del self._rounds[0]
-            self._counts += oldest.applied.sum(1)
-            if not is_done:  # agents keep a common label only if they had one, and applied the same in this round
-                _, self._pasts = np.unique(np.column_stack([self._pasts, oldest.applied]), axis=0, return_inverse=True)
-        if (self._pasts[present] == self._pasts[present][0]).all():
-            self._pasts[:] = 0
+            self._applied_counts += oldest.applied.sum(1)
+            if not is_done:  # agents keep a common id only if they had one, and applied the same in this round
+                histories = np.column_stack([self._history_ids, oldest.applied])
+                _, self._history_ids = np.unique(histories, axis=0, return_inverse=True)
+        if (self._history_ids[present] == self._history_ids[present][0]).all():
+            self._history_ids[:] = 0
 
     def _reunite(self, group: np.ndarray, x: Tensor) -> None:
         """Give the point with the most messages in it to the agents of a group whose past is another."""
-        best = group[self._counts[group].argmax()]
-        takers = group[self._pasts[group] != self._pasts[best]]
+        best = group[self._applied_counts[group].argmax()]
+        takers = group[self._history_ids[group] != self._history_ids[best]]
         if not len(takers):
             return
         traffic = self._traffic
@@ -135,8 +136,8 @@ class TimetableRelay(RelayStream):
     def state_dict(self) -> dict[str, Any]:
         saved = {
             "steps": torch.tensor([each.step for each in self._rounds], dtype=torch.int64),
-            "pasts": torch.tensor(self._pasts),
-            "counts": torch.tensor(self._counts),
+            "pasts": torch.tensor(self._history_ids),
+            "counts": torch.tensor(self._applied_counts),
         }
         for number, each in enumerate(self._rounds):
             values, positions = each.rows.peek()
@@ -148,12 +149,12 @@ class TimetableRelay(RelayStream):
         return saved
 
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
-        self._pasts = saved["pasts"].cpu().numpy().copy()
-        self._counts = saved["counts"].cpu().numpy().copy()
+        self._history_ids = saved["pasts"].cpu().numpy().copy()
+        self._applied_counts = saved["counts"].cpu().numpy().copy()
         self._rounds = [self._loaded_round(step, f"{k}.", saved) for k, step in enumerate(saved["steps"].tolist())]
 
     def _loaded_round(self, step: int, prefix: str, saved: dict[str, Tensor]) -> Round:
-        agents = len(self._pasts)
+        agents = len(self._history_ids)
         by_agent = {
             name.removeprefix(prefix): flat.view(agents, -1) for name, flat in saved.items() if name.startswith(prefix)
         }

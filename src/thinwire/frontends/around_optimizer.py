@@ -316,7 +316,7 @@ def _split_parameters(
         log.warning("%r is trainable but not in the optimizer, so the rounds leave it out", foreign[0])
     shared = {name: weights for name, weights in trainable.items() if weights in optimized and name not in personal}
     if not shared:
-        raise InputError("personal covers all that this optimizer trains, so it needs no Gossip or Relay")
+        raise InputError("personal= matches all that this optimizer trains, so it needs no Gossip or Relay")
     return shared, foreign
 
 

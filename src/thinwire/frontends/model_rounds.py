@@ -38,8 +38,9 @@ class Workbench(NamedTuple):
 class ModelRounds(ABC, Generic[M]):
     """Holds a state of the method for each bucket of the model. A subclass says what a round does to one.
 
-    The method's "x", and under tracking "c" and "a", are as large as the model, and exist already. So a bucket's
-    stretch of them is copied into its state only for the length of a call.
+    The method's "x" is the weights. A `Gossip` with tracking also has "c", the correction to the gradients, and "a",
+    their sum since the last round. These are as large as the model, and exist already. So a bucket's stretch of them is
+    copied into its state only for the length of a call.
 
     Args:
         start: whole tensors at which the method starts, if that is not at the weights.

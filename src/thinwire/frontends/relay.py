@@ -23,8 +23,8 @@ class Relay(AroundOptimizer[LocalRelay]):
     It is used as `Gossip` is, and `LocalRelay` has the equations. It sends far fewer bytes for a lower loss, but has no
     tracking. So it suits sites whose data is alike, as shards of one kind of text are.
 
-    After a long run, `finish` makes every model the shared point, which as a rule sends no weights. After a short one
-    it takes the sites' mean, as `Gossip` does.
+    After a long run, which by default is 1,000 steps or more, `finish` makes every model the shared point. As a rule
+    that sends no weights. After a shorter one it takes the sites' mean, as `Gossip` does.
 
     Args:
         local_steps, compressor, outer_lr, error_decay, keep: as in `LocalRelay`.

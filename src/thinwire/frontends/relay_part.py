@@ -13,7 +13,7 @@ from thinwire.store.states import GossipState
 from thinwire.transport import spool
 from thinwire.transport.tensors import Tensors, for_travel, travel_type
 
-MEMORIES_IN_A_LONG_RUN = 10
+DECAY_TIMES_IN_A_LONG_RUN = 10
 """Unsent moves fade in about `1 / (1 - error_decay)` rounds. After so many times that, little of a run is in them."""
 
 
@@ -71,8 +71,8 @@ class RelayPart(OptimizerPart[LocalRelay]):
         All sites hold that already, so their mean needs no weights to travel. After a short run much of the progress is
         in the unsent moves, and the sites' own weights are averaged.
         """
-        memories = (self.step // self.method.local_steps) * (1 - self.method.error_decay)
-        is_long = round(memories, 6) >= MEMORIES_IN_A_LONG_RUN
+        decay_times = (self.step // self.method.local_steps) * (1 - self.method.error_decay)
+        is_long = round(decay_times, 6) >= DECAY_TIMES_IN_A_LONG_RUN
 
         def end(rounds: RelayRounds) -> None:
             if is_long and self._has_moved:

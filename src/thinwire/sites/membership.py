@@ -175,7 +175,7 @@ class Membership:
         self._origin = PointSource.NOWHERE
         self._taken: Taken | None = None
         self._arrivals: tuple[int, ...] = ()
-        """The steps, since the last mean, to which we or those whom we have followed came without training."""
+        """The steps, since the last mean, that we or those whom we have followed reached by a jump or by loading."""
         self.came_to = 0
         """The last step to which we came without training."""
         self.relayed = MessageLog(self.process)
@@ -957,7 +957,7 @@ class Membership:
             return False
         if not self.has_point:
             return True
-        # Such gaps add up along a line of sites, so ours is measured from the neighbours that wait.
+        # Each site may trail the next by `widest_gap`, so we measure from the furthest neighbour that waits.
         waiting_at = max(each.status.step for each in self._fellows() if each.status.is_averaging)
         just_past_the_mean = range(earliest.step, max(earliest.step, waiting_at) + self.widest_gap + 1)
         return any(arrival in just_past_the_mean and arrival < self.step for arrival in self._arrivals)

@@ -105,7 +105,8 @@ class Ranks:
             try:
                 self._shared[order["call"]](*order["arguments"])
             except ThinwireError as error:
-                if error is not self._heads_error:  # else the head has it too, and will say what comes of it
+                # A `lead` within the call raises the head's error here too. The head will handle it, or send it again.
+                if error is not self._heads_error:
                     raise
         if "result" in order:
             return order["result"]

@@ -104,7 +104,7 @@ class TrainerRounds(RoundsCallback, TrainerCallback):
         trainer = self._trainer
         self._finish()
         common = Path(trainer.args.output_dir, COMMON_MODEL)
-        trainer.save_model(str(common))
+        trainer.save_model(str(common), _internal_call=True)  # or `push_to_hub` would upload it
         self._plain_load_best_model()
         if _step_of(Path(trainer.state.best_model_checkpoint)) < trainer.state.max_steps:
             log.warning("this site ends with its own best model. The sites' common one is in %s", common)

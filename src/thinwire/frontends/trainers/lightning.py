@@ -28,6 +28,12 @@ class LightningRounds(RoundsCallback, Callback):
         self._saved: dict[str, Any] | None = None
         self._stepped_by_lightning: list[MovableScheduler] = []
         self._stepped_by_us: list[MovableScheduler] = []
+        self._own_limits = (trainer.fit_loop.max_epochs, trainer.fit_loop.max_steps)
+        """The user's `max_epochs` and `max_steps`, which are put back when training ends."""
+        self._steps_in_an_epoch = 1
+        """At the site with the most rows."""
+        self._has_short_epochs = False
+        self._last_step = 0
         if has_foreign_ranks:
             _make_alone(trainer)
 

@@ -87,7 +87,11 @@ class Carrier:
         return self._routes.are_settled and not any(self._is_awaited(each, ours) for each in others)
 
     def _is_awaited(self, site: Announcement, ours: MessageName) -> bool:
-        """Whether a site has yet to come to where we sent `ours`. As in `Membership`, no cycle can wait so."""
+        """Whether to wait for a site's message of the round in which we sent `ours`.
+
+        We do, unless it waits for a mean, has skipped this step, or has sent at this position or a later one. So we
+        wait only for sites that are behind us, and no cycle of sites can wait on each other.
+        """
         waits_for_mean = site.awaited_mean is not None and site.awaited_mean >= self._membership.means
         if waits_for_mean or site.came_to >= ours.step:
             return False
@@ -193,7 +197,7 @@ class Carrier:
         header = message.header
         if not self._membership.accuse_if_unsound(link, header.reading):
             try:
-                self._streams[header.stream].decode(message)
+                self._streams[header.stream].decode(message)  # only to check it
             except BadFrameError as error:
                 self._membership.reject(link, str(error))
         if header.agent == link.agent and not link.is_closed:

@@ -25,16 +25,16 @@ class MessageLog:
     def __init__(self, process: str) -> None:
         self.is_used = False
         """Whether the method relays at all."""
-        self._signatures = (digest_of(f"{process} {number}") for number in itertools.count())
+        self._sender_ids = (digest_of(f"{process} {number}") for number in itertools.count())
         self.reset(None)
 
     def reset(self, record: RelayRecord | None) -> None:
-        """Go on with another point's record. Our messages go, as those of a point that broke must not be used again.
+        """Go on with another point's record. All held messages are discarded, as they may be of one that broke.
 
         Without a record, `begin_anew` is yet to say what the point is.
         """
-        self.sender = next(self._signatures)
-        """What our messages are signed with. It changes with the point, as we may then take a step a second time."""
+        self.sender = next(self._sender_ids)
+        """The id that our messages carry. It changes with the point, as we may then take a step a second time."""
         self.has_record = record is not None
         self.messages: dict[MessageName, Relayed] = {}
         self.newest: dict[int, MessageName] = {}

@@ -62,8 +62,8 @@ class SiteRelay(RelayStream):
         self._carrier.send(message)
         count_round = Exchange(traffic, lambda: None, self._hops)  # the carrier does the waiting
         self._under_way.append((header.name, count_round))
-        # With no lag our message takes its turn among the others'. But `unapplied` leaves out sealed steps, and after
-        # a mean that others came to later, ours may be one.
+        # With no lag our message takes its turn among the others', in `unapplied`. But that skips sealed steps, and a
+        # mean may have sealed steps ahead of ours. The message is then applied directly.
         if self._runner.lag or header.name.step <= self._log.seal.step:
             self._due_at_once.append(message)
         return compressed.rows
@@ -99,7 +99,10 @@ class SiteRelay(RelayStream):
     # What the carrier calls
 
     def decode(self, message: Relayed) -> Entries:
-        """Return what a message adds to the point, or raise a `BadFrameError`. It is kept as bytes, which are fewer."""
+        """Return what a message adds to the point, or raise a `BadFrameError`.
+
+        A message is decoded twice, to check it and to apply it, because it takes far less memory while it is packed.
+        """
         header = message.header
         return decode_round(self.channel, message.body, header.agent, header.method_step, header.purpose, header.rate)
 
