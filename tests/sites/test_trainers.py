@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from sites.setting import LINE, linear, results, shard, write_sites
+from sites.world import World
 from support import finish, torchrun
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -60,7 +61,7 @@ def test_trainers_with_unequal_tables_end_with_one_model_though_one_is_killed_in
     assert first["loss"] == pytest.approx(unbroken["loss"], abs=0.02)
 
 
-def test_the_common_model_is_saved_before_a_sites_own_best_one_is_loaded(world, tmp_path):
+def test_the_common_model_is_saved_before_a_sites_own_best_one_is_loaded(monkeypatch, tmp_path):
     transformers = pytest.importorskip("transformers")
     path = write_sites(tmp_path, {"a": [], "b": ["a"]})
 
@@ -70,30 +71,43 @@ def test_the_common_model_is_saved_before_a_sites_own_best_one_is_loaded(world, 
             self.layer = linear()
 
         def forward(self, inputs, labels):
-            return {"loss": torch.nn.functional.mse_loss(self.layer(inputs), labels)}
+            return {"loss": torch.nn.functional.mse_loss(self.layer(inputs), labels), "logits": self.layer(inputs)}
 
     def train(name):
         often = {"eval_strategy": "steps", "eval_steps": 7, "save_steps": 7, "save_total_limit": 1}
-        first_is_best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+        best = {"load_best_model_at_end": True, "metric_for_best_model": "step", "greater_is_better": name == "b"}
         quiet = {"report_to": "none", "disable_tqdm": True}
         settings = transformers.TrainingArguments(
-            str(tmp_path / name), max_steps=30, learning_rate=0.01, **often, **first_is_best, **quiet
+            str(tmp_path / name), max_steps=30, learning_rate=0.01, **often, **best, **quiet
         )
         with tw.Site(path, name) as site:
             rows = [{"inputs": inputs, "labels": label} for inputs, label in zip(*shard(site.agent), strict=True)]
             trainer = transformers.Trainer(Regression(), settings, train_dataset=rows, eval_dataset=rows)
+            trainer.compute_metrics = lambda answers: {"step": trainer.state.global_step}
             tw.attach(trainer, tw.Relay, site)
-            trainer.train()
+            trainer.train(resume_from_checkpoint=True)
+        assert trainer.state.global_step == 30
         return trainer.model.layer.weight.tolist()
 
     def saved(name, folder):
         return load_file(tmp_path / name / folder / "model.safetensors")["layer.weight"].tolist()
 
-    processes = [world.start(name, lambda name=name: train(name)) for name in "ab"]
-    world.run()
-    assert results(*processes) == [saved("a", "checkpoint-7"), saved("b", "checkpoint-7")]
-    assert saved("a", "checkpoint-7") != saved("b", "checkpoint-7")
-    assert saved("a", "common-model") == saved("b", "common-model")
+    def train_both():
+        world = World(0)
+        world.serve_sites(monkeypatch)
+        processes = [world.start(name, lambda name=name: train(name)) for name in "ab"]
+        world.run()
+        return results(*processes)
+
+    models = train_both()
+    common = saved("b", "checkpoint-30")
+    assert models == [saved("a", "checkpoint-7"), common]
+    assert saved("a", "checkpoint-7") != common
+    assert saved("a", "common-model") == saved("b", "common-model") == common
+
+    # Site a has kept only its early checkpoint. Started again, it takes b's model, and no further step.
+    train_both()
+    assert saved("a", "common-model") == saved("b", "common-model") == common
 
 
 def lightning_site(path, name, folder, epochs, on_step=lambda step: None):
@@ -144,8 +158,7 @@ def test_lightning_sites_agree_on_their_steps_and_follow_a_rejoin(world, tmp_pat
     (*middle, rates), (*last, _), (*restarted, its_rates) = results(*processes.values())
     assert middle == last == restarted
     assert (middle[0], list(rates)) == (300, list(range(300)))
-    assert sorted(its_rates)[0] == 40
-    assert sorted(its_rates)[1] > 55
+    assert min(its_rates) > 55
     assert its_rates.items() <= rates.items()
 
 

@@ -246,6 +246,14 @@ class AroundOptimizer(ABC, Generic[M]):
             self._driver.start()
             self._part.load_method(state)
 
+    @torch.no_grad()
+    def catch_up(self) -> None:
+        """Take the model and the step of a neighbour that is ahead now, rather than in the next step of the optimizer.
+
+        Every rank must call this, once all states are loaded. It lets a loop see that the others are at the end.
+        """
+        self._driver.open_links()
+
     def _before_step(self) -> None:
         self._part.before_step()
         if not self._has_stepped:  # by now a framework has put on its wrappers

@@ -30,7 +30,7 @@ LAUNCHERS_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 class TrainerRounds(RoundsCallback, TrainerCallback):
-    """Runs the rounds in a `Trainer`. It also wraps four of its methods, for which there are no events.
+    """Runs the rounds in a `Trainer`. It also wraps some of its methods, for which there are no events.
 
     Args:
         has_foreign_ranks: whether the other ranks of `torchrun` are other sites.
@@ -49,10 +49,12 @@ class TrainerRounds(RoundsCallback, TrainerCallback):
         self._plain_save = trainer._save_checkpoint
         self._plain_load_best_model = trainer._load_best_model
         self._plain_lengths = trainer.set_initial_training_values
+        self._plain_run_epoch = trainer._run_epoch
         trainer.train = self._train
         trainer._save_checkpoint = self._save
         trainer.set_initial_training_values = self._lengths_with_spare_epochs
         trainer._load_best_model = self._load_best_model
+        trainer._run_epoch = self._run_epoch
         trainer.callback_handler.callbacks.insert(0, self)  # the others must see the step after a rejoin
 
     # In place of the Trainer's methods
@@ -75,14 +77,17 @@ class TrainerRounds(RoundsCallback, TrainerCallback):
         return self._trainer.create_optimizer()
 
     def _lengths_with_spare_epochs(self, *arguments: Any, **options: Any) -> tuple[Any, ...]:
-        """Return the Trainer's lengths of training, with epochs to spare, as a site that rejoins may repeat some steps.
-
-        A site that is at the end already gets none, since the Trainer would take one more step.
-        """
-        assert self.rounds
+        """Return the Trainer's lengths of training, with epochs to spare, as a site that rejoins may repeat steps."""
         epochs, *others = self._plain_lengths(*arguments, **options)
-        step = _trainers_state(self._checkpoint)["global_step"] if self._checkpoint else self.rounds.step
-        return 2 * epochs + 1 if step < self._trainer.args.max_steps else 0, *others
+        return 2 * epochs + 1, *others
+
+    def _run_epoch(self, *arguments: Any, **options: Any) -> None:
+        """Run an epoch, unless the site is at the end already. The Trainer looks at that only after a step."""
+        trainer = self._trainer
+        if trainer.state.global_step < trainer.state.max_steps:
+            self._plain_run_epoch(*arguments, **options)
+        else:
+            trainer.control.should_training_stop = True
 
     def _save(self, model: Any, trial: Any) -> None:
         """Save a checkpoint. Our state goes first, so that one that has the Trainer's last file is whole."""
@@ -115,6 +120,7 @@ class TrainerRounds(RoundsCallback, TrainerCallback):
         assert self.rounds
         if self._checkpoint:
             self.rounds.load_state_dict(torch.load(self._checkpoint / OUR_FILE, "cpu", weights_only=True, mmap=True))
+            self.rounds.catch_up()
         self._scheduler = MovableScheduler(lr_scheduler, state.global_step) if follows_steps(lr_scheduler) else None
         self._follow_rounds(state)
 
@@ -167,13 +173,9 @@ def _step_of(checkpoint: Path) -> int:
     return int(match[1]) if match else 0
 
 
-def _trainers_state(checkpoint: Path) -> dict[str, Any]:
-    return json.loads((checkpoint / LAST_FILE).read_bytes())
-
-
 def _is_whole(checkpoint: Path) -> bool:
     try:
-        _trainers_state(checkpoint)
+        json.loads((checkpoint / LAST_FILE).read_bytes())
     except (OSError, ValueError):
         return False
     return True

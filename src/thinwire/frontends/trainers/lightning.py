@@ -79,6 +79,7 @@ class LightningRounds(RoundsCallback, Callback):
         assert self.rounds
         if self._saved:
             self.rounds.load_state_dict(self._saved)
+            self.rounds.catch_up()
             self._saved = None
         elif trainer.ckpt_path:
             raise InputError(
