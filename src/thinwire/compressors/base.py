@@ -152,6 +152,8 @@ class Packet(NamedTuple):
     """The rows as every receiver will decode them. A row that went in with NaN or infinity may come out so."""
     parts: Any = None
     """Whatever else the codec's `pack` needs, such as scales and levels."""
+    is_added: bool = False
+    """Whether its finite rows have been added to the base already. See `Codec.packet_for_copy`."""
 
 
 class Codec(Compressor):
@@ -172,6 +174,10 @@ class Codec(Compressor):
 
         The subtraction is left to the codec, as a sparse one can do without the whole difference.
         """
+
+    def packet_for_copy(self, rows: Tensor, copy: Tensor, context: Context) -> Packet:
+        """Work as `packet` does, for a base to which the result will be added. A codec may do that on the way."""
+        return self.packet(rows, copy, context)
 
     @abstractmethod
     def pack(self, packet: Packet, i: int, context: Context) -> bytes:

@@ -7,8 +7,8 @@ from torch import Tensor
 from thinwire.compressors.base import Codec, Context, Packet
 from thinwire.compressors.count import Count
 from thinwire.compressors.packing import pack_floats, unpack_floats
-from thinwire.kernels.random import subsets, to_device
-from thinwire.kernels.rows import Entries
+from thinwire.kernels.random import subsets
+from thinwire.kernels.rows import Entries, picked
 
 
 class RandK(Codec):
@@ -37,13 +37,11 @@ class RandK(Codec):
         return subsets(context.keys, d, self.k.of(d))
 
     def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
-        positions = to_device(self.positions(context), rows.device)
-        values = rows.gather(1, positions)
-        if base is not None:
-            values = values - base.gather(1, positions)
+        positions = self.positions(context)
         d = rows.shape[1]
         k = positions.shape[1]
-        return Packet(Entries(values * (d / k), positions), values)
+        values, scaled = picked(rows, base, positions, d / k)
+        return Packet(scaled, values)
 
     def pack(self, packet: Packet, i: int, context: Context) -> bytes:
         unscaled_values = packet.parts

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from thinwire import kernels
 from thinwire.compressors.base import Codec, Context, Packet
 from thinwire.compressors.count import Count
 from thinwire.compressors.packing import pack_floats, position_code, split, unpack_floats
 from thinwire.kernels.rows import Entries
-from thinwire.kernels.select import top_k
+from thinwire.kernels.select import top_k, top_k_added
 
 
 class TopK(Codec):
@@ -43,6 +44,12 @@ class TopK(Codec):
             values = on_wire.to(rows.dtype)
         return Packet(Entries(values, positions), (on_wire, positions))
 
+    def packet_for_copy(self, rows: Tensor, copy: Tensor, context: Context) -> Packet:
+        if self.half or not kernels.is_compiled(rows):
+            return self.packet(rows, copy, context)
+        positions, values = top_k_added(rows, self.k.of(rows.shape[1]), copy)
+        return Packet(Entries(values, positions), (values, positions), is_added=True)
+
     def pack(self, packet: Packet, i: int, context: Context) -> bytes:
         on_wire, positions = packet.parts
         code = position_code(on_wire.shape[1], context.size)
@@ -53,8 +60,8 @@ class TopK(Codec):
         wire_dtype = self._wire_dtype(context)
         code = position_code(k, context.size)
         value_bytes, position_bytes = split(data, k * wire_dtype.itemsize, code.length)
-        values = unpack_floats(value_bytes, wire_dtype, k).to(context.dtype)
-        return Entries(values[None], code.unpack(position_bytes))
+        values = unpack_floats(value_bytes, wire_dtype, k).unsqueeze(0)
+        return Entries(values.to(context.dtype) if self.half else values, code.unpack(position_bytes))
 
     def max_bytes(self, context: Context) -> int:
         k = self.k.of(context.size)

@@ -63,8 +63,8 @@ class Channel:
         self._senders_are_agents = owners is None
         self._owners = np.arange(local_agents) if owners is None else owners
         self._no_keys = np.zeros(local_agents, np.uint64)
-        self._promised: dict[int, int] = {}
-        """By step, the purpose whose draws `positions` has shown. That step's next message must use it."""
+        self._promised: dict[int, tuple[int, Context]] = {}
+        """By step, the purpose and the context whose draws `positions` has shown. Its next message must use those."""
         # The extra axis makes even a scalar a row of a matrix, which is what marks state as a sender's own.
         self.state = {name: rows[self._owners, None] for name, rows in self._first_states().items()}
 
@@ -73,10 +73,12 @@ class Channel:
     def positions(self) -> np.ndarray | None:
         """Return the only entries that this step's next message will read, if the compressor knows them."""
         step = self._traffic.step
-        purpose = self._promised.get(step, self._traffic.next_purpose)
-        positions = self.compressor.positions(self._context(step, purpose))
-        if positions is not None and not self.has_promised:
-            self._promised = {step: self._traffic.take_purpose()}
+        if step in self._promised:
+            return self.compressor.positions(self._promised[step][1])
+        context = self._context(step, self._traffic.next_purpose)
+        positions = self.compressor.positions(context)
+        if positions is not None:
+            self._promised = {step: (self._traffic.take_purpose(), context)}
         return positions
 
     @property
@@ -85,23 +87,37 @@ class Channel:
         return self._traffic.step in self._promised
 
     def compress(
-        self, rows: Tensor, base: Tensor | None = None, senders: np.ndarray | None = None, purpose: int | None = None
+        self,
+        rows: Tensor,
+        base: Tensor | None = None,
+        senders: np.ndarray | None = None,
+        purpose: int | None = None,
+        may_add: bool = False,
     ) -> Message:
         """Make the next round's message from `rows - base`, which have a row for each of `senders`, or for all.
 
-        A message that not every process sends names its `purpose`, to leave the order of the step's draws alone.
+        Args:
+            purpose: for a message that not every process sends, to leave the order of the step's draws alone.
+            may_add: whether the codec may add the message to `base`. Its packet says if it has.
         """
         step = self._traffic.step
-        if purpose is None:
-            purpose = self._promised.pop(step) if step in self._promised else self._traffic.take_purpose()
+        if purpose is None and step in self._promised:
+            purpose, context = self._promised.pop(step)
+        else:
+            purpose = self._traffic.take_purpose() if purpose is None else purpose
+            context = self._context(step, purpose)
         chosen = slice(None) if senders is None else senders
-        context = self._context(step, purpose)
         if not self._senders_are_agents:
             context.keys = context.keys[self._owners[chosen]]
 
         for name, values in self.state.items():
             context.state[name] = values[chosen, 0]
-        packet = self._codec.packet(rows, base, context) if rows.shape[0] else Packet(Entries(rows), [])
+        if not rows.shape[0]:
+            packet = Packet(Entries(rows), [])
+        elif may_add and base is not None:
+            packet = self._codec.packet_for_copy(rows, base, context)
+        else:
+            packet = self._codec.packet(rows, base, context)
         for name, values in self.state.items():
             values[chosen, 0] = context.state[name]
 
@@ -122,9 +138,10 @@ class Channel:
 
     def cost(self, message: Message, copies: list[int] | None = None) -> int:
         """Return the bytes that travel if row i is sent `copies[i]` times, or by default once."""
-        copies = copies or [1] * message.rows.values.shape[0]
+        rows = message.rows.values.shape[0]
         if self.compressor.fixed_length:
-            return self.max_bytes * sum(copies)
+            return self.max_bytes * (sum(copies) if copies else rows)
+        copies = copies or [1] * rows
         return sum(times * len(self.pack(message, row)) for row, times in enumerate(copies))
 
     def pack(self, message: Message, row: int) -> bytes:

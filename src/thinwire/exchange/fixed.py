@@ -111,10 +111,11 @@ class FixedStream:
                 self._links.mixer.accumulate(self._sum, rows.scaled(rate))
 
         self._wait()
-        message = self._channel.compress(x, self.public)
+        message = self._channel.compress(x, self.public, may_add=rate == 1)
         self._sent = message.rows
         self._wait = self._links.share(self._channel, message, add_to_sum)
-        self._sent.scaled(rate).add_to(self.public)
+        if not message.packet.is_added:
+            self._sent.scaled(rate).add_to(self.public)
         self._due_at = self._links.traffic.step
 
     def pull(self, x: Tensor, step: float) -> None:

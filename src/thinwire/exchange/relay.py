@@ -7,7 +7,7 @@ from thinwire.compressors import Compressor, make_compressor
 from thinwire.errors import InputError
 from thinwire.exchange.channel import Channel
 from thinwire.exchange.network import Network
-from thinwire.exchange.soundness import length_of
+from thinwire.kernels.measure import length_of
 
 
 class RelayedPoint:

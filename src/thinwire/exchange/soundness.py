@@ -15,11 +15,11 @@ import math
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+
+from thinwire.kernels.measure import length_of, sketch_of
 
 RUNAWAY = 1e12
 """A length that means divergence, though float64 would stay finite for much longer."""
@@ -30,10 +30,6 @@ LARGEST_TRACKER_FACTOR = 1000
 """Steps say little about the gradient before the first one, or under an optimizer such as Adam."""
 SHORTEST_WILD_TRACKER = 10.0
 """An agent whose rows are already fitted has almost no gradient to compare a tracker with."""
-
-SKETCH_WIDTH = 1021
-"""A prime, so that a column of a weight matrix does not fold into one place."""
-SKETCH_PIECE = 2**18
 
 NOT_FINITE = "weights or gradients are not finite, or so large that they have diverged"
 WILD = "weights or gradients moved wildly, over ten times as far as a neighbour's ever have"
@@ -161,34 +157,3 @@ class Gauge:
 def is_bounded(tensors: Iterable[Tensor]) -> bool:
     """Whether these are finite, and below the bound for divergence."""
     return all(length_of(tensor) < RUNAWAY for tensor in tensors)
-
-
-def length_of(tensor: Tensor) -> float:
-    """Return the 2-norm, which is infinite if a value is NaN."""
-    wide_enough = torch.promote_types(tensor.dtype, torch.float32)
-    length = float(torch.linalg.vector_norm(tensor.detach(), dtype=wide_enough))
-    return math.inf if math.isnan(length) else length
-
-
-def sketch_of(tensors: Iterable[Tensor]) -> Tensor:
-    """Fold a point into a short vector, with random signs (a count sketch).
-
-    The distance between two points' sketches is theirs, to a few percent. So a move can be measured without a second
-    copy of the model.
-    """
-    folded: list[Tensor] = []
-    for tensor in tensors:
-        for piece in tensor.detach().reshape(-1).split(SKETCH_PIECE):
-            # Tensors that move alike must get other places, and other signs in each place.
-            shift = len(folded) % SKETCH_WIDTH
-            signed = piece * _signs(piece.device)[2 * shift : 2 * shift + len(piece)]
-            padded = torch.nn.functional.pad(signed, (shift, -(shift + len(piece)) % SKETCH_WIDTH))
-            folded.append(padded.view(-1, SKETCH_WIDTH).sum(0))
-    device = folded[0].device  # a model may lie on several
-    return torch.stack([each.to(device) for each in folded]).sum(0).cpu()
-
-
-@cache
-def _signs(device: torch.device) -> Tensor:
-    bits = torch.randint(2, (2 * SKETCH_PIECE,), generator=torch.Generator().manual_seed(0), device="cpu")
-    return (2 * bits - 1).to(device, torch.float32)

@@ -6,7 +6,7 @@ from statistics import median_low
 from typing import TypeVar
 
 from thinwire.errors import RunError
-from thinwire.exchange.soundness import length_of
+from thinwire.kernels.measure import length_of
 from thinwire.transport.tensors import Tensors
 
 WILD_VARIANCE = 10

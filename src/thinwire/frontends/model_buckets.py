@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from thinwire.exchange.buckets import make_buckets
-from thinwire.exchange.soundness import sketch_of
 from thinwire.frontends import shards
+from thinwire.kernels.measure import sketch_of
 from thinwire.teams.groups import Ranks
 
 

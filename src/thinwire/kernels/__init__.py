@@ -11,6 +11,7 @@ counterparts.
 | `random` | random numbers as a pure function of seed, agent, step and purpose |
 | `normal` | normal numbers from random bits, for privacy's noise |
 | `rows` | `Entries`, a block of dense or sparse rows; norms and finiteness |
+| `measure` | a tensor's length, and a sketch by which a site measures its moves |
 | `combine` | `x + factor * (y - minus)` in one pass |
 | `mixing` | products with the mixing matrix of a fixed graph |
 | `links` | the same work link by link, for networks that change |

@@ -9,6 +9,10 @@ from torch.autograd.graph import increment_version
 from thinwire import kernels
 from thinwire.kernels.compiling import compiled
 
+LOOP_TYPES = (torch.float32, torch.float64)
+WORTH_THREADS = 2**15
+"""From so many values on a loop is used in any case, as the loops may have more threads than PyTorch."""
+
 
 def combine(
     x: Tensor, factor: float | Tensor, y: Tensor, *, minus: Tensor | None = None, out: Tensor | None = None
@@ -26,20 +30,40 @@ def combine(
         return torch.addcmul(x, factor, y if minus is None else y - minus, out=out)
 
     pytorch_needs_temporary = minus is not None or y.dtype != x.dtype
-    if pytorch_needs_temporary:
-        operands = [out, x, y] if minus is None else [out, x, y, minus]
-        if all(tensor.shape == x.shape and _suits_the_loop(tensor) for tensor in operands):
-            arrays = [tensor.numpy().ravel() for tensor in operands]
-            type_of_y = arrays[2].dtype.type
-            _combine(type_of_y(factor), *arrays)
+    if pytorch_needs_temporary or x.numel() >= WORTH_THREADS:
+        operands = (out, x, y) if minus is None else (out, x, y, minus)
+        if arrays := _flat_arrays(operands, x.shape):
+            loop = _combine if pytorch_needs_temporary else _multiply_add
+            loop(arrays[2].dtype.type(factor), *arrays)
             increment_version(out)  # PyTorch cannot see a write through NumPy
             return out
     return torch.add(x, y if minus is None else y - minus, alpha=factor, out=out)
 
 
-def _suits_the_loop(tensor: Tensor) -> bool:
-    is_plain = tensor.dtype in (torch.float32, torch.float64) and tensor.is_contiguous() and not tensor.requires_grad
-    return is_plain and kernels.is_compiled(tensor)
+def rescaled(pixels: Tensor, factor: float, offset: float, dtype: torch.dtype) -> Tensor:
+    """Return `pixels * factor + offset` in this type."""
+    if not kernels.is_compiled(pixels):
+        return pixels.to(dtype).mul(factor).add_(offset)
+    out = torch.empty(pixels.shape, dtype=dtype)
+    _rescale(pixels.numpy().ravel(), factor, offset, out.numpy().ravel())
+    return out
+
+
+def _flat_arrays(tensors: tuple[Tensor, ...], shape: torch.Size) -> list[np.ndarray] | None:
+    """Return the tensors' memory as flat arrays, or None unless all of them suit the loops."""
+    arrays = []
+    for tensor in tensors:
+        is_plain = tensor.dtype in LOOP_TYPES and tensor.is_contiguous() and not tensor.requires_grad
+        if not (is_plain and tensor.shape == shape and kernels.is_compiled(tensor)):
+            return None
+        arrays.append(tensor.numpy().ravel())
+    return arrays
+
+
+@compiled(parallel=True, fastmath={"contract"})  # which rounds once, as `torch.add` does
+def _multiply_add(factor: float, out: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+    for j in prange(len(out)):
+        out[j] = x[j] + factor * y[j]
 
 
 @compiled(parallel=True)
@@ -49,3 +73,10 @@ def _combine(factor: float, out: np.ndarray, x: np.ndarray, y: np.ndarray, minus
             out[j] = x[j] + factor * y[j]
         else:
             out[j] = x[j] + factor * (y[j] - minus[j])
+
+
+@compiled(parallel=True)
+def _rescale(pixels: np.ndarray, factor: float, offset: float, out: np.ndarray) -> None:
+    real = out.dtype.type
+    for j in prange(len(out)):
+        out[j] = real(pixels[j]) * real(factor) + real(offset)

@@ -38,6 +38,8 @@ class Design(NamedTuple):
     starts: np.ndarray
     """Row r has the values `values[starts[r] : starts[r + 1]]`."""
     labels: np.ndarray
+    class_weights: np.ndarray
+    """The factor on the loss of a row, by its label."""
     width: int
     """The number of features, which is also the length of a block."""
     blocks: int
@@ -45,6 +47,15 @@ class Design(NamedTuple):
     """The number of scores for a row."""
     link: int
     """LOGISTIC, SIGMOID or SOFTMAX."""
+
+
+class Columns(NamedTuple):
+    """A sparse design matrix in CSC form, which finds the rows that have a feature without a look at the others."""
+
+    values: np.ndarray
+    rows: np.ndarray
+    """The row of each value, ascending within a column."""
+    starts: np.ndarray
 
 
 class Terms(NamedTuple):
@@ -60,12 +71,24 @@ class Terms(NamedTuple):
     nonconvex: float
 
 
+class _Room(NamedTuple):
+    """What a fractional gradient notes on the way. Each agent uses the stretch that its rows have in `Terms.rows`."""
+
+    scores: np.ndarray
+    is_scored: np.ndarray
+    places: np.ndarray
+    """The places in `Terms.rows` of the rows that have one feature."""
+    features: np.ndarray
+    """That feature's value in each of those."""
+
+
 @compiled(parallel=True)
 def gradients(design: Design, terms: Terms, points: np.ndarray) -> np.ndarray:
     """Return each agent's gradient at its point."""
     result = np.empty((len(terms.weights), points.shape[1]), points.dtype)
+    scores = np.empty((len(result), ROWS_AT_ONCE, design.outputs))
     for i in prange(len(result)):
-        _gradient(design, terms, i, _point_of(points, i), result[i])
+        _gradient(design, terms, i, _point_of(points, i), scores[i], result[i])
     return result
 
 
@@ -78,15 +101,17 @@ def losses(design: Design, terms: Terms, points: np.ndarray) -> np.ndarray:
         scores = np.empty(design.outputs)
         for row in terms.rows[terms.bounds[i] : terms.bounds[i + 1]]:
             _score(design, row, point, scores)
-            result[i, 0] += _loss(design.link, scores, design.labels[row])
+            label = design.labels[row]
+            result[i, 0] += design.class_weights[label] * _loss(design.link, scores, label)
             predicted = np.argmax(scores) if design.outputs > 1 else int(scores[0] > 0)
-            result[i, 1] += predicted == design.labels[row]
+            result[i, 1] += predicted == label
     return result
 
 
 @compiled(parallel=True)
 def fractional_gradients(
     design: Design,
+    columns: Columns | None,
     terms: Terms,
     points: np.ndarray,
     wanted: np.ndarray,
@@ -95,10 +120,17 @@ def fractional_gradients(
     """Return each agent's fractional gradient at the coordinates `wanted[i]`, and zero elsewhere.
 
     `rule` holds the quadrature's nodes and weights, `mu` and `delta`. `Caputo` in `objectives/` has the formula.
+    `columns` may be given if the terms are whole shards.
     """
     result = np.zeros((len(terms.weights), points.shape[1]), points.dtype)
+    # Working room, with a place for each of the terms' rows.
+    scores = np.empty((len(terms.rows), design.outputs))
+    is_scored = np.zeros(len(terms.rows), np.bool_)
+    places = np.empty(len(terms.rows), np.int64)
+    features = np.empty(len(terms.rows))
     for i in prange(len(result)):
-        _fractional_gradient(design, terms, i, _point_of(points, i), wanted[i], rule, result[i])
+        room = _Room(scores, is_scored, places, features)
+        _fractional_gradient(design, columns, terms, i, _point_of(points, i), wanted[i], rule, room, result[i])
     return result
 
 
@@ -129,9 +161,14 @@ def _point_of(points: np.ndarray, agent: int) -> np.ndarray:
     return points[np.minimum(np.int64(agent), len(points) - 1)]
 
 
-@compiled(fastmath=REORDER, error_model="numpy")
-def _gradient(design: Design, terms: Terms, agent: int, point: np.ndarray, result: np.ndarray) -> None:
-    """Write one agent's gradient to `result`: that of the penalties, plus each row times its slopes."""
+@compiled(allocates=False, fastmath=REORDER, error_model="numpy")
+def _gradient(
+    design: Design, terms: Terms, agent: int, point: np.ndarray, scores: np.ndarray, result: np.ndarray
+) -> None:
+    """Write one agent's gradient to `result`: that of the penalties, plus each row times its slopes.
+
+    `scores` is working room for ROWS_AT_ONCE rows.
+    """
     rows = terms.rows[terms.bounds[agent] : terms.bounds[agent + 1]]
     real = point.dtype.type
     l2 = real(terms.l2)
@@ -143,14 +180,13 @@ def _gradient(design: Design, terms: Terms, agent: int, point: np.ndarray, resul
             denominator = real(1) + point[j] * point[j]
             result[j] += nonconvex * point[j] / (denominator * denominator)
 
-    scores = np.empty((ROWS_AT_ONCE, design.outputs))
     share = terms.weights[agent] / len(rows)
     for first in range(0, len(rows), ROWS_AT_ONCE):
         group = rows[first : first + ROWS_AT_ONCE]
         for r in range(len(group)):
             _score(design, group[r], point, scores[r])
         for r in range(len(group)):
-            _to_slopes(design.link, scores[r], design.labels[group[r]])
+            _to_slopes(design, group[r], scores[r])
         for r in range(len(group)):
             for block in range(design.blocks):
                 slope = real(share * scores[r, min(block, design.outputs - 1)])
@@ -172,10 +208,10 @@ def _add_clipped(
     old_slopes = np.zeros(design.outputs)
     for row in rows:
         _score(design, row, point, slopes)
-        _to_slopes(design.link, slopes, design.labels[row])
+        _to_slopes(design, row, slopes)
         if old_weight:
             _score(design, row, old_point, old_slopes)
-            _to_slopes(design.link, old_slopes, design.labels[row])
+            _to_slopes(design, row, old_slopes)
 
         slopes_square = 0.0
         for output in range(design.outputs):
@@ -194,14 +230,16 @@ def _add_clipped(
             _add_row(design, row, slope, result, block * design.width)
 
 
-@compiled(error_model="numpy")
+@compiled(allocates=False, error_model="numpy")
 def _fractional_gradient(
     design: Design,
+    columns: Columns | None,
     terms: Terms,
     agent: int,
     point: np.ndarray,
     wanted: np.ndarray,
     rule: tuple[np.ndarray, np.ndarray, float, float],
+    room: _Room,
     result: np.ndarray,
 ) -> None:
     """Write one agent's fractional derivatives along the `wanted` coordinates to `result`.
@@ -210,24 +248,20 @@ def _fractional_gradient(
     rows that have its feature. So only those rows are scored, each at most once, and the shift is added afterwards.
     """
     nodes, weights, mu, delta = rule
-    rows = terms.rows[terms.bounds[agent] : terms.bounds[agent + 1]]
-    share = terms.weights[agent] / len(rows)
-    scores = np.empty((len(rows), design.outputs))
-    is_scored = np.zeros(len(rows), np.bool_)
-    rows_with_feature = np.empty(len(rows), np.int64)
-    features = np.empty(len(rows))
+    start = terms.bounds[agent]
+    stop = terms.bounds[agent + 1]
+    share = terms.weights[agent] / (stop - start)
     for j in wanted:
-        # Find the rows that have coordinate j's feature, and its value in each.
         output = min(j // design.width, design.outputs - 1)
-        count = 0
-        for r in range(len(rows)):
-            rows_with_feature[count] = r
-            features[count] = _entry(design, rows[r], j % design.width)
-            if features[count] != 0:
-                count += 1
-                if not is_scored[r]:
-                    _score(design, rows[r], point, scores[r])
-                    is_scored[r] = True
+        if columns is None:
+            found = _search_rows(design, terms.rows, start, stop, j % design.width, room)
+        else:
+            found = _read_column(columns, start, stop, j % design.width, room)
+        for c in range(start, start + found):
+            place = room.places[c]
+            if not room.is_scored[place]:
+                _score(design, terms.rows[place], point, room.scores[place])
+                room.is_scored[place] = True
 
         # Integrate from the point to the terminal, `reach` away. The first pass moves nothing, and finds `reach`.
         reach = 0.0
@@ -238,17 +272,50 @@ def _fractional_gradient(
             # The first and second derivative along j: those of the penalties, and then each row's.
             first = terms.l2 * x + 2 * terms.nonconvex * x / (1 + x * x) ** 2
             second = terms.l2 + 2 * terms.nonconvex * (1 - 3 * x * x) / (1 + x * x) ** 3
-            for c in range(count):
-                r = rows_with_feature[c]
-                feature = features[c]
-                slope, curvature = _derivatives(design.link, scores[r], design.labels[rows[r]], output, shift * feature)
-                first += share * feature * slope
-                second += share * feature * feature * curvature
+            for c in range(start, start + found):
+                place = room.places[c]
+                feature = room.features[c]
+                label = design.labels[terms.rows[place]]
+                slope, curvature = _derivatives(design.link, room.scores[place], label, output, shift * feature)
+                weight = share * design.class_weights[label]
+                first += weight * feature * slope
+                second += weight * feature * feature * curvature
             if node < 0:
                 reach = mu * first
             else:
                 total += weights[node] * (first - delta * reach * second)
         result[j] = total
+
+
+@compiled(inline="always")
+def _search_rows(design: Design, rows: np.ndarray, start: int, stop: int, column: int, room: _Room) -> int:
+    """Note in `room` which of `rows[start:stop]` have a feature, and return how many do."""
+    found = 0
+    for place in range(start, stop):
+        room.places[start + found] = place
+        room.features[start + found] = _entry(design, rows[place], column)
+        found += room.features[start + found] != 0
+    return found
+
+
+@compiled(inline="always")
+def _read_column(columns: Columns, start: int, stop: int, column: int, room: _Room) -> int:
+    """Do what `_search_rows` does, for the rows from `start` to `stop` of the design matrix itself."""
+    entry = columns.starts[column]
+    end = columns.starts[column + 1]
+    size = end - entry
+    while size > 1:  # a binary search, which ends at the first row from `start` on, or just before it
+        half = size >> 1
+        entry += half * (columns.rows[entry + half] < start)
+        size -= half
+    found = 0
+    while entry < end and columns.rows[entry] < stop:
+        if columns.rows[entry] >= start and columns.values[entry] != 0:
+            room.places[start + found] = columns.rows[entry]
+            room.features[start + found] = columns.values[entry]
+            found += 1
+        entry += 1
+    return found
 
 
 @compiled(inline="always")
@@ -283,7 +350,7 @@ def _score(design: Design, row: int, point: np.ndarray, scores: np.ndarray) -> N
         scores[min(block, design.outputs - 1)] += total
 
 
-@compiled(fastmath=REORDER)
+@compiled(allocates=False, fastmath=REORDER)
 def _dot(left: np.ndarray, right: np.ndarray) -> float:
     total = left.dtype.type(0)
     for j in range(len(left)):
@@ -326,10 +393,13 @@ def _loss(link: int, scores: np.ndarray, label: int) -> float:
 
 
 @compiled(inline="always")
-def _to_slopes(link: int, scores: np.ndarray, label: int) -> None:
-    """Replace each score by the loss's derivative with respect to it."""
-    if link == SOFTMAX:
-        top = scores.max()
+def _to_slopes(design: Design, row: int, scores: np.ndarray) -> None:
+    """Replace each of the row's scores by the derivative of its weighted loss with respect to that score."""
+    label = design.labels[row]
+    if design.link == SOFTMAX:
+        top = scores[0]
+        for c in range(len(scores)):
+            top = max(top, scores[c])
         total = 0.0
         for c in range(len(scores)):
             scores[c] = np.exp(scores[c] - top)
@@ -338,7 +408,9 @@ def _to_slopes(link: int, scores: np.ndarray, label: int) -> None:
             scores[c] = scores[c] / total - (c == label)
     else:
         for c in range(len(scores)):
-            scores[c] = _derivatives(link, scores, label, c, 0.0)[0]
+            scores[c] = _derivatives(design.link, scores, label, c, 0.0)[0]
+    for c in range(len(scores)):
+        scores[c] *= design.class_weights[label]
 
 
 @compiled(inline="always")

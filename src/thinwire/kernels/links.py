@@ -5,6 +5,7 @@ Each end of a link has a public copy of its agent's row, and `copies` holds thes
 """
 
 import numpy as np
+import torch
 from numba import prange
 from torch import Tensor
 
@@ -18,9 +19,10 @@ def differences(x: Tensor, agents: np.ndarray, copies: Tensor, ends: np.ndarray)
     """Return `x[agents] - copies[ends]`: what each end has yet to tell the other."""
     if not kernels.is_compiled(x):
         return x[to_device(agents, x.device)] - copies[to_device(ends, x.device)]
-    result = copies.new_empty(len(ends), copies.shape[1])
-    _differences(x.contiguous().numpy(), agents, copies.numpy(), ends, result.numpy())
-    return result
+    copies_array = copies.numpy()
+    result = np.empty((len(ends), copies.shape[1]), copies_array.dtype)
+    _differences(x.contiguous().numpy(), agents, copies_array, ends, result)
+    return torch.from_numpy(result)
 
 
 def add_rows(copies: Tensor, ends: np.ndarray, rows: Entries) -> None:
@@ -49,10 +51,9 @@ def add_flows(
     `far[c]` is the other end of the link of `ends[c]`. The ledger, if there is one, sums what has flowed over each end.
     """
     if kernels.is_compiled(x) and x.is_contiguous() and x.dtype == copies.dtype:
-        starts = np.searchsorted(agents, np.arange(len(x) + 1))
         copies_array = copies.numpy()
         ledger_array = copies_array[:0] if ledger is None else ledger.numpy()
-        _add_flows(x.numpy(), ledger_array, copies_array, starts, ends, far, factors.astype(copies_array.dtype))
+        _add_flows(x.numpy(), ledger_array, copies_array, agents, ends, far, factors)
         return
     own = to_device(ends, x.device)
     theirs = to_device(far, x.device)
@@ -85,21 +86,33 @@ def _add_flows(
     x: np.ndarray,
     ledger: np.ndarray,
     copies: np.ndarray,
-    starts: np.ndarray,
+    agents: np.ndarray,
     ends: np.ndarray,
     far: np.ndarray,
     factors: np.ndarray,
 ) -> None:
-    """Agent i has the ends from `starts[i]` to `starts[i + 1]`. A ledger without rows stands for none."""
+    """A ledger without rows stands for none."""
+    starts = _first_ends(agents, len(x))
     for i in prange(len(x)):
         row = x[i]
         for c in range(starts[i], starts[i + 1]):
             own = copies[ends[c]]
             theirs = copies[far[c]]
-            factor = factors[c]
+            factor = x.dtype.type(factors[c])
             for j in range(len(row)):
                 row[j] += factor * (theirs[j] - own[j])
             if len(ledger):
                 total = ledger[ends[c]]
                 for j in range(len(row)):
                     total[j] += factor * (theirs[j] - own[j])
+
+
+@compiled()
+def _first_ends(agents: np.ndarray, count: int) -> np.ndarray:
+    """Return `starts`, such that agent i has the ends from `starts[i]` to `starts[i + 1]`."""
+    starts = np.zeros(count + 1, np.int64)
+    for agent in agents:
+        starts[agent + 1] += 1
+    for i in range(count):
+        starts[i + 1] += starts[i]
+    return starts

@@ -42,9 +42,9 @@ class Mixer:
     def add_mixed(self, total: Tensor, rows: Tensor, factor: float) -> None:
         """Do `total += factor * M rows`, in the precision of `total`."""
         if kernels.is_compiled(total) and total.is_contiguous():
-            array = total.numpy()
-            weights = (factor * self._weights).astype(array.dtype)
-            _add_mixed(self._starts, self._sources, weights, rows.contiguous().numpy(), array)
+            _add_mixed(
+                self._starts, self._sources, self._weights, float(factor), rows.contiguous().numpy(), total.numpy()
+            )
             return
         for agents, neighbours, shares in self._slots:
             differences = rows[neighbours].to(total.dtype) - rows[agents]
@@ -82,9 +82,9 @@ class Mixer:
 
 @compiled(parallel=True)
 def _add_mixed(
-    starts: np.ndarray, sources: np.ndarray, weights: np.ndarray, rows: np.ndarray, total: np.ndarray
+    starts: np.ndarray, sources: np.ndarray, weights: np.ndarray, factor: float, rows: np.ndarray, total: np.ndarray
 ) -> None:
-    """Do `total += M rows` for dense rows. One pass over a row takes two links, which is all that a ring has."""
+    """Do `total += factor * M rows` for dense rows. One pass over a row takes two links, which is all of a ring's."""
     real = total.dtype.type
     for i in prange(len(total)):
         own = rows[i]
@@ -93,8 +93,8 @@ def _add_mixed(
             has_second = link + 1 < starts[i + 1]  # if not, the first is read again, with the weight 0
             first = rows[sources[link]]
             second = rows[sources[link + has_second]]
-            first_weight = weights[link]
-            second_weight = weights[link + 1] if has_second else real(0)
+            first_weight = real(factor * weights[link])
+            second_weight = real(factor * weights[link + 1]) if has_second else real(0)
             for j in range(len(own)):
                 result[j] += first_weight * (real(first[j]) - own[j]) + second_weight * (real(second[j]) - own[j])
 

@@ -87,6 +87,16 @@ def integers(keys: np.ndarray, limits: np.ndarray, count: int) -> np.ndarray:
 
 
 @compiled()
+def batches(seed: int, first_agent: int, sizes: np.ndarray, first_step: int, steps: int, count: int) -> np.ndarray:
+    """Return the rows of each agent's batch at each of so many steps, as `[steps, agents, count]` places in shards."""
+    rows = np.empty((steps, len(sizes), count), np.int64)
+    for step in range(steps):
+        keys = make_keys(seed, first_agent, len(sizes), first_step + step, BATCH)
+        rows[step] = integers(keys, sizes, count)
+    return rows
+
+
+@compiled()
 def subsets(keys: np.ndarray, limit: int, count: int) -> np.ndarray:
     """Return `count` distinct integers below `limit` for each key, by Floyd's algorithm."""
     draws = np.empty((len(keys), count), np.int64)

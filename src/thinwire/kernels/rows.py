@@ -10,6 +10,7 @@ from torch import Tensor
 
 from thinwire import kernels
 from thinwire.kernels.compiling import compiled
+from thinwire.kernels.random import to_device
 
 
 class Entries(NamedTuple):
@@ -33,6 +34,8 @@ class Entries(NamedTuple):
         return self.values.clone() if self.positions is None else self.dense(width)
 
     def to(self, device: torch.device) -> "Entries":
+        if self.values.device == device:
+            return self
         positions = None if self.positions is None else self.positions.to(device)
         return Entries(self.values.to(device), positions)
 
@@ -57,14 +60,32 @@ class Entries(NamedTuple):
         if self.positions is None:
             return self.values.sum(0)
         if kernels.is_compiled(self.values):
-            return torch.from_numpy(_sparse_sum(self.values.numpy(), self.positions.numpy(), width))
+            return torch.from_numpy(_sparse_sum(self.values.numpy(), self.positions.numpy(), width, 1))
         return self.values.new_zeros(width).index_add_(0, self.positions.flatten(), self.values.flatten())
 
     def mean(self, width: int) -> Tensor:
         """Return the mean of the rows, as one dense row."""
         if self.positions is None:
             return self.values.mean(0)
-        return self.sum(width).div_(len(self.values))
+        count = self.values.shape[0]
+        if kernels.is_compiled(self.values):
+            return torch.from_numpy(_sparse_sum(self.values.numpy(), self.positions.numpy(), width, count))
+        return self.sum(width).div_(count)
+
+
+def picked(rows: Tensor, minus: Tensor | None, positions: np.ndarray, factor: float) -> tuple[Tensor, Entries]:
+    """Return the values of `rows - minus` at each row's positions, and `factor` times those as a sparse block."""
+    if not kernels.is_compiled(rows):
+        on_device = to_device(positions, rows.device)
+        values = rows.gather(1, on_device)
+        if minus is not None:
+            values = values - minus.gather(1, on_device)
+        return values, Entries(values * factor, on_device)
+    array = rows.numpy()
+    plain = np.empty(positions.shape, array.dtype)
+    scaled = np.empty(positions.shape, array.dtype)
+    _pick(array, None if minus is None else minus.numpy(), positions, factor, plain, scaled)
+    return torch.from_numpy(plain), Entries(torch.from_numpy(scaled), torch.from_numpy(positions))
 
 
 def norms(rows: Tensor, power: int) -> Tensor:
@@ -101,12 +122,25 @@ def _scatter_add(target: np.ndarray, values: np.ndarray, positions: np.ndarray) 
 
 
 @compiled()
-def _sparse_sum(values: np.ndarray, positions: np.ndarray, width: int) -> np.ndarray:
+def _sparse_sum(values: np.ndarray, positions: np.ndarray, width: int, divisor: int) -> np.ndarray:
     total = np.zeros(width, values.dtype)
     for i in range(len(values)):
         for c in range(values.shape[1]):
             total[positions[i, c]] += values[i, c]
+    if divisor != 1:
+        total /= values.dtype.type(divisor)
     return total
+
+
+@compiled(allocates=False)
+def _pick(
+    rows: np.ndarray, minus: np.ndarray | None, at: np.ndarray, factor: float, plain: np.ndarray, scaled: np.ndarray
+) -> None:
+    for i in range(len(rows)):
+        for c in range(at.shape[1]):
+            j = at[i, c]
+            plain[i, c] = rows[i, j] if minus is None else rows[i, j] - minus[i, j]
+            scaled[i, c] = plain[i, c] * rows.dtype.type(factor)
 
 
 @compiled(parallel=True)

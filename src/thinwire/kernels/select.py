@@ -36,21 +36,46 @@ def top_k(rows: Tensor, k: int, minus: Tensor | None = None) -> tuple[Tensor, Te
         largest_first = rows.abs().sort(descending=True, stable=True).indices
         kept = largest_first[:, :k].sort().values
         return kept, rows.gather(1, kept)
+    return _in_loop(rows, k, None if minus is None else minus.contiguous().numpy(), adds=False)
+
+
+def top_k_added(rows: Tensor, k: int, copy: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `top_k(rows, k, copy)`, and add each row's values to `copy` if they are finite. This is for the CPU.
+
+    Each row of the copy is then written while it is still in the cache. The copy must be contiguous.
+    """
+    return _in_loop(rows, k, copy.numpy(), adds=True)
+
+
+def _in_loop(rows: Tensor, k: int, minus: np.ndarray | None, adds: bool) -> tuple[Tensor, Tensor]:
     array = rows.contiguous().numpy()
-    minus_array = None if minus is None else minus.contiguous().numpy()
     positions = np.empty((len(array), k), np.int64)
     values = np.empty((len(array), k), array.dtype)
-    _top_k(array, minus_array, ALL_BUT_SIGN[array.itemsize], positions, values)
+    _top_k(array, minus, adds, ALL_BUT_SIGN[array.itemsize], positions, values)
     return torch.from_numpy(positions), torch.from_numpy(values)
 
 
 @compiled(parallel=True)
-def _top_k(rows: np.ndarray, minus: np.ndarray | None, mask: Any, positions: np.ndarray, values: np.ndarray) -> None:
+def _top_k(
+    rows: np.ndarray, minus: np.ndarray | None, adds: bool, mask: Any, positions: np.ndarray, values: np.ndarray
+) -> None:
     for i in prange(len(rows)):
         if minus is None:
             _top_k_row(rows[i], None, mask, positions[i], values[i])
         else:
             _top_k_row(rows[i], minus[i], mask, positions[i], values[i])
+            if adds:
+                _add_if_finite(minus[i], positions[i], values[i])
+
+
+@compiled(allocates=False)
+def _add_if_finite(row: np.ndarray, positions: np.ndarray, values: np.ndarray) -> None:
+    is_finite = True
+    for c in range(len(values)):
+        is_finite &= values[c] - values[c] == 0
+    if is_finite:
+        for c in range(len(values)):
+            row[np.uint64(positions[c])] += values[c]
 
 
 @compiled()

@@ -11,6 +11,7 @@ from thinwire.kernels import linear
 from thinwire.objectives.backends.closed_form import ClosedFormBackend
 from thinwire.objectives.backends.selector import BackendSelector
 from thinwire.objectives.fractional import Caputo
+from thinwire.objectives.models import WeightedLoss
 from thinwire.objectives.module import ModuleObjective
 from thinwire.objectives.predictions import Answers
 from thinwire.objectives.sampled import Scores
@@ -85,8 +86,11 @@ class LinearObjective(ModuleObjective):
             return super().batch_bytes(batch_size)
         return 16.0 * batch_size * len(self.local)  # the rows are not copied, only their numbers
 
+    def activation_bytes(self, rows: int) -> float:
+        return 0 if self.backends.closed_form else super().activation_bytes(rows)
+
     def smoothness(self, x: Tensor, layerwise: bool) -> Smoothness:
-        if self.task.link != linear.LOGISTIC:
+        if self.task.link != linear.LOGISTIC or isinstance(self.task.loss, WeightedLoss):
             return super().smoothness(x, layerwise)
         if layerwise not in self._exact_smoothness:
             design, terms = self._formulas.train

@@ -58,6 +58,12 @@ class ModuleObjective(SampledObjective):
     def batch_bytes(self, batch_size: int) -> float:
         return 2.0 * self.workload.profile.whole_pass.bytes_for(batch_size) + 16 * self.statistics.numel()
 
+    def activation_bytes(self, rows: int) -> float:
+        return self.workload.profile.whole_pass.bytes_for(rows)
+
+    def has_compiled_gradients(self, batch_size: BatchSize) -> bool:
+        return self.backends.backend_for(batch_size).is_compiled
+
     # Training
 
     def gradient(self, x: Tensor, t: int, batch_size: BatchSize | None = None) -> Tensor:

@@ -22,6 +22,8 @@ from thinwire.objectives.smoothness import GivenSmoothness, Smoothness, estimate
 
 CURVATURE_ROWS = 512
 """Curvature is estimated on at most this many of an agent's rows."""
+ROWS_DRAWN_AT_ONCE = 2048
+"""Small batches are drawn for several steps in one call, which takes longer than the draws do."""
 
 
 @dataclass
@@ -64,6 +66,8 @@ class SampledObjective(Objective):
         self.parameters = self.replica.parameters
         self.shapes = self.parameters.shapes
         self._curvature: np.ndarray | None = None
+        self._batches: dict[tuple[int, int], np.ndarray] = {}
+        """The rows that have been drawn ahead, by the step and the batch size. They are only to be read."""
         self._set_up()
         self.buffers = self.replica.buffers
         self.restart("full")
@@ -110,6 +114,14 @@ class SampledObjective(Objective):
     def batch_bytes(self, batch_size: int) -> float:
         """Estimate the memory that one gradient of the local agents needs, beyond their state."""
 
+    def activation_bytes(self, rows: int) -> float:
+        """Estimate what the model computes for so many of one agent's rows. It is infinite if that is not known."""
+        return math.inf
+
+    def has_compiled_gradients(self, batch_size: BatchSize) -> bool:
+        """Whether the gradients of such batches come from a compiled loop."""
+        return False
+
     def restart(self, batch_size: BatchSize) -> None:
         """Get ready for a new run, whose method has this batch size."""
         self.batch_size = batch_size
@@ -148,7 +160,11 @@ class SampledObjective(Objective):
             return None
         if self._cyclic:
             return (t * size + np.arange(size)) % self.sizes[:, None]
-        return random.integers(self.keys(t, random.BATCH), self.sizes, size)
+        if (t, size) not in self._batches:
+            steps = max(1, ROWS_DRAWN_AT_ONCE // (size * len(self.sizes)))
+            drawn = random.batches(self.seed, self.local.start, self.sizes, t, steps, size)
+            self._batches = {(t + later, size): rows for later, rows in enumerate(drawn)}
+        return self._batches[t, size]
 
     def keys(self, t: int, purpose: int) -> np.ndarray:
         """Return each local agent's random key for this step and purpose."""

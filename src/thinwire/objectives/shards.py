@@ -23,6 +23,7 @@ from torch.utils.data import default_collate
 
 from thinwire.data import Rows
 from thinwire.errors import InputError
+from thinwire.kernels.combine import rescaled
 from thinwire.parameters import require_usable
 
 Batch = tuple[Any, Any]
@@ -153,8 +154,7 @@ class Pool(Shards):
         picked = self.inputs[rows]
         inputs = torch.from_numpy(picked if isinstance(picked, np.ndarray) else picked.toarray())
         if self.pixel_scale:
-            factor, offset = self.pixel_scale
-            inputs = inputs.to(self._dtype).mul_(factor).add_(offset)
+            inputs = rescaled(inputs, *self.pixel_scale, self._dtype)
         elif isinstance(rows, slice):
             inputs = inputs.clone()  # a slice is a view, and a model may change its input in place
         return inputs, torch.from_numpy(self.targets[rows].copy())

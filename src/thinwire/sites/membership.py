@@ -989,43 +989,42 @@ class Membership:
         """Send our status if it has news, or if the neighbour would soon take our silence for a hang."""
         neighbour = self.neighbours.get(name)
         told = self._told.get(name)
-        if not told or told.status.standing != self._status_for(neighbour).standing:
+        if not told or told.standing != self._standing_for(neighbour):
             self._send_status(name)
         elif neighbour and not self._is_in_lockstep:
             # On a link, the rounds say how far we have come.
-            has_moved = self.step != told.status.step and not neighbour.link
+            has_moved = self.step != told.step and not neighbour.link
             pause = STEP_PAUSE if has_moved else neighbour.status.timeout / BEATS
             if self._now - told.at >= pause:
                 self._send_status(name)
 
     def _send_status(self, name: str) -> None:
-        status = self._status_for(self.neighbours.get(name))
-        self._told[name] = Told(status, self.position, self._now)
+        standing = self._standing_for(self.neighbours.get(name))
+        self._told[name] = Told(standing, self.step, self.position, self._now)
+        status = Status(**standing, step=self.step, position=self.position)
         self.actions.append(Send(name, Kind.STATUS, status.encode()))
 
-    def _status_for(self, neighbour: Neighbour | None) -> Status:
-        assert self._run is not None
-        return Status(
-            run=self._run,
-            process=self.process,
-            agent=self._rules.agent,
-            timeout=self._rules.timeout,
-            step=self.step,
-            position=self.position,
-            arrivals=self._arrivals,
-            has_point=self.has_point and self.phase not in (Phase.SETTING_UP, Phase.JOINING),
-            is_broken=bool(self._fault),
-            heaviest=float(self._gauge.heaviest),
-            generation=neighbour.generation if neighbour else 0,
-            closed_because=neighbour.closed_because if neighbour else "",
-            offer=neighbour.offer if neighbour else None,
-            accuses=bool(neighbour and neighbour.name in self._accused),
-            stays_apart=bool(neighbour and neighbour.stays_apart),
-            means=self._averaging.number,
-            mean_step=self._averaging.last_step,
-            holds_mean=self.result is not None,
-            is_averaging=self.phase is Phase.AVERAGING,
-        )
+    def _standing_for(self, neighbour: Neighbour | None) -> dict[str, Any]:
+        """Return our status for a neighbour, without what changes at every step."""
+        return {
+            "run": self._run,
+            "process": self.process,
+            "agent": self._rules.agent,
+            "timeout": self._rules.timeout,
+            "arrivals": self._arrivals,
+            "has_point": self.has_point and self.phase not in (Phase.SETTING_UP, Phase.JOINING),
+            "is_broken": bool(self._fault),
+            "heaviest": float(self._gauge.heaviest),
+            "generation": neighbour.generation if neighbour else 0,
+            "closed_because": neighbour.closed_because if neighbour else "",
+            "offer": neighbour.offer if neighbour else None,
+            "accuses": bool(neighbour and neighbour.name in self._accused),
+            "stays_apart": bool(neighbour and neighbour.stays_apart),
+            "means": self._averaging.number,
+            "mean_step": self._averaging.last_step,
+            "holds_mean": self.result is not None,
+            "is_averaging": self.phase is Phase.AVERAGING,
+        }
 
     def _tell_all(self, kind: Kind, payload: bytes) -> None:
         self.actions += [Send(name, kind, payload) for name in self._connected]

@@ -116,11 +116,6 @@ class Status(Note):
     """Whether the sender can still hand on the last one's result."""
     is_averaging: bool
 
-    @property
-    def standing(self) -> dict[str, Any]:
-        """All but what changes at every step."""
-        return vars(self) | {"step": None, "position": None}
-
 
 class AskPoint(Note):
     generation: Number

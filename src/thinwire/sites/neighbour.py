@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from typing import Any
 
 from thinwire.sites.messages import NoteKey, Offer, Position, RoundHeader, Status
 from thinwire.sites.shares import Share
@@ -73,6 +74,8 @@ class Neighbour:
 class Told:
     """What we last told a neighbour of ourselves."""
 
-    status: Status
+    standing: dict[str, Any]
+    """Our status, without the step and the position."""
+    step: int
     position: Position
     at: float

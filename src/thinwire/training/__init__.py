@@ -17,6 +17,7 @@ the pieces of `LocalGossip`'s step itself, around the user's optimizer.
 | `tasks`, `local_data`, `class_weights` | this process's share of a `Problem` |
 | `instance`, `sampled_part`, `run` | one run on data that thinwire holds |
 | `loop`, `stopping`, `progress`, `stopwatch` | what happens while it goes |
+| `threads` | how many threads it uses |
 | `job`, `settings` | all runs, and the settings that they share |
 | `budget` | under privacy, each run's share of the budget |
 | `results` | the final model's results, as the summary holds them |

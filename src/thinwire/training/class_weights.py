@@ -52,7 +52,7 @@ def weigh_classes(
             raise InputError(f"class_weight has {len(weights)} weights for the classes {', '.join(classes[:20])}")
     if not all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in weights) or not any(weights):
         raise InputError(f"class_weight must be numbers that are not negative, and not all 0, but is {given}")
-    return replace(task, loss=WeightedLoss(task.loss, torch.tensor(weights, dtype=torch.float64)), link=None)
+    return replace(task, loss=WeightedLoss(task.loss, torch.tensor(weights, dtype=torch.float64)))
 
 
 def class_place(name: str, classes: Sequence[str], key: str) -> int:

@@ -40,6 +40,7 @@ from thinwire.privacy.objective import GradientsOnly
 from thinwire.teams.team import Team
 from thinwire.training.preparing import prepare_method
 from thinwire.training.settings import RunSettings
+from thinwire.training.threads import RunThreads
 from thinwire.transport.collectives import Collectives
 
 log = logging.getLogger("thinwire")
@@ -190,6 +191,11 @@ class Instance:
         except InputError as error:
             error.args = (f"method {method.label or method.name!r}: {error}",)
             raise
+
+    def threads_for(self, method: Method) -> RunThreads:
+        """Return what chooses the threads for a prepared method."""
+        is_compiled = not self.privacy and self.objective.has_compiled_gradients(method.batch_size)
+        return RunThreads(self.objective, method.batch_size, is_compiled)
 
     def memory_needed(self, method: Method) -> float:
         """Estimate this process's peak in bytes, above its data."""

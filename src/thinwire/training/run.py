@@ -103,6 +103,7 @@ class Run:
         """At a site, those whose models are in that mean."""
 
         self.objective.restart(method.batch_size)
+        self._threads = instance.threads_for(method)
         self._weigh_gauge()
         self.private_objective = self._make_private_objective(funding)
         """What the method gets in place of `objective`, under privacy."""
@@ -112,7 +113,7 @@ class Run:
             self.driver.open_links()
         # The first state of a run that resumes is about to be replaced, so it must cost no query.
         first_answers = self.private_objective.answering_nothing() if self.private_objective and resumes else None
-        with self.stopwatch.running(), first_answers or nullcontext():
+        with self._threads.for_passes(), self.stopwatch.running(), first_answers or nullcontext():
             self.driver.start()
 
         self.output_step: int | None = None
@@ -223,7 +224,8 @@ class Run:
         if self.trains_alone and not column.startswith(("local_", "worst_")):
             value = row.get(column, self.results().pooled.get(column))
         else:
-            value = row.get(column) or self.evaluator.measure(self.x, column)
+            with self._threads.for_passes():
+                value = row.get(column) or self.evaluator.measure(self.x, column)
         if value is None:
             raise InputError(f"this run has no {column}. Choose a target that it measures")
         return row | {column: value}
@@ -358,7 +360,7 @@ class Run:
 
     def _take_steps(self, stop: int, wishes: Wishes) -> None:
         driver = self.driver
-        with self.stopwatch.running():
+        with self._threads.for_steps(), self.stopwatch.running():
             while driver.step < stop:
                 driver.take_step()
                 if self._is_alone and any(wishes()):
@@ -389,7 +391,8 @@ class Run:
     def _add_gradient(self) -> None:
         """Add `|∇f|²` at the mean point to the running sum. A matrix step size `D` sets the norm."""
         traffic = self.team.reporters.transport.traffic
-        g = self.evaluator.gradient(self.x)
+        with self._threads.for_passes():
+            g = self.evaluator.gradient(self.x)
         D = self.step_size
         self._gradient_sum += float(g @ (D @ g)) / float(D.det_root) if D else float(g @ g)
         self._evaluation_bytes += self.team.reporters.transport.traffic - traffic
@@ -431,7 +434,8 @@ class Run:
         with_mean &= not (self.trains_alone and self.instance.reports_all)
         if not self.instance.measures_rows:
             return self.evaluator.without_data(self.x) if with_mean else {}
-        metrics = self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)
+        with self._threads.for_passes():
+            metrics = self.evaluator.evaluate(self.x, with_mean, self.settings.worst_agent)
         if self.instance.reports_all:
             return metrics
         # A site measures its own model on its own data, and at the end the sites' mean.

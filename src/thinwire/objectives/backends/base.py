@@ -102,6 +102,8 @@ class Backend(ABC):
     """One way to compute the gradients of a workload."""
 
     name: ClassVar[str]
+    is_compiled: ClassVar[bool] = False
+    """Whether it computes in a compiled loop, and not in PyTorch."""
 
     def __init__(self, workload: Workload) -> None:
         self._workload = workload

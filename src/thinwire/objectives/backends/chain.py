@@ -1,16 +1,17 @@
 """The back end for small networks that are a chain of common layers under cross-entropy: one compiled loop.
 
-The module's own `forward` and its loss run for every batch, but on placeholders without values, to learn which layers
-they call. Each layer must take the output of the one before, and anything that is not known here raises
-`NotChainError`. `kernels/chain.py` then does the arithmetic.
+The module's own `forward` and its loss run on placeholders without values, to learn which layers they call. That is
+done for every batch, unless both are made only of PyTorch's own classes, which always call the same. Each layer must
+take the output of the one before, and anything that is not known here raises `NotChainError`. `kernels/chain.py` then
+does the arithmetic.
 
 The list of layers is closed, as each needs a forward and a backward kernel of its own. Other back ends take the rest.
 """
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import Any
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +26,6 @@ from thinwire.kernels.lanes import LANES
 from thinwire.kernels.layers import MAX_POOL, MEAN_POOL, PADDING, RELU, SIGMOID, TANH, WEIGHTS, Layer
 from thinwire.objectives.backends.base import StackedBackend
 from thinwire.objectives.backends.dense import RESHAPES, SHAPE_QUERIES
-from thinwire.objectives.replica import Replica
 from thinwire.objectives.shards import Batch
 from thinwire.parameters import Layout
 
@@ -39,39 +39,55 @@ class NotChainError(Exception):
     pass
 
 
+class Trace(NamedTuple):
+    """The layers that the module calls for a batch, in the form that the kernel takes."""
+
+    batch: Batch
+    layers: np.ndarray
+    classes: int
+
+
 class ChainBackend(StackedBackend):
     name = "chain"
-    _traced: "TracedBatch | None" = None
-    """The last batch, which a step's second gradient need not trace again."""
+    is_compiled = True
+    _last_trace: Trace | None = None
 
     def on_batch(self, batch: Batch, x: Tensor, weights: Tensor, result: Tensor, statistics: Tensor) -> Tensor:
-        if self._traced is None or self._traced.batch is not batch:
-            self._traced = TracedBatch(self._replica, batch)
-        traced = self._traced
-        points = np.ascontiguousarray(x.numpy(), traced.inputs.dtype)
+        inputs, labels = batch
+        _require(kernels.is_compiled(inputs) and inputs.dtype == self._replica.dtype)
+        _require(labels.dtype == torch.int64 and labels.shape == inputs.shape[:2])
+        trace = self._trace_for(batch)
+        label_array = np.ascontiguousarray(labels.numpy())
+        _require(chain.are_labels(label_array, trace.classes))
+        rows = np.ascontiguousarray(inputs.numpy()).reshape(*labels.shape, -1)
+        points = np.ascontiguousarray(x.numpy(), rows.dtype)
         losses = np.empty(len(points), points.dtype)
-        chain.gradients(
-            traced.layers, points, traced.inputs, traced.labels, weights.numpy(), self._l2, result.numpy(), losses
-        )
+        chain.gradients(trace.layers, points, rows, label_array, weights.numpy(), self._l2, result.numpy(), losses)
         return torch.from_numpy(losses)
 
-
-class TracedBatch:
-    """A stacked batch and the layers that the module calls for it, in the form that the kernel takes."""
-
-    def __init__(self, replica: Replica, batch: Batch) -> None:
-        self.batch = batch
-        inputs, labels = batch
-        _require(kernels.is_compiled(inputs) and inputs.dtype == replica.dtype)
-        _require(labels.dtype == torch.int64 and labels.shape == inputs.shape[:2])
+    def _trace_for(self, batch: Batch) -> Trace:
+        """Trace the module, unless the last trace holds: for a step's second gradient, or a module that is plain."""
+        last = self._last_trace
+        if last and (last.batch is batch or (self._is_plain and last.batch[0].shape == batch[0].shape)):
+            return last
+        replica = self._replica
+        inputs, _ = batch
         tracer = Tracer(replica.parameters, inputs.shape[1:], replica.dtype)
         with tracer:
             loss = replica.loss(replica.module(tracer.output), tracer.labels)
-        self.labels = np.ascontiguousarray(labels.numpy())
-        self.inputs = np.ascontiguousarray(inputs.numpy()).reshape(*labels.shape, -1)
         _require(loss is tracer.output and tracer.classes > 0)
-        _require(chain.are_labels(self.labels, tracer.classes))
-        self.layers = _layer_records(tuple(tracer.layers), labels.shape[1])
+        self._last_trace = Trace(batch, _layer_records(tuple(tracer.layers), inputs.shape[1]), tracer.classes)
+        return self._last_trace
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        """Whether no code of the user's runs in the module or in the loss."""
+        replica = self._replica
+        are_pytorchs = all(
+            type(layer).__module__.startswith("torch.nn.modules.") and "forward" not in vars(layer)
+            for layer in replica.module.modules()
+        )
+        return are_pytorchs and replica.loss is F.cross_entropy
 
 
 class Tracer(TorchFunctionMode):

@@ -16,6 +16,7 @@ from torch import Tensor
 from thinwire.kernels import linear
 from thinwire.objectives.backends.base import FastBackend, Gradients
 from thinwire.objectives.fractional import Caputo
+from thinwire.objectives.models import WeightedLoss
 from thinwire.objectives.shards import Batch, Pool, Shards
 
 
@@ -33,6 +34,9 @@ class _Permutation(NamedTuple):
 
 class ClosedFormBackend(FastBackend):
     name = "closed form"
+    is_compiled = True
+    _last_batch: tuple[np.ndarray, linear.Terms] | None = None
+    """The last rows with their terms, which a step's second gradient takes again."""
 
     @cached_property
     def train(self) -> KernelData:
@@ -93,18 +97,31 @@ class ClosedFormBackend(FastBackend):
         if self._permutation is not None:
             wanted = self._permutation.from_kernel[wanted]
         kernel_rule = (*rule.quadrature, float(rule.mu), float(rule.delta))
+        columns = self._columns if rows is None else None
         terms = self._terms_for(rows)
-        values = linear.fractional_gradients(self.train.design, terms, self._to_kernel(x), wanted, kernel_rule)
+        values = linear.fractional_gradients(self.train.design, columns, terms, self._to_kernel(x), wanted, kernel_rule)
         return self._from_kernel(values)
+
+    @cached_property
+    def _columns(self) -> linear.Columns | None:
+        """The training rows by column, if they are sparse."""
+        design = self.train.design
+        if not len(design.columns):
+            return None
+        shape = (len(design.labels), design.width)
+        by_column = csr_array((design.values, design.columns, design.starts), shape).tocsc()
+        return linear.Columns(by_column.data, by_column.indices.astype(np.int64), by_column.indptr.astype(np.int64))
 
     def _terms_for(self, rows: np.ndarray | None) -> linear.Terms:
         """Return the terms of a batch, whose `rows` count from the start of each agent's shard."""
         whole = self.train.terms
         if rows is None:
             return whole
-        pooled_rows = (rows + whole.bounds[:-1, None]).ravel()
-        bounds = np.arange(0, rows.size + 1, rows.shape[1])
-        return linear.Terms(pooled_rows, bounds, whole.weights, whole.l2, whole.nonconvex)
+        if not self._last_batch or self._last_batch[0] is not rows:
+            pooled_rows = (rows + whole.bounds[:-1, None]).ravel()
+            bounds = np.arange(0, rows.size + 1, rows.shape[1])
+            self._last_batch = (rows, linear.Terms(pooled_rows, bounds, whole.weights, whole.l2, whole.nonconvex))
+        return self._last_batch[1]
 
     @cached_property
     def _permutation(self) -> _Permutation | None:
@@ -159,4 +176,8 @@ class ClosedFormBackend(FastBackend):
         width = matrix.shape[1]
         blocks = sum(parameters.sizes) // width
         outputs = parameters.shapes[0][0]
-        return linear.Design(values, columns, starts, labels.astype(np.int64), width, blocks, outputs, link)
+        loss = self._replica.loss
+        class_weights = loss.weights.double().numpy() if isinstance(loss, WeightedLoss) else np.ones(max(outputs, 2))
+        return linear.Design(
+            values, columns, starts, labels.astype(np.int64), class_weights, width, blocks, outputs, link
+        )
