@@ -4,6 +4,8 @@ import os
 # The suite runs several processes at once, and OpenMP's idle threads would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Workers would start afresh, without what a test has patched. The tests of --jobs ask for them.
+os.environ.setdefault("THINWIRE_JOBS", "1")
 
 import forking
 import pytest

@@ -32,7 +32,7 @@ draws_reports = True
 """The fixture `no_report` turns this off."""
 
 
-def skip_report(folders, out, *_):
+def skip_report(folders, out, *_, **__):
     return out / "report.html"
 
 

@@ -27,30 +27,17 @@ class CoreWatch:
         has_affinity = hasattr(os, "sched_getaffinity")
         self._cores = os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1))
         self._last = self._read()
-        self._busy_cores = 0.0
-        self._our_cores = 0.0
+        self._free = len(self._cores)
 
-    def idle(self) -> int:
-        """Return how many cores no process uses."""
-        self._look()
-        return self._cores_beside(self._busy_cores)
-
-    def free_for_us(self) -> int:
-        """Return how many cores no other process uses, but at least one."""
-        self._look()
-        return max(1, self._cores_beside(self._busy_cores - self._our_cores))
-
-    def _cores_beside(self, load: float) -> int:
-        return max(0, math.floor(len(self._cores) - max(0, load) + 1 - IDLE_ENOUGH))
-
-    def _look(self) -> None:
+    def free(self) -> int:
+        """Return how many cores no other process has used of late, but at least one."""
         last = self._last
-        if time.monotonic() - last.wall < SECONDS_BETWEEN_LOOKS:
-            return
-        now = self._read()
-        self._busy_cores = (now.busy - last.busy) / (now.wall - last.wall)
-        self._our_cores = (now.ours - last.ours) / (now.wall - last.wall)
-        self._last = now
+        if time.monotonic() - last.wall >= SECONDS_BETWEEN_LOOKS:
+            now = self._read()
+            load_of_others = max(0, (now.busy - last.busy) - (now.ours - last.ours)) / (now.wall - last.wall)
+            self._free = max(1, math.floor(len(self._cores) - load_of_others + (1 - IDLE_ENOUGH)))
+            self._last = now
+        return self._free
 
     def _read(self) -> _Clocks:
         ours = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]

@@ -16,6 +16,13 @@ def memory_limit() -> int:
         return total
 
 
+def processes_that_fit(each_needs: float) -> int:
+    """Return how many further processes fit, each as large as this one is now, and then `each_needs` bytes more."""
+    ours = psutil.Process().memory_info().rss
+    free = min(psutil.virtual_memory().available, memory_limit() - ours)
+    return int(free // (ours + each_needs))
+
+
 def require_memory(size: float, what: str, remedy: str) -> None:
     limit = memory_limit()
     if size > limit:

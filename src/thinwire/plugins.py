@@ -3,12 +3,14 @@
 import hashlib
 import importlib.util
 import sys
-from functools import cache
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from thinwire.errors import InputError, unknown
+
+_modules: dict[Path, ModuleType] = {}
 
 
 def is_plugin(name: str) -> bool:
@@ -25,9 +27,21 @@ def load_plugin(name: str, folder: Path = Path()) -> Any:
     return getattr(module, attribute)
 
 
-@cache
+def loaded_files() -> list[Path]:
+    """Return the files that have been imported so far."""
+    return list(_modules)
+
+
+def load_files(paths: Iterable[Path]) -> None:
+    """Import another process's `loaded_files`."""
+    for path in paths:
+        _import_file(path)
+
+
 def _import_file(path: Path) -> ModuleType:
     """Import a file once, under a name of its own, as files in two folders may both be called `model.py`."""
+    if path in _modules:
+        return _modules[path]
     name = "thinwire_plugin_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
@@ -39,4 +53,5 @@ def _import_file(path: Path) -> ModuleType:
         spec.loader.exec_module(module)
     except Exception as error:
         raise InputError(f"{path} could not be imported: {type(error).__name__}: {error}") from error
+    _modules[path] = module
     return module

@@ -14,7 +14,7 @@ SHOULD_BE = "Input should be "
 class Settings(BaseModel):
     """A pydantic model that raises `InputError`, and takes choices in any letter case and numbers from NumPy."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True, defer_build=True)
 
     _table: ClassVar[str] = ""
     """What messages put before a key, such as "model."."""

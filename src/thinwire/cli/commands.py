@@ -12,6 +12,8 @@ from typing import Annotated
 
 import typer
 
+from thinwire import startup
+from thinwire.cli.painters import start_painters
 from thinwire.cli.printing import print_facts, print_table, write_and_print_each_report, write_and_print_report
 from thinwire.cli.site_options import SiteOptions
 from thinwire.errors import InputError
@@ -36,6 +38,16 @@ Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the resul
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key.")]
 Case = Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Take only this [[case]].")]
 Processes = Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Spread the agents over local processes.")]
+Jobs = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        max=1024,
+        metavar="N",
+        envvar="THINWIRE_JOBS",
+        help="Train up to N independent runs side by side. By default as many as the free cores and memory allow.",
+    ),
+]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue from the newest whole checkpoint, if there is one.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace results that the folder holds.")]
 Sites = Annotated[Path | None, typer.Option(metavar="FILE", help="A sites file, which gives the agents and the graph.")]
@@ -63,11 +75,13 @@ def options(
 
 @app.command()
 def demo(
+    context: typer.Context,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default a new folder under runs/.")] = None,
+    jobs: Jobs = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Compare DoCoM with three other methods, on digits that need no download."""
-    run(DEMO_FILE, out or _demo_folder(overwrite), overwrite=overwrite)
+    run(context, DEMO_FILE, out or _demo_folder(overwrite), jobs=jobs, overwrite=overwrite)
 
 
 def _demo_folder(overwrite: bool) -> Path:
@@ -82,11 +96,13 @@ def _demo_folder(overwrite: bool) -> Path:
 
 @app.command()
 def run(
+    context: typer.Context,
     file: File,
     out: Out,
     assignments: Set = None,
     case: Case = None,
     processes: Processes = 1,
+    jobs: Jobs = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
     sites: Sites = None,
@@ -97,6 +113,10 @@ def run(
     no_report: Annotated[bool, typer.Option("--no-report", help="Print the tables, but draw no report.")] = False,
 ) -> None:
     """Run an experiment file. Under torchrun, join the job. With --site, be one site of a run."""
+    is_on_its_own = not site and processes == 1 and "RANK" not in os.environ
+    painters = start_painters(context, jobs) if is_on_its_own and not no_report else None
+    startup.load("thinwire.cli.training")
+    from thinwire.cli.training import clear_other_results, is_sweep, remove_reports, train_cases
     from thinwire.experiments.experiment import load_experiments
 
     site_options = SiteOptions(sites, site, key, listen, proxy)
@@ -107,8 +127,6 @@ def run(
     if processes > 1 and not is_launched():
         raise typer.Exit(_run_again_in_processes(processes))
 
-    from thinwire.cli.training import clear_other_results, is_sweep, remove_reports, train_cases
-
     def make_room() -> None:
         clear_other_results(experiments, out, resume=resume, overwrite=overwrite, all_cases=not case)
 
@@ -117,12 +135,19 @@ def run(
         if no_report:
             remove_reports([out] if is_sweep(experiments) else folders)
         if is_sweep(experiments):
-            write_and_print_report(folders, out, draws=not no_report)
+            write_and_print_report(folders, out, draws=not no_report, painters=painters)
         else:
-            write_and_print_each_report(folders, draws=not no_report)
+            write_and_print_each_report(folders, draws=not no_report, painters=painters)
 
     finished = train_cases(
-        experiments, out, site_options, resume=resume, overwrite=overwrite, finish=finish, make_room=make_room
+        experiments,
+        out,
+        site_options,
+        resume=resume,
+        overwrite=overwrite,
+        finish=finish,
+        make_room=make_room,
+        most_at_once=jobs,
     )
     raise typer.Exit(0 if finished else 1)
 
@@ -149,6 +174,7 @@ def predict(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
 ) -> None:
     """Write a trained model's prediction, and each class's probability, for every row of a file."""
+    startup.load("thinwire.cli.predicting")
     from thinwire.cli.predicting import write_answers
 
     write_answers(model, file, out, assignments or (), keep or (), overwrite)
@@ -169,6 +195,7 @@ def inspect(
 
     With --site, show instead what that site would send about its data, and try each of its links.
     """
+    startup.load("thinwire.experiments.inspection")
     from thinwire.documents import naming
     from thinwire.experiments.experiment import load_experiments
     from thinwire.experiments.inspection import count_runs, inspect_experiment, inspect_roster
@@ -224,9 +251,11 @@ def tune(
     assignments: Set = None,
     case: Case = None,
     sites: Sites = None,
+    jobs: Jobs = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Search step sizes in a simulation, and write DIR/tuned.toml."""
+    startup.load("thinwire.experiments.tuning")
     from thinwire.documents import naming
     from thinwire.experiments.experiment import load_experiments
     from thinwire.experiments.tuning import tune_experiment
@@ -240,7 +269,7 @@ def tune(
     if others:
         raise InputError(f"{file} has several cases. Choose one with --case, or fix what is swept with --set")
     with naming(file):
-        table = tune_experiment(experiment, out, seconds, trials, goal, compression, overwrite)
+        table = tune_experiment(experiment, out, seconds, trials, goal, compression, overwrite, jobs)
     print_table(table.title, table.header, table.rows)
     with_sites = ["--sites", str(sites)] if sites else []
     print("Next:", shlex.join(["thinwire", "run", str(out / "tuned.toml"), *with_sites, "--out", str(out / "run")]))
@@ -256,12 +285,14 @@ def _parse_budget(text: str) -> float:
 
 @app.command()
 def reproduce(
+    context: typer.Context,
     name: Annotated[str | None, typer.Argument(help="Leave it out to list the experiments.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder for the results.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="A smaller run of about two minutes.")] = False,
     show: Annotated[bool, typer.Option("--print", help="Print the experiment file, to copy and edit.")] = False,
     assignments: Set = None,
     case: Case = None,
+    jobs: Jobs = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> None:
@@ -278,6 +309,8 @@ def reproduce(
     if out is None:
         raise InputError("say where the results go, with --out DIR")
 
+    painters = start_painters(context, jobs)
+    startup.load("thinwire.cli.training")
     from thinwire.cli.training import train_cases
     from thinwire.experiments.papers.reproduction import conclude, estimate_time, load_paper, require_room_for_figure
 
@@ -288,11 +321,11 @@ def reproduce(
 
     def finish() -> None:
         figure = conclude(paper, experiments, out)
-        write_and_print_each_report([out / name for name in experiments])
+        write_and_print_each_report([out / name for name in experiments], painters=painters)
         print(f"Figure: {figure}")
 
     # Here a run that diverges is a finding, so it does not change the exit status.
-    train_cases(experiments, out, SiteOptions(), resume=resume, overwrite=overwrite, finish=finish)
+    train_cases(experiments, out, SiteOptions(), resume=resume, overwrite=overwrite, finish=finish, most_at_once=jobs)
 
 
 @app.command()
@@ -305,6 +338,7 @@ def report(
     best: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Keep each method's best setting by this column, or 'all'.")
     ] = None,
+    pdf: Annotated[bool, typer.Option("--pdf", help="Save each figure as a PDF too.")] = False,
 ) -> None:
     """Draw one report from one or more runs."""
     from thinwire.report import Link, Target
@@ -315,7 +349,7 @@ def report(
     runs = [run_folder for folder in folders for run_folder in results_folders(folder)]
     link = Link.parse(bandwidth, latency) if bandwidth else None
     parsed_target = Target.parse(target) if target else None
-    write_and_print_report(runs, out or folders[0], parsed_target, link, best)
+    write_and_print_report(runs, out or folders[0], parsed_target, link, best, pdf=pdf)
 
 
 @app.command("list")

@@ -16,6 +16,7 @@ from thinwire.log_lines import print_line
 
 if TYPE_CHECKING:
     from thinwire.report import Link, Table, Target
+    from thinwire.workers import Workers
 
 PIPED_WIDTH = 140
 """The width of tables that go to a file or a pipe."""
@@ -62,6 +63,8 @@ def write_and_print_report(
     best: str | None = None,
     with_findings: bool = True,
     draws: bool = True,
+    pdf: bool = False,
+    painters: "Workers | None" = None,
 ) -> None:
     """Write one report of these folders into `out` if it `draws`, and then print its tables, its notes and its path."""
     from thinwire.report import tables, write_report
@@ -70,7 +73,7 @@ def write_and_print_report(
     from thinwire.report.reading import read_for_report
     from thinwire.report.result_tables import findings_tables
 
-    page = write_report(folders, out, target, link, best) if draws else None
+    page = write_report(folders, out, target, link, best, pdf=pdf, painters=painters) if draws else None
     results = read_for_report(folders, best)
     left_out = [] if with_findings else findings_tables(results)
     for table in tables(results, target, link):
@@ -87,10 +90,10 @@ def write_and_print_report(
         print(f"Report: {page}")
 
 
-def write_and_print_each_report(folders: Sequence[Path], draws: bool = True) -> None:
+def write_and_print_each_report(folders: Sequence[Path], draws: bool = True, painters: "Workers | None" = None) -> None:
     """Give each case a report in its own folder. A paper's findings, which the cases share, are printed once."""
     for folder in folders:
-        write_and_print_report([folder], folder, with_findings=folder == folders[-1], draws=draws)
+        write_and_print_report([folder], folder, with_findings=folder == folders[-1], draws=draws, painters=painters)
 
 
 def _rows_with_spreads(table: "Table") -> list[list[str]]:

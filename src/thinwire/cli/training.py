@@ -25,6 +25,7 @@ from thinwire.training.at_site import train_at_site
 from thinwire.training.job import Job, share_budget
 from thinwire.training.locks import locked
 from thinwire.training.progress import make_display
+from thinwire.training.side_by_side import train_jobs
 from thinwire.training.stopping import stopping_on_sigterm
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect
@@ -44,10 +45,12 @@ def train_cases(
     overwrite: bool,
     finish: Callable[[], None],
     make_room: Callable[[], None] | None = None,
+    most_at_once: int | None = 1,
 ) -> bool:
     """Train each case in its own folder, and return at every rank whether all the runs finished.
 
     Rank 0 calls `make_room` once every case has proved sound and before any is trained. It calls `finish` at the end.
+    `most_at_once` is the option `--jobs`.
     """
     if resume and overwrite:
         raise InputError("--resume continues the results and --overwrite replaces them. Choose one")
@@ -79,18 +82,17 @@ def train_cases(
             if site:
                 _train_at_site(site, jobs, out)
             else:
-                _train_in_turn(jobs, ranks)
+                # Ranks take every run together, and runs that share a privacy budget share its ledger.
+                are_independent = ranks.size == 1 and not any(job.budget for job in jobs.values())
+                train_jobs(jobs, most_at_once if are_independent else 1, on_job=_announce)
         # A launcher ends every rank once one has failed, so none may leave before the report is written.
         wait_for_lead(ranks, finish)
     return not any(job.has_diverged for job in jobs.values())
 
 
-def _train_in_turn(jobs: Mapping[str, Job], ranks: Collectives) -> None:
-    for name, job in jobs.items():
-        if name and ranks.leads:
-            print_line(f"Case {name}")
-        for _ in job.train():
-            pass
+def _announce(job: Job) -> None:
+    if job.case and job.ranks.leads:
+        print_line(f"Case {job.case}")
 
 
 def _train_at_site(site: Site, jobs: Mapping[str, Job], out: Path) -> None:

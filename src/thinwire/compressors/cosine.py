@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-import scipy.fft
+import scipy  # which loads each of its packages only when that is used
 from torch import Tensor
 
 from thinwire.compressors.base import Codec, Context, Packet, Wrapper, codec_of

@@ -12,7 +12,7 @@ A file goes through these steps, and only the last reads any data:
 | `experiment` | the checked whole, with its methods as objects. **Start here** |
 | `jobs` | loads the data, builds the `Problem` and the graph, and makes the `Job` |
 | `inspection` | `thinwire inspect`: what can be said without training |
-| `tuning`, `search` | `thinwire tune`: the files that it writes, and one method's trials |
+| `tuning`, `searches`, `search` | `thinwire tune`: its files, all methods' searches, and one method's trials |
 | `catalogue` | `thinwire list`: the names of the built-in methods, models and so on |
 | `papers/` | the papers' experiments, and the verdicts on their claims |
 """

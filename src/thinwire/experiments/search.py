@@ -7,8 +7,9 @@ with a penalty if the target was missed. A trial gives none if time runs out, or
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -107,9 +108,11 @@ class Search:
     def __init__(self, table: TomlTable, folder: Path, instance: Instance, goal: Goal, compression: bool) -> None:
         self._table = table
         self._folder = folder
-        self._instance = instance
+        self.instance = instance
         self._goal = goal
+        self._compression = compression
         method = instance.prepare(make_method(table, folder))
+        self.first_method = method
         self.label = method.label or method.name
         self.trials: list[Trial] = []
         self._compressor_key = name_for(method, "compressor")
@@ -129,9 +132,15 @@ class Search:
         successes = [trial for trial in self.trials if trial.cost is not None]
         return min(successes, key=lambda trial: self._goal.score(trial.cost or 0), default=None)
 
-    def run(self, deadline: float, most_trials: int | None) -> None:
-        """Make trials until there are enough, or `time.monotonic()` has reached the deadline."""
-        sampler = optuna.samplers.TPESampler(seed=self._instance.seed % 2**32, n_startup_trials=8)
+    @property
+    def remake(self) -> Callable[[Instance], "Search"]:
+        """A function that makes this search anew, which can be sent to another process."""
+        return partial(Search, self._table, self._folder, goal=self._goal, compression=self._compression)
+
+    def run(self, deadline: float, most_trials: int | None) -> Iterator[Trial]:
+        """Make trials, and yield each, until there are enough or `time.monotonic()` has reached the deadline."""
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        sampler = optuna.samplers.TPESampler(seed=self.instance.seed % 2**32, n_startup_trials=8)
         study = optuna.create_study(sampler=sampler, pruner=optuna.pruners.MedianPruner(n_startup_trials=3))
         study.enqueue_trial(self._start)
         enough = (most_trials or math.inf) if self._space else 1
@@ -139,7 +148,7 @@ class Search:
             asked = study.ask(self._space)
             settings = {key: _rounded(value) for key, value in asked.params.items()}
             method = make_method(self._table_with(settings), self._folder)
-            instance = self._instance.with_task(l2=settings[L2]) if self._goal.searches_l2 else self._instance
+            instance = self.instance.with_task(l2=settings[L2]) if self._goal.searches_l2 else self.instance
             run = Run(instance.prepare(method), instance)
             ending = self._follow(run, asked, deadline)
             if ending.score is None:
@@ -148,6 +157,7 @@ class Search:
                 study.tell(asked, ending.score)
             self._record(Trial(settings, ending.outcome, run.step, ending.cost))
             del run  # before the next one allocates its state
+            yield self.trials[-1]
 
     @property
     def fixed_settings(self) -> TomlTable:

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import optuna
 import tomli_w
 
 from thinwire.data import NAMED_SETS
@@ -17,6 +16,7 @@ from thinwire.experiments.document import without
 from thinwire.experiments.experiment import FORMAT, Experiment
 from thinwire.experiments.jobs import make_instance
 from thinwire.experiments.search import L2, Goal, Search
+from thinwire.experiments.searches import run_searches
 from thinwire.experiments.sweeps import swept_methods
 from thinwire.metrics.columns import COSTS as COST_COLUMNS
 from thinwire.metrics.columns import columns_with, require_column
@@ -46,6 +46,7 @@ def tune_experiment(
     goal: str | None,
     compression: bool,
     overwrite: bool = False,
+    most_at_once: int | None = 1,
 ) -> Table:
     """Write `out/tuned.toml` and `out/trials.csv`, and return a table of the best settings.
 
@@ -53,6 +54,7 @@ def tune_experiment(
         seconds: for all methods, which share them evenly.
         trials: the most for one method.
         compression: whether to search the compressor's level too.
+        most_at_once: how many methods' searches may go side by side. None leaves that to the free cores.
     """
     deadline = time.monotonic() + seconds
     aim = _goal_of(experiment, goal)
@@ -64,14 +66,12 @@ def tune_experiment(
     base = experiment.path.parent
     searches = [Search(table, base, instance, aim, compression) for table in swept_methods(experiment.document)]
     searches = _without_repeats(searches)
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
     notes = Notes(shown=True)  # so that each note is shown once, not at every trial
     with notes.listening(), locked(out, Collectives(), "tune"):
         folder = _free_folder(out, overwrite)  # again, as another search may have had it since
         with suppress(KeyboardInterrupt):  # keep what has been found
-            for done, search in enumerate(searches):
-                now = time.monotonic()
-                search.run(now + (deadline - now) / (len(searches) - done), trials)
+            # Runs that share the cores would spoil each other's seconds.
+            run_searches(searches, experiment, deadline, trials, 1 if aim.cost == "seconds" else most_at_once)
         folder.write("trials.csv", _trials_csv(searches, aim))
         if not any(search.best for search in searches):
             raise RunError(

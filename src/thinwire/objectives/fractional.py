@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # which loads each of its packages only when that is used
 import torch
-from scipy.special import roots_jacobi
 from torch import Tensor
 
 from thinwire.errors import InputError
@@ -88,7 +88,7 @@ class Caputo:
         """The points u, and their weights, which sum to 1."""
         if self.order == 1:
             return np.zeros(1), np.ones(1)
-        roots, weights = roots_jacobi(self.nodes, 0, -self.order)
+        roots, weights = scipy.special.roots_jacobi(self.nodes, 0, -self.order)
         return (1 + roots) / 2, weights / weights.sum()
 
     def error_bound(self, smoothness: float) -> float:

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 import numpy as np
+import scipy  # which loads each of its packages only when that is used
 import torch
-from scipy.optimize import minimize
 from scipy.sparse import csr_array
 from torch import Tensor
 
@@ -161,7 +161,7 @@ def _scaled_rows(design: linear.Design, terms: linear.Terms) -> np.ndarray | csr
 def lowest(loss_and_gradient: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray) -> float:
     """Return the least value that L-BFGS finds from `start`."""
     options = {"maxiter": 500, "ftol": 1e-15, "gtol": 1e-10}
-    return float(minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options).fun)
+    return float(scipy.optimize.minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options).fun)
 
 
 def estimate_curvature(

@@ -11,7 +11,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
-from scipy.optimize import brentq
+import scipy  # which loads each of its packages only when that is used
 
 from thinwire.errors import InputError
 from thinwire.privacy.settings import Privacy
@@ -58,7 +58,7 @@ def _least_noise(sample_rate: float, queries: int, privacy: Privacy, earlier: tu
     too_little, enough = _bracket(spare, first_guess=max(1.0, sample_rate * math.sqrt(queries)))
     if too_little < LEAST_NOISE:
         return _round_up(enough)
-    noise = _round_up(brentq(spare, too_little, enough, rtol=10**-NOISE_DIGITS))
+    noise = _round_up(scipy.optimize.brentq(spare, too_little, enough, rtol=10**-NOISE_DIGITS))
     while epsilon_at(noise) > privacy.epsilon:  # the root may have been on the wrong side
         noise = _round_up(noise * (1 + 10**-NOISE_DIGITS))
     return noise

@@ -20,6 +20,7 @@ seed. Tables and figures show the median over the seeds, and `write_report` puts
 | `notes` | the notes under the tables: the runs' messages, and what could mislead a reader |
 | `panel` | `Panel`, which describes one panel of a figure |
 | `figure` | `draw_panels`, which checks panels, draws them and saves the figure |
+| `pictures` | which figures the page has, with their captions |
 | `drawing/` | all code that needs Matplotlib |
 | `page` | `write_report`, which fills in `templates/report.html` and writes every file |
 | `file_names` | the names of a report's files |

@@ -8,7 +8,7 @@ from thinwire.report.columns import METRICS, ON_REQUEST
 
 PAGE = "report.html"
 FIGURE_FORMATS = ("png", "pdf")
-"""The file formats in which each figure is saved."""
+"""The file formats in which a figure may be saved."""
 TABLE_NAMES = ("final", "other", "best", "target", "link", "pooled", "gains", "privacy")
 
 

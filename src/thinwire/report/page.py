@@ -7,15 +7,17 @@ import base64
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from thinwire.errors import InputError
-from thinwire.report.file_names import PAGE
+from thinwire.report.file_names import FIGURE_FORMATS, PAGE
 from thinwire.report.latex import to_latex
 from thinwire.report.notes import cautions, run_messages
 from thinwire.report.options import Link, Target
+from thinwire.report.pictures import Picture, agent_pictures, draw_pictures, metric_pictures
 from thinwire.report.pooled_tables import assessment_tables
 from thinwire.report.privacy import privacy_statement
 from thinwire.report.reading import read_for_report
@@ -26,7 +28,7 @@ from thinwire.store.folder import Folder, make_lock, require_folder
 from thinwire.writing import writing
 
 if TYPE_CHECKING:
-    from thinwire.report.drawing.pictures import Picture
+    from thinwire.workers import Workers
 
 MAX_FOLDERS_PICTURED = 12
 """Only so many folders get pictures of their graph and classes."""
@@ -42,24 +44,41 @@ class _Experiment:
     events: list[Event]
     links: Table | None
     remark: str
-    pictures: list["Picture"]
+    pictures: list[Picture]
     settings: list[tuple[str, dict[str, str]]]
 
 
 def write_report(
-    folders: Sequence[Path], out: Path, target: Target | None = None, link: Link | None = None, best: str | None = None
+    folders: Sequence[Path],
+    out: Path,
+    target: Target | None = None,
+    link: Link | None = None,
+    best: str | None = None,
+    *,
+    pdf: bool = False,
+    painters: "Workers | None" = None,
 ) -> Path:
     """Write `out/report.html`, with its `figures/` and `tables/`, and return the page's path.
 
     `best` is as for `read_results`, or "all". Like `target` and `link`, it defaults to the first folder's `[report]`.
+
+    Args:
+        pdf: whether to save each figure as a PDF too. That is also done if an earlier report in `out` has some.
+        painters: the command line's workers, which take a share of the figures.
     """
     out = Path(out)
-    files = _make_files(read_for_report(folders, best), target, link)
+    results = read_for_report(folders, best)
+    kinds = FIGURE_FORMATS if pdf or _has_pdfs(out) else ("png",)
+    files = _make_files(results, target, link, partial(draw_pictures, kinds=kinds, painters=painters))
     try:
         _write_files(files, out)
     except InputError as error:
         raise InputError(f"cannot write the report: {error}") from None
     return out / PAGE
+
+
+def _has_pdfs(out: Path) -> bool:
+    return out.is_dir() and any(name.endswith(".pdf") for name in Folder(out).own_files(["figures"]))
 
 
 def _write_files(files: dict[str, bytes], out: Path) -> None:
@@ -71,18 +90,19 @@ def _write_files(files: dict[str, bytes], out: Path) -> None:
             folder.write(name, content)
 
 
-def _make_files(results: Sequence[Results], target: Target | None, link: Link | None) -> dict[str, bytes]:
+def _make_files(
+    results: Sequence[Results], target: Target | None, link: Link | None, draw: Callable[[list[Picture]], None]
+) -> dict[str, bytes]:
     """Return the content of each of the report's files, by its name."""
     main_tables = tables(results, target, link)  # first, so that a bad target is refused before Matplotlib loads
     other_values = other_final_values(results)
     table_files = _table_files([*main_tables, other_values])
 
-    from thinwire.report.drawing.pictures import metric_pictures
-
     experiments = _describe_experiments(results)
     curves = metric_pictures(results)
-    agent_pictures = [picture for experiment in experiments for picture in experiment.pictures]
-    figure_files = _figure_files(curves + agent_pictures)
+    pictures = curves + [picture for experiment in experiments for picture in experiment.pictures]
+    draw(pictures)
+    figure_files = _figure_files(pictures)
 
     page = _fill_template(
         title=_title(results),
@@ -109,7 +129,7 @@ def _table_files(shown: Sequence[Table]) -> dict[str, bytes]:
     return files
 
 
-def _figure_files(pictures: Sequence["Picture"]) -> dict[str, bytes]:
+def _figure_files(pictures: Sequence[Picture]) -> dict[str, bytes]:
     files = {}
     for picture in pictures:
         for kind, content in picture.contents.items():
@@ -137,8 +157,6 @@ def _title(results: Sequence[Results]) -> str:
 
 
 def _describe_experiments(results: Sequence[Results]) -> list[_Experiment]:
-    from thinwire.report.drawing.pictures import agent_pictures
-
     experiments = []
     for number, (result, folder) in enumerate(zip(results, folder_names(results), strict=True), start=1):
         stem_suffix = f"-{number}" if len(results) > 1 else ""

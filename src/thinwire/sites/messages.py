@@ -32,7 +32,7 @@ P = TypeVar("P", bytes, memoryview)
 
 
 class Note(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, ser_json_inf_nan="constants")
+    model_config = ConfigDict(frozen=True, strict=True, ser_json_inf_nan="constants", defer_build=True)
 
     def encode(self) -> bytes:
         return self.model_dump_json().encode()

@@ -26,35 +26,44 @@ class MetricsFile:
         self._columns = columns
         self._lines: dict[tuple[str, str], list[bytes]] = {}
         """By each run's label and seed, as their cells have them."""
-        self._running: list[bytes] = []
         self._is_current = False
         """Whether the file holds all of `_lines`, so that new ones can be appended."""
+        self._is_in_order = True
+        """Whether it has each run's lines together. Those of runs that go side by side come mixed."""
         if self._path.exists():
             self._keep_old_rows()
 
+    def reserve(self, label: str, seed: int) -> None:
+        """Give a run the next place in the file, unless it has one."""
+        self._lines.setdefault(_key(label, seed), [])
+
     def begin(self, label: str, seed: int, rows: Iterable[Row]) -> None:
         """Begin a run with the rows that it has so far. They take the place of any that the file has for it."""
-        run = (as_text(label), str(seed))
-        if self._lines.pop(run, None):
+        if self._lines.get(_key(label, seed)):
             self._is_current = False
-        self._running = []
-        self._lines[run] = self._running
+        self._lines[_key(label, seed)] = []
         self.add(*rows)
 
     def add(self, *rows: Row) -> None:
+        """Add some rows of one run that has begun."""
+        if not rows:
+            return
+        run = _key(rows[0]["method"], rows[0]["seed"])
         lines = csv_lines([as_text(row["method"]), *map(row.get, self._columns[1:])] for row in rows)
-        self._running.append(lines)
+        self._lines[run].append(lines)
+        self._is_in_order &= run == next(reversed(self._lines))
         if self._is_current:
             with writing(self._path), self._path.open("ab") as file:
                 file.write(lines)
 
     def flush(self) -> None:
         """Write the whole file, unless it is up to date."""
-        if not self._is_current:
+        if not (self._is_current and self._is_in_order):
             header = csv_lines([map(as_text, self._columns)])
             body = (line for lines in self._lines.values() for line in lines)
             self._folder.write(METRICS, b"".join([header, *body]))
             self._is_current = True
+            self._is_in_order = True
 
     def _keep_old_rows(self) -> None:
         """Take the rows over as text. Damage must not stop a job, as its checkpoints hold the rows too."""
@@ -62,6 +71,10 @@ class MetricsFile:
         for row in csv.DictReader(io.StringIO(text, newline="")):
             line = csv_lines([[row.get(as_text(column)) for column in self._columns]])
             self._lines.setdefault((row["method"], row["seed"]), []).append(line)
+
+
+def _key(label: str, seed: int) -> tuple[str, str]:
+    return as_text(label), str(seed)
 
 
 def read_metrics(folder: Path) -> list[Row]:

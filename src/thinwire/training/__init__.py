@@ -19,6 +19,7 @@ the pieces of `LocalGossip`'s step itself, around the user's optimizer.
 | `loop`, `stopping`, `progress`, `stopwatch` | what happens while it goes |
 | `threads` | how many threads it uses |
 | `job`, `settings` | all runs, and the settings that they share |
+| `side_by_side`, `sharing` | training several runs at once, and how many |
 | `budget` | under privacy, each run's share of the budget |
 | `results` | the final model's results, as the summary holds them |
 | `at_site`, `conclusion` | a site's way through all runs, and how it ends each together with the others |

@@ -197,6 +197,10 @@ class Instance:
         is_compiled = not self.privacy and self.objective.has_compiled_gradients(method.batch_size)
         return RunThreads(self.objective, method.batch_size, is_compiled)
 
+    def least_seconds_of(self, method: Method) -> float:
+        """Estimate how long a run of a prepared method takes at least, on one thread."""
+        return (method.steps or 0) * self.threads_for(method).least_seconds_of_a_step
+
     def memory_needed(self, method: Method) -> float:
         """Estimate this process's peak in bytes, above its data."""
         agents = len(self.objective.local)

@@ -1,5 +1,6 @@
 """Every method with every seed: the checks before the start, each run in turn, and the results."""
 
+import copy
 import json
 import logging
 import os
@@ -35,11 +36,12 @@ from thinwire.training.checkpoints import Checkpoints, saved_origins
 from thinwire.training.conclusion import Outcome
 from thinwire.training.instance import Instance
 from thinwire.training.loop import Loop
-from thinwire.training.outputs import Outputs
+from thinwire.training.outputs import Outputs, ToldOutputs
 from thinwire.training.progress import Display, Notes
 from thinwire.training.resuming import EarlierAttempts, defaults_of, load_checkpoint
 from thinwire.training.run import Run
 from thinwire.training.settings import RunSettings
+from thinwire.training.sharing import Sharing
 from thinwire.training.stopping import Callback, Stopping
 from thinwire.training.summary import describe_job, describe_method, describe_privacy, describe_run, fingerprint
 from thinwire.transport.collectives import Collectives
@@ -138,6 +140,8 @@ class Job:
         self._lock = ExitStack()
         self.budget: Budget | None = None
         """The privacy budget that its runs share, if they do. `share_budget` sets it."""
+        self.sharing = Sharing()
+        """How its runs share the machine with others."""
         if self.settings.privacy:
             self.ranks.withholds_causes = True
 
@@ -184,8 +188,11 @@ class Job:
                 if instance.privacy:
                     fund_simulated_run(prepared, instance)
 
-    def train(self) -> Iterator[Ended]:
-        """Train every run on our ranks, and yield each as it ends."""
+    def train(self, hands_over: Callable[[Instance, PlannedRun], bool] = lambda *_: False) -> Iterator[Ended]:
+        """Train every run on our ranks, and yield each as it ends.
+
+        `hands_over` is asked before each run. Once it returns True, that run and the rest are left to the caller.
+        """
         if not self.budget:
             share_budget([self], self.out)
         with self.notes.listening():
@@ -195,7 +202,9 @@ class Job:
                 if not self.is_open:
                     self.open(instance, plans)
                 for plan in plans:
-                    yield self.train_run(self.start(instance, plan), plan)
+                    if hands_over(instance, plan):
+                        return
+                    yield self._train_in_share(instance, plan)
             self.flush()
 
     def flush(self) -> None:
@@ -206,6 +215,42 @@ class Job:
             self.budget.close()
         with self._lock, suppress(RunError):  # only an error leaves something unwritten, and that one is to be shown
             self.flush()
+
+    # Runs that workers train
+
+    def open_for_workers(self) -> None:
+        """Do all that `train` does before its first run."""
+        next(self.train(hands_over=lambda *_: True), None)
+
+    def copy_for_worker(self, seed: int, place: int, tell: Callable[..., None]) -> "Job":
+        """Return an open job on which another process can call `train_one`. What it tells is for `take_output`."""
+        assert self.out
+        label = self.labels[place]
+        self._outputs.reserve(label, seed)
+        worker = copy.copy(self)
+        worker.summary = copy.deepcopy(self.summary | {"methods": {label: self.summary["methods"][label]}})
+        worker._outputs = ToldOutputs(Folder(self.out), worker.summary, tell)
+        worker._lock = ExitStack()
+        worker.rows = []
+        worker.notes = Notes(shown=True)
+        worker.display = Display()
+        return worker
+
+    def train_one(self, seed: int, place: int, instance: Instance | None) -> Instance:
+        """Train one run, on the `instance` of its seed if that has been made. Returns the instance."""
+        with self.notes.listening():
+            instance = instance or self.checked_instance(seed, Cluster())
+            if place:  # the notes on the data belong to the seed's first run
+                self.notes.take_recent()
+            self._train_in_share(instance, self.plan(place, instance))
+        return instance
+
+    def take_output(self, kind: str, *arguments: Any) -> None:
+        getattr(self._outputs, kind)(*arguments)
+        self._outputs.keep_up()
+
+    def ask_to_stop(self) -> None:
+        self._stopping.is_wanted = True
 
     # Before the first step
 
@@ -332,6 +377,10 @@ class Job:
         model = self._train(run, plan)
         self.on_end(run)
         return Ended(self, run.label, run.instance.seed, model)
+
+    def _train_in_share(self, instance: Instance, plan: PlannedRun) -> Ended:
+        with self.sharing.threads(instance, plan.method):
+            return self.train_run(self.start(instance, plan), plan)
 
     def record_outcome(self, label: str, seed: int, outcome: Outcome) -> None:
         """Add to a run's entry how it has ended at the sites together, whatever became of it here."""

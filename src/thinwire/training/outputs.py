@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import nn
@@ -35,6 +35,8 @@ class Outputs:
         self._changes_per_write = math.ceil(runs / PROMPT_RUNS)
         self._changes = 0
         self._written_at = -math.inf
+        self._places: dict[tuple[str, int], int] = {}
+        """The order of the runs that have been reserved."""
 
     def entry_of(self, label: str, seed: int) -> dict[str, Any]:
         """Return what the summary says of a run, perhaps from an earlier attempt. That may be nothing."""
@@ -45,9 +47,15 @@ class Outputs:
         """Put a run's entry into the summary, in place of any that it had."""
         method = self._summary["methods"][label]
         by_seed = {other["seed"]: other for other in method["runs"]} | {entry["seed"]: entry}
-        method["runs"] = list(by_seed.values())
+        method["runs"] = sorted(by_seed.values(), key=lambda run: self._places.get((label, run["seed"]), -1))
         self._changes += 1
         self.keep_up()
+
+    def reserve(self, label: str, seed: int) -> None:
+        """Give a run the next place in the files, though a later run may begin before it."""
+        self._places[label, seed] = len(self._places)
+        if self._metrics:
+            self._metrics.reserve(label, seed)
 
     def begin(self, label: str, seed: int, rows: Iterable[Metrics]) -> None:
         """Begin a run's metrics with the rows that it has so far."""
@@ -84,3 +92,25 @@ class Outputs:
         with self._folder.replacing(model_name(run)) as partial:
             write_model(partial, module, schema, recipe)
             return sha256_of(partial)
+
+
+class ToldOutputs(Outputs):
+    """Stands in for a job's outputs in a worker. It writes the models, and tells the real ones all else.
+
+    Args:
+        tell: takes the name of a method of `Outputs`, and its arguments.
+    """
+
+    def __init__(self, folder: Folder, summary: Summary, tell: Callable[..., None]) -> None:
+        super().__init__(None, summary, columns=(), runs=1)
+        self._folder = folder
+        self._tell = tell
+
+    def record(self, label: str, entry: dict[str, Any]) -> None:
+        self._tell("record", label, entry)
+
+    def begin(self, label: str, seed: int, rows: Iterable[Metrics]) -> None:
+        self._tell("begin", label, seed, list(rows))
+
+    def add(self, row: Metrics) -> None:
+        self._tell("add", row)

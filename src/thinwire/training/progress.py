@@ -30,14 +30,15 @@ class Display:
 
 
 class LineDisplay(Display):
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self._shown_at = 0.0
 
     def update(self, run: Run) -> None:
         if run.is_over or time.monotonic() - self._shown_at > SECONDS_BETWEEN_LINES:
             self._shown_at = time.monotonic()
             measured = f"at step {run.rows[-1]['step']} " if run.rows and not run.is_evaluated else ""
-            print_line(f"{_title(run)}: step {run.step}/{run.steps}, {measured}{_status(run)}")
+            print_line(f"{self._prefix}{_title(run)}: step {run.step}/{run.steps}, {measured}{_status(run)}")
 
 
 class BarDisplay(Display):

@@ -9,7 +9,7 @@ another job holds one of their cores. So a thread must earn its place:
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 
 import numba
 import torch
@@ -25,6 +25,10 @@ PRODUCTS_IN_A_LOOP = 2**17
 PRODUCTS_IN_PYTORCH = 2**21
 ACTIVATION_BYTES = 2**20
 STATE_VALUES = 2**19
+# About the least that these take:
+SECONDS_OF_A_COMPILED_STEP = 5e-5
+SECONDS_OF_A_PYTORCH_STEP = 5e-4
+SECONDS_OF_A_PRODUCT = 2e-10
 
 _watch = CoreWatch()
 
@@ -41,45 +45,49 @@ class RunThreads:
         state_values = agents * objective.size
         shard_size = max(1, int(objective.sizes.mean()))
         batch = shard_size if batch_size == "full" else batch_size
-        self.step_products = state_values * (batch + PASSES_IN_AN_UPDATE)
-        """About how many multiplications a step takes. A convolution has many more."""
+        self._step_products = state_values * (batch + PASSES_IN_AN_UPDATE)  # a convolution has many more
+        fixed_seconds = SECONDS_OF_A_COMPILED_STEP if is_compiled else SECONDS_OF_A_PYTORCH_STEP
+        self.least_seconds_of_a_step = max(fixed_seconds, self._step_products * SECONDS_OF_A_PRODUCT)
+        """A rough estimate, for one thread of a quick machine."""
         self._pass_products = state_values * (shard_size + PASSES_IN_AN_UPDATE)
 
         def for_model(products: int, rows: int) -> float:
             return max(products / PRODUCTS_IN_PYTORCH, agents * objective.activation_bytes(rows) / ACTIVATION_BYTES)
 
         for_state = state_values / STATE_VALUES
-        self._pytorch_in_steps = for_state if is_compiled else max(for_state, for_model(self.step_products, batch))
+        self._pytorch_in_steps = for_state if is_compiled else max(for_state, for_model(self._step_products, batch))
         self._pytorch_in_passes = for_model(self._pass_products, shard_size)
 
     def for_steps(self) -> AbstractContextManager[None]:
-        return _using(self._pytorch_in_steps, self.step_products / PRODUCTS_IN_A_LOOP)
+        return _using(self._pytorch_in_steps, self._step_products / PRODUCTS_IN_A_LOOP)
 
     def for_passes(self) -> AbstractContextManager[None]:
         return _using(self._pytorch_in_passes, self._pass_products / PRODUCTS_IN_A_LOOP)
 
 
-def at_most(threads: int) -> AbstractContextManager[None]:
-    """Lower the number of threads for the length of a block."""
-    return _using(threads, threads) if threads < torch.get_num_threads() else nullcontext()
+@contextmanager
+def pytorch_threads(most: int) -> Iterator[None]:
+    """Give PyTorch no more than so many threads, for the length of a block."""
+    before = torch.get_num_threads()
+    if most >= before:
+        yield
+        return
+    torch.set_num_threads(most)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextmanager
 def _using(pytorch_can_use: float, loops_can_use: float) -> Iterator[None]:
-    limit = torch.get_num_threads()
-    if limit == 1:
-        yield
-        return
+    pytorch = max(1, int(min(pytorch_can_use, torch.get_num_threads())))
     loops_before = numba.get_num_threads()
-    pytorch = max(1, int(min(pytorch_can_use, limit)))
-    # OpenMP ends and starts threads whenever a team of several follows one of another size.
-    loops = pytorch if pytorch > 1 else max(1, min(int(loops_can_use), _watch.free_for_us()))
+    # If PyTorch has several, the loops get as many. OpenMP ends or starts threads whenever a team changes its size.
+    loops = pytorch if pytorch > 1 else max(1, min(int(loops_can_use), _watch.free()))
     numba.set_num_threads(min(loops, loops_before))
-    if pytorch != limit:
-        torch.set_num_threads(pytorch)
     try:
-        yield
+        with pytorch_threads(pytorch):
+            yield
     finally:
         numba.set_num_threads(loops_before)
-        if pytorch != limit:
-            torch.set_num_threads(limit)

@@ -11,7 +11,6 @@ scales and limits that suit them. `grid` then sizes the figure around its legend
 | `line_styles` | each method's colour, dashes and marker |
 | `event_marks` | marks on the curves where the network changed |
 | `agents` | the figures of the graph and of each agent's classes |
-| `pictures` | which figures a report's page has, with their captions |
 | `style` | the Matplotlib settings that all figures share, users' text, and saving |
 
 Lengths are in inches unless they are called shares, which run from 0 to 1 across a panel.

@@ -1,17 +1,22 @@
-"""Which figures a report's page has, each with its title, its caption and its files."""
+"""Which figures a report's page has, each with its title, its caption and its files.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+Matplotlib is loaded only when one is drawn, so that workers can begin while this process still loads it.
+"""
 
-from matplotlib.figure import Figure
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
 
 from thinwire.report.columns import describe, filled_metrics, meaning
-from thinwire.report.drawing.agents import classes_figure, graph_figure
-from thinwire.report.drawing.grid import grid_figure
-from thinwire.report.drawing.style import paper_style, render
-from thinwire.report.file_names import FIGURE_FORMATS, figure_stems
+from thinwire.report.file_names import figure_stems
 from thinwire.report.panel import Panel
 from thinwire.report.results import Results, folder_names, series_by_label
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from thinwire.workers import Workers
 
 COSTS_DRAWN = ("bytes_per_agent", "samples_per_agent", "step", "seconds")
 MAX_CASES = 12
@@ -21,43 +26,65 @@ SUPERSEDED_BY = {"accuracy": "test_accuracy", "local_loss": "loss", "local_test_
 
 @dataclass(frozen=True)
 class Picture:
-    """A finished figure on the page."""
+    """A figure on the page."""
 
     title: str
     caption: str
     stem: str
     """The name of its files, without their suffixes."""
-    contents: dict[str, bytes]
-    """The content of each file, by its kind, such as "png"."""
+    make_figure: Callable[[], "Figure"]
+    contents: dict[str, bytes] = field(default_factory=dict)
+    """The content of each file, by its kind, such as "png". `draw_pictures` fills this."""
 
 
 def metric_pictures(results: Sequence[Results]) -> list[Picture]:
-    """Draw a figure for each metric."""
+    """Return a picture for each metric."""
     built_in_columns = {column for result in results for column in result.built_in_columns}
-    pictures = []
-    with paper_style():
-        for metric, stem in figure_stems(_metrics_worth_drawing(results), built_in_columns).items():
-            draw = _panel_per_case if _needs_panel_per_case(results) else _panel_per_cost
-            contents = _render_all_kinds(draw(results, metric))
-            pictures.append(Picture(describe(metric).title, _caption(results, metric), stem, contents))
-    return pictures
+    layout = _panel_per_case if _needs_panel_per_case(results) else _panel_per_cost
+    return [
+        Picture(describe(metric).title, _caption(results, metric), stem, partial(layout, results, metric))
+        for metric, stem in figure_stems(_metrics_worth_drawing(results), built_in_columns).items()
+    ]
 
 
 def agent_pictures(results: Results, stem_suffix: str) -> list[Picture]:
-    """Draw the graph and each agent's classes, where the summary has them."""
-    links = results.network.get("links")
-    class_counts = results.data.get("class_counts") or []
+    """Return pictures of the graph and of each agent's classes, where the summary has those."""
     pictures = []
-    with paper_style():
-        if links is not None:
-            figure = graph_figure(results.data.get("agents") or 1, links)
-            caption = "Which agents exchange messages."
-            pictures.append(Picture("Graph", caption, f"graph{stem_suffix}", _render_all_kinds(figure)))
-        if any(class_counts):
-            figure = classes_figure(class_counts, results.data.get("classes"))
-            caption = "How each agent's training rows divide among the classes."
-            pictures.append(Picture("Classes", caption, f"classes{stem_suffix}", _render_all_kinds(figure)))
+    if results.network.get("links") is not None:
+        caption = "Which agents exchange messages."
+        pictures.append(Picture("Graph", caption, f"graph{stem_suffix}", partial(_graph, results)))
+    if any(results.data.get("class_counts") or []):
+        caption = "How each agent's training rows divide among the classes."
+        pictures.append(Picture("Classes", caption, f"classes{stem_suffix}", partial(_classes, results)))
     return pictures
+
+
+def draw_pictures(pictures: Sequence[Picture], kinds: Sequence[str], painters: "Workers | None") -> None:
+    """Fill in each picture's files of these kinds, with the help of any `painters`."""
+    tasks = [partial(_render, picture.make_figure, kinds) for picture in pictures]
+    drawn = painters.share(tasks) if painters else [task() for task in tasks]
+    for picture, contents in zip(pictures, drawn, strict=True):
+        picture.contents.update(contents)
+
+
+def _render(make_figure: Callable[[], "Figure"], kinds: Sequence[str]) -> dict[str, bytes]:
+    from thinwire.report.drawing.style import paper_style, render
+
+    with paper_style():
+        figure = make_figure()
+        return {kind: render(figure, kind) for kind in kinds}
+
+
+def _graph(results: Results) -> "Figure":
+    from thinwire.report.drawing.agents import graph_figure
+
+    return graph_figure(results.data.get("agents") or 1, results.network["links"])
+
+
+def _classes(results: Results) -> "Figure":
+    from thinwire.report.drawing.agents import classes_figure
+
+    return classes_figure(results.data["class_counts"], results.data.get("classes"))
 
 
 def _metrics_worth_drawing(results: Sequence[Results]) -> list[str]:
@@ -82,15 +109,19 @@ def _needs_panel_per_case(results: Sequence[Results]) -> bool:
     return are_cases and any(len(result.series) > 1 for result in results)
 
 
-def _panel_per_cost(results: Sequence[Results], metric: str) -> Figure:
+def _panel_per_cost(results: Sequence[Results], metric: str) -> "Figure":
     """Draw all the results overlaid, with a panel for each cost that was measured."""
+    from thinwire.report.drawing.grid import grid_figure
+
     methods = series_by_label(results).values()
     costs = [cost for cost in COSTS_DRAWN if any(series.has(cost) for series in methods)]
     return grid_figure([Panel(results, metric, cost) for cost in costs])
 
 
-def _panel_per_case(results: Sequence[Results], metric: str) -> Figure:
+def _panel_per_case(results: Sequence[Results], metric: str) -> "Figure":
     """Draw a panel for each case, first against bytes and then against steps."""
+    from thinwire.report.drawing.grid import grid_figure
+
     cases = results[:MAX_CASES]
     panels = []
     for cost in ("bytes_per_agent", "step"):
@@ -107,7 +138,3 @@ def _caption(results: Sequence[Results], metric: str) -> str:
     if _needs_panel_per_case(results) and len(results) > MAX_CASES:
         caption += f" These are the first {MAX_CASES} of {len(results)} cases."
     return caption.strip()
-
-
-def _render_all_kinds(figure: Figure) -> dict[str, bytes]:
-    return {kind: render(figure, kind) for kind in FIGURE_FORMATS}

@@ -1,0 +1,24 @@
+"""Starts the workers that will help to draw a report. They load Matplotlib while this process loads PyTorch."""
+
+from typing import TYPE_CHECKING
+
+import typer
+
+if TYPE_CHECKING:
+    from thinwire.workers import Workers
+
+MOST_PAINTERS = 3
+IDLE_SECONDS = 30
+"""After a longer job a second more for the report does not count, and the memory does."""
+
+
+def start_painters(context: typer.Context, most_at_once: int | None) -> "Workers | None":
+    """Return workers that last as long as the command, or None if it may use only one core."""
+    import joblib
+
+    from thinwire.workers import Workers
+
+    count = min(MOST_PAINTERS, (most_at_once or joblib.cpu_count()) - 1)
+    if not count:
+        return None
+    return context.with_resource(Workers(count, "thinwire.report.drawing.grid", IDLE_SECONDS))

@@ -1,0 +1,80 @@
+"""Runs the searches of several methods, in turn or side by side, and shares the time among them.
+
+One search's trials always go in turn, as each is chosen by the outcomes of those before it.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from functools import partial
+
+from thinwire.experiments.experiment import Experiment
+from thinwire.experiments.jobs import make_instance
+from thinwire.experiments.search import Search
+from thinwire.training.instance import Instance
+from thinwire.training.progress import Notes
+from thinwire.training.sharing import Sharing
+from thinwire.workers import Workers, tell
+
+log = logging.getLogger("thinwire")
+
+SECONDS_BETWEEN_LOOKS = 0.1
+
+
+def run_searches(
+    searches: Sequence[Search], experiment: Experiment, deadline: float, trials: int | None, most_at_once: int | None
+) -> None:
+    """Fill each search's `trials`. Those that were made before a `KeyboardInterrupt` stay."""
+    sharing = Sharing(len(searches), most_at_once)
+    count = min(_workers_for(search, sharing, len(searches), deadline, trials) for search in searches)
+    if count == 1:
+        for done, search in enumerate(searches):
+            with sharing.threads(search.instance, search.first_method):
+                list(search.run(_end_of_turn(deadline, len(searches) - done), trials))
+        return
+
+    waiting = list(enumerate(searches))
+    running: set[Future[None]] = set()
+    with Workers(count, preload=__name__) as workers:
+        while waiting or running:
+            while waiting and len(running) < count:
+                end = _end_of_turn(deadline, math.ceil(len(waiting) / count))
+                number, search = waiting.pop(0)
+                task = partial(_search_in_worker, number, search.remake, experiment, sharing, end, trials)
+                running.add(workers.submit(task))
+            ended, running = wait(running, SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED)
+            if any(isinstance(each.exception(), BrokenExecutor) for each in ended):
+                log.warning("a worker was killed, perhaps for lack of memory, so the search ends here. Lower --jobs")
+                return
+            for number, trial in workers.messages():
+                searches[number].trials.append(trial)
+            for each in ended:
+                each.result()
+
+
+def _workers_for(search: Search, sharing: Sharing, searches: int, deadline: float, trials: int | None) -> int:
+    share_of_budget = (deadline - time.monotonic()) / searches
+    estimate = trials * search.instance.least_seconds_of(search.first_method) if trials else math.inf
+    return sharing.at_once(search.instance, search.first_method, searches, min(share_of_budget, estimate))
+
+
+def _end_of_turn(deadline: float, turns_left: int) -> float:
+    now = time.monotonic()
+    return now + (deadline - now) / turns_left
+
+
+def _search_in_worker(
+    number: int,
+    make_search: Callable[[Instance], Search],
+    experiment: Experiment,
+    sharing: Sharing,
+    deadline: float,
+    trials: int | None,
+) -> None:
+    with Notes(shown=False, own_shown=False).listening():  # the parent has shown those of the set-up
+        search = make_search(make_instance(experiment, experiment.settings.seeds[0]))
+        with sharing.threads(search.instance, search.first_method):
+            for trial in search.run(deadline, trials):
+                tell(number, trial)

@@ -1,0 +1,124 @@
+"""Processes that work side by side with this one, and never outlive it. They are joblib's, which start afresh."""
+
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, Self, TypeVar
+
+from joblib.externals.loky import ProcessPoolExecutor
+from joblib.externals.loky.backend import get_context
+
+from thinwire import plugins, startup
+
+T = TypeVar("T")
+
+
+class Workers:
+    """Starts so many processes at once. Use it in a `with` block, at whose end they are killed.
+
+    Args:
+        preload: the module that their tasks need, which they begin to import at once.
+        idle_seconds: a worker ends after so long without a task, and another starts when one is needed.
+    """
+
+    def __init__(self, count: int, preload: str, idle_seconds: float | None = None) -> None:
+        self.count = count
+        context = get_context()
+        self._messages = context.SimpleQueue()
+        # Nothing is ever written to these two pipes. The workers see them close.
+        sees_us_end, self._while_we_live = context.Pipe(duplex=False)
+        sees_us_ask, self._until_we_ask = context.Pipe(duplex=False)
+        setup = (self._messages, sees_us_end, sees_us_ask, preload, plugins.loaded_files())
+        self._executor = ProcessPoolExecutor(count, timeout=idle_seconds, initializer=_set_up, initargs=setup)
+        self.submit(int)  # the first task starts all workers
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._executor.shutdown(kill_workers=True)
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        return self._executor.submit(task)
+
+    def share(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
+        """Return the results of some tasks, which this process and the workers take in turn."""
+        waiting = deque(enumerate(tasks))
+        results: dict[int, T] = {}
+
+        def work(run: Callable[[Callable[[], T]], T]) -> None:
+            while True:
+                try:
+                    number, task = waiting.popleft()
+                except IndexError:
+                    return
+                results[number] = run(task)
+
+        with ThreadPoolExecutor(self.count) as threads:
+            feeding = [threads.submit(work, lambda task: self.submit(task).result()) for _ in range(self.count)]
+            try:
+                work(lambda task: task())
+            finally:
+                waiting.clear()
+        for each in feeding:
+            with suppress(BrokenExecutor):  # somebody has killed a worker, and its task is ours
+                each.result()
+        return [results[number] if number in results else task() for number, task in enumerate(tasks)]
+
+    def messages(self) -> Iterator[Any]:
+        """Yield what the workers have told us since the last call. A task's messages all come before its result."""
+        while not self._messages.empty():
+            yield self._messages.get()
+
+    def ask_to_stop(self) -> None:
+        """Have every task call what it gave to `when_asked_to_stop`."""
+        self._until_we_ask.close()
+
+
+# What a task may call
+
+_messages: Any = None
+_is_asked_to_stop = threading.Event()
+_stop_task: Callable[[], None] = lambda: None  # noqa: E731
+
+
+def tell(*message: Any) -> None:
+    """Send a message to the process that has started this worker."""
+    _messages.put(message)
+
+
+def when_asked_to_stop(stop: Callable[[], None]) -> None:
+    """Name the function that ends the present task early. Another thread calls it."""
+    global _stop_task
+    _stop_task = stop
+    if _is_asked_to_stop.is_set():
+        stop()
+
+
+def _set_up(messages: Any, parent_ends: Connection, parent_asks: Connection, preload: str, files: list[Any]) -> None:
+    global _messages
+    _messages = messages
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent decides what becomes of those
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, args=[parent_ends], daemon=True).start()
+    threading.Thread(target=_stop_when_asked, args=[parent_asks], daemon=True).start()
+    startup.load(preload)
+    plugins.load_files(files)  # so that tasks can hold the user's own classes
+
+
+def _end_with_parent(pipe: Connection) -> None:
+    with suppress(EOFError):
+        pipe.recv()
+    os._exit(1)
+
+
+def _stop_when_asked(pipe: Connection) -> None:
+    with suppress(EOFError):
+        pipe.recv()
+    _is_asked_to_stop.set()
+    _stop_task()
