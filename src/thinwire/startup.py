@@ -1,5 +1,6 @@
 """Loads heavy modules as quickly as can be, in the processes that thinwire owns: the command line and its workers."""
 
+import atexit
 import gc
 import os
 import sys
@@ -28,3 +29,4 @@ def load(module: str) -> None:
     finally:
         gc.freeze()
         gc.enable()
+    atexit.register(gc.freeze)  # and once more as the interpreter ends

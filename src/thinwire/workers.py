@@ -3,9 +3,8 @@
 import os
 import signal
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
@@ -27,7 +26,6 @@ class Workers:
     """
 
     def __init__(self, count: int, preload: str, idle_seconds: float | None = None) -> None:
-        self.count = count
         context = get_context()
         self._messages = context.SimpleQueue()
         # Nothing is ever written to these two pipes. The workers see them close.
@@ -46,29 +44,12 @@ class Workers:
     def submit(self, task: Callable[[], T]) -> Future[T]:
         return self._executor.submit(task)
 
-    def share(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
-        """Return the results of some tasks, which this process and the workers take in turn."""
-        waiting = deque(enumerate(tasks))
-        results: dict[int, T] = {}
-
-        def work(run: Callable[[Callable[[], T]], T]) -> None:
-            while True:
-                try:
-                    number, task = waiting.popleft()
-                except IndexError:
-                    return
-                results[number] = run(task)
-
-        with ThreadPoolExecutor(self.count) as threads:
-            feeding = [threads.submit(work, lambda task: self.submit(task).result()) for _ in range(self.count)]
-            try:
-                work(lambda task: task())
-            finally:
-                waiting.clear()
-        for each in feeding:
-            with suppress(BrokenExecutor):  # somebody has killed a worker, and its task is ours
-                each.result()
-        return [results[number] if number in results else task() for number, task in enumerate(tasks)]
+    def results_of(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
+        """Return the results of some tasks. If somebody has killed a worker, this process does them all."""
+        try:
+            return [future.result() for future in list(map(self.submit, tasks))]
+        except BrokenExecutor:
+            return [task() for task in tasks]
 
     def messages(self) -> Iterator[Any]:
         """Yield what the workers have told us since the last call. A task's messages all come before its result."""

@@ -9,7 +9,7 @@ loading PyTorch.
 | `commands` | every command, with its options and its help. **Start here** |
 | `training` | trains an experiment file's cases for `demo`, `run` and `reproduce`, and clears out earlier ones |
 | `site_options` | the options that make this process a site, and what `inspect` shows of a site |
-| `painters` | starts the workers that help to draw the report |
+| `painters` | starts the workers that draw the report |
 | `predicting` | writes a model's answers, for `predict` |
 | `printing` | prints tables and reports in the terminal |
 """

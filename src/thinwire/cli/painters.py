@@ -1,4 +1,4 @@
-"""Starts the workers that will help to draw a report. They load Matplotlib while this process loads PyTorch."""
+"""Starts the workers that will draw a report. They load Matplotlib while this process loads PyTorch."""
 
 from typing import TYPE_CHECKING
 
@@ -7,7 +7,7 @@ import typer
 if TYPE_CHECKING:
     from thinwire.workers import Workers
 
-MOST_PAINTERS = 3
+MOST_PAINTERS = 4
 IDLE_SECONDS = 30
 """After a longer job a second more for the report does not count, and the memory does."""
 
@@ -18,7 +18,7 @@ def start_painters(context: typer.Context, most_at_once: int | None) -> "Workers
 
     from thinwire.workers import Workers
 
-    count = min(MOST_PAINTERS, (most_at_once or joblib.cpu_count()) - 1)
-    if not count:
+    count = min(MOST_PAINTERS, most_at_once or joblib.cpu_count())
+    if count == 1:
         return None
     return context.with_resource(Workers(count, "thinwire.report.drawing.grid", IDLE_SECONDS))

@@ -64,7 +64,7 @@ def write_report(
 
     Args:
         pdf: whether to save each figure as a PDF too. That is also done if an earlier report in `out` has some.
-        painters: the command line's workers, which take a share of the figures.
+        painters: the command line's workers, which draw the figures side by side.
     """
     out = Path(out)
     results = read_for_report(folders, best)

@@ -1,6 +1,6 @@
 """Which figures a report's page has, each with its title, its caption and its files.
 
-Matplotlib is loaded only when one is drawn, so that workers can begin while this process still loads it.
+Matplotlib is loaded only when one is drawn, so a process that has workers for that never loads it.
 """
 
 from collections.abc import Callable, Sequence
@@ -60,9 +60,9 @@ def agent_pictures(results: Results, stem_suffix: str) -> list[Picture]:
 
 
 def draw_pictures(pictures: Sequence[Picture], kinds: Sequence[str], painters: "Workers | None") -> None:
-    """Fill in each picture's files of these kinds, with the help of any `painters`."""
+    """Fill in each picture's files of these kinds. If there are `painters`, they do the drawing."""
     tasks = [partial(_render, picture.make_figure, kinds) for picture in pictures]
-    drawn = painters.share(tasks) if painters else [task() for task in tasks]
+    drawn = painters.results_of(tasks) if painters else [task() for task in tasks]
     for picture, contents in zip(pictures, drawn, strict=True):
         picture.contents.update(contents)
 

@@ -6,6 +6,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib.style
 from matplotlib.axes import Axes
@@ -47,6 +48,10 @@ STYLE = {
     "grid.color": "#e4e4e4",
     "grid.linewidth": 0.5,
     "legend.frameon": False,
+}
+SAVING: dict[str, dict[str, Any]] = {
+    "pdf": {"metadata": {"CreationDate": None}},  # without a date, the same results give the same file
+    "png": {"pil_kwargs": {"compress_level": 3}},  # quicker than the default, for files an eighth larger
 }
 
 
@@ -109,8 +114,6 @@ def render(figure: Figure, kind: str) -> bytes:
     supported = figure.canvas.get_supported_filetypes()
     if kind not in supported:
         raise unknown("kind of figure file", kind, supported)
-    # Without a date, the same results give the same file.
-    metadata = {"CreationDate": None} if kind == "pdf" else None
     file = io.BytesIO()
-    figure.savefig(file, format=kind, dpi=DPI, metadata=metadata)
+    figure.savefig(file, format=kind, dpi=DPI, **SAVING.get(kind, {}))
     return file.getvalue()
