@@ -84,5 +84,5 @@ def test_the_example_ends_in_one_figure_and_table_of_the_best_settings(cli, tmp_
         tried = read_results(tmp_path / row["case"].replace("=", "-")).series
         gaps = {label: each.final("optimality_gap") for label, each in tried.items() if label.startswith(row["method"])}
         assert gaps[f"{row['method']} {row['setting']}"] == float(row["optimality_gap"]) == min(gaps.values())
-    assert (tmp_path / "figures" / "optimality_gap.pdf").read_bytes().startswith(b"%PDF")
+    assert (tmp_path / "figures" / "optimality_gap.png").read_bytes().startswith(b"\x89PNG")
     assert r"\toprule" in (tmp_path / "tables" / "best.tex").read_text()

@@ -1,5 +1,7 @@
 """The compiled loops against the plain PyTorch path, which serves CUDA."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -12,9 +14,16 @@ from support import make_instance, start_run
 import thinwire as tw
 from thinwire import kernels
 from thinwire.kernels import random
-from thinwire.kernels.select import top_k
+from thinwire.kernels.coding import codes_in, planes_of
+from thinwire.kernels.combine import rescaled
+from thinwire.kernels.measure import length_of, sketch_of
+from thinwire.kernels.quantise import dequantise, quantise
+from thinwire.kernels.rows import Entries, picked
+from thinwire.kernels.select import plain_top_k, top_k, top_k_added
 from thinwire.testing.problem import shards
 from thinwire.testing.processes import require_same_metrics
+from thinwire.training.instance import require_room
+from thinwire.transport.collectives import Collectives
 
 METHODS = [method for method, _ in CONTRACT.values()]
 METHODS += [tw.DoCoM(lr=0.05, compressor=name, label=name) for name in ("top-k:3", "sign-top-k:3,per-tensor", "none")]
@@ -38,9 +47,84 @@ def test_top_k_is_a_stable_sort(d, share, kind, double):
     for minus in (None, base):
         rows = x if minus is None else x - minus
         expected = rows.abs().sort(descending=True, stable=True).indices[:, :k].sort().values
-        positions, values = top_k(x, k, minus)
-        assert torch.equal(positions, expected)
-        torch.testing.assert_close(values, rows.gather(1, expected), rtol=0, atol=0, equal_nan=True)
+        for positions, values in (top_k(x, k, minus), plain_top_k(rows, k)):
+            assert torch.equal(positions, expected)
+            torch.testing.assert_close(values, rows.gather(1, expected), rtol=0, atol=0, equal_nan=True)
+
+
+def test_top_k_adds_only_finite_rows_to_the_copy():
+    x, copy = torch.randn(2, 3, 500, generator=torch.Generator().manual_seed(0))
+    x[1, 7] = torch.inf
+    positions, values = top_k(x, 20, copy)
+    expected = copy.scatter_add(1, positions, values)
+    expected[1] = copy[1]
+    assert all(map(torch.equal, top_k_added(x, 20, copy), (positions, values)))
+    assert torch.equal(copy, expected)
+
+
+def on_both_paths(work):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "is_compiled", lambda tensor: False)
+        plain = work()
+    return work(), plain
+
+
+@given(st.integers(1, 700), st.integers(1, 8))
+def test_bits_are_packed_on_the_device_as_on_the_cpu(count, width):
+    codes = torch.randint(2**width, (count,), generator=torch.Generator().manual_seed(count), dtype=torch.uint8)
+    planes, plain = on_both_paths(lambda: planes_of(codes, width))
+    assert torch.equal(planes, plain)
+    assert all(torch.equal(read, codes) for read in on_both_paths(lambda: codes_in(planes, width, count)))
+
+
+@pytest.mark.parametrize("sizes", [[14], [3, 0, 2000, 1], [2**18 + 5000, 40]])
+def test_sketches_and_lengths_are_the_same_on_both_paths(sizes):
+    tensors = [torch.randn(size, dtype=torch.float64, requires_grad=True) for size in sizes]
+    torch.testing.assert_close(*on_both_paths(lambda: sketch_of(tensors)), rtol=1e-12, atol=1e-12)
+    compiled, plain = on_both_paths(lambda: list(map(length_of, tensors)))
+    assert compiled == pytest.approx(plain, rel=1e-12)
+
+
+def test_small_loops_give_the_bits_of_pytorch():
+    x, y = torch.randn(2, 4, 2**14)
+    pixels = torch.randint(256, (5, 1, 6, 6), dtype=torch.uint8)
+    positions = np.array([[3, 0], [1, 9], [7, 7], [2, 5]])
+    assert torch.equal(*on_both_paths(lambda: rescaled(pixels, 1 / 78.5, -0.42, torch.float32)))
+    assert torch.equal(*on_both_paths(lambda: picked(x, y, positions, 119 / 7)[1].values))
+    assert torch.equal(*on_both_paths(lambda: Entries(x[:3, :2], torch.tensor([[0, 1], [2, 3], [4, 5]])).mean(6)))
+    torch.testing.assert_close(*on_both_paths(lambda: tw.combine(x, -0.03, y)))
+
+
+PLAIN_FORMS = {
+    "top-k": lambda x: top_k(x, 30, x.flip(1)),
+    "bits": lambda x: dequantise(*quantise(x, 2), 2),
+    "packing": lambda x: codes_in(planes_of((x[0] > 0).byte(), 3), 3, x.shape[1]),
+    "combine": lambda x: tw.combine(x, 0.3, x.square(), minus=x.flip(0)),
+}
+
+
+@pytest.mark.parametrize("name", PLAIN_FORMS)
+def test_torch_compile_takes_the_plain_forms_in_one_graph(name, monkeypatch):
+    monkeypatch.setattr(kernels, "is_compiled", lambda tensor: False)
+    x = torch.randn(3, 600)
+    whole = torch.compile(PLAIN_FORMS[name], fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(whole(x), PLAIN_FORMS[name](x))
+
+
+def test_a_state_is_checked_against_the_memory_of_its_card(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda device: SimpleNamespace(total_memory=10**6))
+    arguments = (torch.nn.Linear(100, 100), 10, [tw.DoCoM(lr=0.1)], Collectives())
+    require_room(*arguments, "cpu")
+    with pytest.raises(tw.InputError, match=r"needs about 5\.66 MB of memory, of 1 MB on cuda:0"):
+        require_room(*arguments, "cuda")
+
+
+def test_batches_that_are_drawn_ahead_are_those_of_their_steps():
+    objective = make_instance(tw.Problem("logistic", None, shards(6))).objective
+    for t, size in [(1, 4), (2, 4), (2, 7), (3, 4), (500, 4), (2, 4), (2, 5000)]:
+        expected = random.integers(objective.keys(t, random.BATCH), objective.sizes, size)
+        assert np.array_equal(objective.rows_at(t, size), expected)
 
 
 def test_draws_depend_on_the_key_alone():

@@ -8,6 +8,7 @@ from support import make_instance
 
 import thinwire as tw
 from thinwire.kernels import linear
+from thinwire.objectives.fractional import Caputo
 from thinwire.testing.problem import shards
 
 KINDS_OF_ROWS = {
@@ -46,3 +47,26 @@ def test_a_closed_form_that_is_wrong_is_found_out(monkeypatch, caplog):
     monkeypatch.setattr(linear, "gradients", lambda *arguments: 1.01 * right(*arguments))
     torch.testing.assert_close(make_instance(problem).objective.gradient(x, 1, 4), expected)
     assert caplog.text.count("runs as a module rather than in closed form") == 1
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+@pytest.mark.parametrize("batch_size", [5, "full"])
+@pytest.mark.parametrize("model", ["logistic", "sigmoid-linear", "softmax"])
+def test_class_weights_in_closed_form_give_what_the_module_does(model, batch_size, is_sparse, monkeypatch):
+    data = [(inputs * (inputs > 0.3), labels) for inputs, labels in shards(3)]
+    data = [(scipy.sparse.csr_array(inputs) if is_sparse else inputs, labels) for inputs, labels in data]
+
+    def answers():
+        instance = make_instance(tw.Problem(model, None, data, l2=0.01, class_weight=[0.5, 4.0]))
+        objective = instance.objective
+        objective.restart(batch_size)
+        x = torch.randn(instance.start().shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+        found = [objective.gradient(x, 1), objective.loss(x, 1), objective.fractional_gradient(x, 1, Caputo(delta=0.3))]
+        found.append(torch.tensor(objective.scores(x, objective.statistics).sums["loss"]))
+        return objective.backends.backend_for(batch_size).name, found
+
+    name, closed = answers()
+    monkeypatch.setattr("thinwire.kernels.is_compiled", lambda tensor: False)
+    other_name, plain = answers()
+    assert name == "closed form" != other_name
+    torch.testing.assert_close(closed, plain, rtol=1e-10, atol=1e-12)

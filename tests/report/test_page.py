@@ -19,7 +19,7 @@ def test_the_page_is_self_contained_and_users_words_stay_text(write_folder, tmp_
         data={"agents": 3, "sizes": [4, 4, 9], "classes": None, "class_counts": [[4, 0], [0, 4], [4, 5]]},
         network={"topology": "ring", "links": [[0, 1], [1, 2], [2, 0]], "spectral_gap": 1.0},
     )
-    page = write_report([folder], tmp_path / "out")
+    page = write_report([folder], tmp_path / "out", pdf=True)
     html = page.read_text("utf-8")
     assert page == tmp_path / "out" / "report.html"
     assert {path.name for path in (tmp_path / "out" / "figures").iterdir()} == {
@@ -35,7 +35,7 @@ def test_several_folders_share_one_page(write_folder, tmp_path):
     served = write_folder({"a": [[{"local_loss": 1}]]}, "served", about={"a": {"family": "server"}}, network=None)
     dense = write_folder({"a": []}, "dense", network={"topology": "complete", "links": None})
     html = write_report([served, dense, served], tmp_path).read_text("utf-8")
-    for text in ("a (served)", "a (dense)", "talks to one server", "too many links", "figures/local_loss.pdf"):
+    for text in ("a (served)", "a (dense)", "talks to one server", "too many links", "figures/local_loss.png"):
         assert text in html
     assert html.count("<h2>Settings") == 2
 
@@ -49,3 +49,14 @@ def test_an_output_path_that_is_a_file_is_refused(write_folder):
     folder = write_folder({"a": []})
     with pytest.raises(InputError, match="cannot write the report"):
         write_report([folder], folder / "summary.json")
+
+
+def test_pdfs_are_drawn_on_request_and_then_kept_up_to_date(cli, write_folder):
+    folder = write_folder({"a": [[{"loss": 2}, {"loss": 1}]]})
+    pdf = folder / "figures" / "loss.pdf"
+    assert (cli("report", folder)[0], pdf.exists()) == (0, False)
+    assert cli("report", folder, "--pdf")[0] == 0
+    first = pdf.read_bytes()
+    write_report([write_folder({"a": [[{"loss": 9}, {"loss": 3}]]}, "other")], folder)
+    assert first.startswith(b"%PDF")
+    assert pdf.read_bytes() != first

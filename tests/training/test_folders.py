@@ -113,7 +113,7 @@ def test_a_released_folder_is_reported_and_then_overwritten(experiment, out):
 @pytest.mark.parametrize("kind", ["png", "pdf"])
 @pytest.mark.parametrize("has_record", [True, False])
 def test_a_report_replaces_its_own_figures_only(cli, results, out, kind, has_record):
-    write_report([results], out)
+    write_report([results], out, pdf=True)
     if not has_record:
         shutil.rmtree(out / ".thinwire")
     ours = (out / "figures" / f"loss.{kind}").read_bytes()
@@ -127,7 +127,7 @@ def test_a_report_replaces_its_own_figures_only(cli, results, out, kind, has_rec
 
 @pytest.mark.parametrize("has_record", [True, False])
 def test_a_table_that_was_edited_is_not_replaced(results, out, has_record):
-    write_report([results], out)
+    write_report([results], out, pdf=True)
     if not has_record:
         shutil.rmtree(out / ".thinwire")
     (out / "tables" / "final.tex").write_text("mine")

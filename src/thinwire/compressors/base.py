@@ -187,6 +187,10 @@ class Codec(Compressor):
     def unpack(self, data: bytes, context: Context) -> Entries:
         """Read what `pack` wrote, as a block of one row on the CPU. Raise `ValueError` for any other bytes."""
 
+    def unpack_on(self, device: torch.device, data: bytes, context: Context) -> Entries:
+        """Return the row on this device. A codec of dense rows does well to move the bytes, and unpack them there."""
+        return self.unpack(data, context).to(device)
+
     def encode(self, x: Tensor, context: Context) -> bytes:
         block_state = {name: value[None] for name, value in context.state.items()}
         block_context = replace(context, state=block_state)

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from thinwire.compressors.base import Codec, Context, Packet, minus
-from thinwire.compressors.packing import bytes_for, pack_floats, pack_integers, split, unpack_floats, unpack_integers
+from thinwire.compressors.packing import bytes_for, unpack_floats
 from thinwire.errors import InputError
+from thinwire.kernels.coding import codes_in, planes_of
 from thinwire.kernels.quantise import BLOCK, count_blocks, dequantise, quantise
+from thinwire.kernels.random import to_device
 from thinwire.kernels.rows import Entries
 
 
@@ -41,13 +43,17 @@ class Bits(Codec):
 
     def pack(self, packet: Packet, i: int, context: Context) -> bytes:
         codes, scales = packet.parts
-        return pack_floats(scales[i]) + pack_integers(codes[i].numpy(force=True), self.bits)
+        message = torch.cat([scales[i].view(torch.uint8), planes_of(codes[i], self.bits)])
+        return message.numpy(force=True).tobytes()
 
     def unpack(self, data: bytes, context: Context) -> Entries:
-        scale_bytes, code_bytes = split(data, *self._lengths(context))
-        scales = unpack_floats(scale_bytes, context.dtype, count_blocks(context.size))
-        codes = torch.from_numpy(unpack_integers(code_bytes, self.bits, context.size, "uint8"))
-        return Entries(dequantise(codes[None], scales[None], self.bits))
+        return self.unpack_on(torch.device("cpu"), data, context)
+
+    def unpack_on(self, device: torch.device, data: bytes, context: Context) -> Entries:
+        message = to_device(unpack_floats(data, torch.uint8, self.max_bytes(context)).numpy(), device)
+        scale_bytes, planes = message.split(self._lengths(context))
+        codes = codes_in(planes, self.bits, context.size)
+        return Entries(dequantise(codes[None], scale_bytes.view(context.dtype)[None], self.bits))
 
     def max_bytes(self, context: Context) -> int:
         return sum(self._lengths(context))

@@ -41,9 +41,9 @@ def pack_integers(integers: np.ndarray, width: int) -> bytes:
     return write_planes(integers, width).tobytes()
 
 
-def unpack_integers(data: bytes, width: int, count: int, dtype: str = "int64") -> np.ndarray:
+def unpack_integers(data: bytes, width: int, count: int) -> np.ndarray:
     _require_length(data, bytes_for(width * count))
-    return read_planes(np.frombuffer(data, np.uint8), width, np.zeros(count, dtype))
+    return read_planes(np.frombuffer(data, np.uint8), width, np.zeros(count, np.int64))
 
 
 def _require_length(data: bytes, length: int) -> None:

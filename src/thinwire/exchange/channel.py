@@ -194,7 +194,7 @@ class Channel:
                 row = self._decode(payload, agent, step, purpose)
             except (ValueError, struct.error) as error:
                 raise RunError(f"agent {agent} sent a damaged message at step {step}: {error}") from error
-            yield row.to(self._traffic.device)
+            yield row
 
     def _cut_payload(self, frame: bytes, start: int) -> tuple[bytes, int]:
         """Return the payload that begins at `start`, and where the next one begins."""
@@ -210,7 +210,8 @@ class Channel:
     def _decode(self, payload: bytes, agent: int, step: int, purpose: int) -> Entries:
         """Decode a payload with its sender's key, so that random positions need not travel."""
         keys = random.make_keys(self._traffic.seed, agent, 1, step, purpose) if self._codec.draws else self._no_keys[:1]
-        row = self._codec.unpack(payload, Context(self.context.shapes, self.context.dtype, step, keys))
+        context = Context(self.context.shapes, self.context.dtype, step, keys)
+        row = self._codec.unpack_on(self._traffic.device, payload, context)
         finite = finite_rows(row.values)
         if finite is not None and not finite.all():
             raise ValueError("its values are not finite")

@@ -115,7 +115,7 @@ def make_instance(experiment: Experiment, seed: int, team: Team | None = None, r
         _warn_of_seen_test_rows(experiment, seed)
         dtype = getattr(torch, experiment.settings.dtype or "float32")
         model = _build_model(experiment, data.schema, seed)
-        require_room(model.module, data.agents, experiment.methods, everyone)
+        require_room(model.module, data.agents, experiment.methods, everyone, experiment.settings.device)
         _set_starting_weights(experiment, model.module, dtype)
         task = make_task(_problem(experiment, model, data, seed), everyone, seed, dtype, experiment.data.is_private)
         graph = team.graph or _graph(experiment, data.agents, seed, data.schema.sites)
@@ -136,7 +136,8 @@ def _load(experiment: Experiment, seed: int, everyone: Collectives, rules: int, 
 
     if (settings.agents or 0) > MANY_AGENTS and is_plugin(settings.source):
         one = load_data(settings, folder, seed, lambda agents: local_agents(agents)[:1])
-        require_room(_build_model(experiment, one.schema, seed).module, one.agents, experiment.methods, everyone)
+        module = _build_model(experiment, one.schema, seed).module
+        require_room(module, one.agents, experiment.methods, everyone, experiment.settings.device)
     sites = experiment.roster.names if experiment.roster else ()
     saved = experiment.start.schema if experiment.start else None
     with _keeping_causes_here() if shares_errors and settings.has_own_files else nullcontext():

@@ -85,7 +85,7 @@ def run(
     def make_instance(seed: int, team: Team, data_rules: int) -> Instance:
         with team.everyone.barrier():
             if isinstance(problem.model, nn.Module):
-                require_room(problem.model, agents, methods, team.everyone)
+                require_room(problem.model, agents, methods, team.everyone, run_settings.device)
             dtype = getattr(torch, run_settings.dtype) if run_settings.dtype else None
             task = make_task(problem, team.everyone, seed, dtype, is_private=privacy is not None)
             chosen_graph = team.graph or graph

@@ -5,13 +5,40 @@ The first of eight bits becomes a byte's highest.
 """
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
+from thinwire import kernels
 from thinwire.kernels.compiling import compiled
 
 _SPREAD = np.uint64(0x8040201008040201)
 """One product with this moves the eight bits of a byte to the eight bytes of a little-endian word, or back."""
 _LOWEST = np.uint64(0x0101010101010101)
 """The lowest bit of each byte of a word."""
+
+
+def planes_of(codes: Tensor, width: int) -> Tensor:
+    """Do what `write_planes` does for a row of bytes, on its own device. So only the packed bits leave a GPU."""
+    if kernels.is_compiled(codes):
+        return torch.from_numpy(write_planes(codes.numpy(), width))
+    planes = torch.arange(width, dtype=torch.uint8, device=codes.device)[:, None]
+    bits = (codes >> planes).bitwise_and_(1).flatten()
+    octets = F.pad(bits, (0, -len(bits) % 8)).view(-1, 8)
+    return (octets << _places_in_a_byte(codes.device)).sum(1, dtype=torch.uint8)
+
+
+def codes_in(planes: Tensor, width: int, count: int) -> Tensor:
+    """Undo `planes_of`."""
+    if kernels.is_compiled(planes):
+        return torch.from_numpy(read_planes(planes.numpy(), width, np.zeros(count, np.uint8)))
+    bits = (planes[:, None] >> _places_in_a_byte(planes.device)).bitwise_and_(1)
+    by_plane = bits.flatten()[: width * count].view(width, count)
+    return (by_plane << torch.arange(width, dtype=torch.uint8, device=planes.device)[:, None]).sum(0, dtype=torch.uint8)
+
+
+def _places_in_a_byte(device: torch.device) -> Tensor:
+    return 7 - torch.arange(8, dtype=torch.uint8, device=device)
 
 
 @compiled()

@@ -3,9 +3,10 @@
 The levels are the half-integers from `-top` to `top`. A value's *code* is its level plus `top`, which fits in a byte.
 """
 
+import math
+
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numba import prange
 from torch import Tensor
 
@@ -29,14 +30,19 @@ def quantise(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
         scales = rows.new_empty(len(rows), count_blocks(rows.shape[1]))
         _quantise(rows.contiguous().numpy(), top, clip, codes.numpy(), scales.numpy())
         return codes, scales
-    x = _in_blocks(rows)
-    is_value = _in_blocks(torch.ones_like(rows[:1]))  # 0 in the padding
-    rms = torch.linalg.vector_norm(x, dim=2, dtype=torch.float64) / is_value.sum(2).double().sqrt()
-    step = (torch.minimum(x.abs().amax(2), clip * rms) / top).to(x.dtype)[..., None]
-    levels = (x / torch.where(step > 0, step, 1)).floor_().add_(0.5).clamp_(-top, top).mul_(is_value)
-    scales = (x.double() * levels).sum(2) / levels.square().sum(2, dtype=torch.float64)
-    codes = levels.add_(top).flatten(1)[:, : rows.shape[1]]
-    return codes.to(torch.uint8), scales.to(x.dtype)
+    pieces = [_plain_quantise(blocks, top, clip) for blocks in _in_blocks(rows)]
+    return _side_by_side([codes for codes, _ in pieces]), _side_by_side([scales for _, scales in pieces])
+
+
+def _plain_quantise(x: Tensor, top: float, clip: float) -> tuple[Tensor, Tensor]:
+    """Quantise blocks of one length, in the shape [row, block, value]."""
+    norm = torch.linalg.vector_norm(x, dim=2, keepdim=True, dtype=torch.float64)
+    largest = torch.linalg.vector_norm(x, torch.inf, dim=2, keepdim=True)
+    step = (torch.minimum(largest, norm * (clip / math.sqrt(x.shape[2]))) / top).to(x.dtype)
+    levels = (x / step.masked_fill(step == 0, 1)).floor_().add_(0.5).clamp_(-top, top)
+    shares = levels / levels.square().sum(2, keepdim=True)  # divided first, so that no product overflows
+    scales = (x * shares).sum(2)
+    return levels.add_(top).to(torch.uint8).flatten(1), scales
 
 
 def dequantise(codes: Tensor, scales: Tensor, bits: int) -> Tensor:
@@ -46,17 +52,24 @@ def dequantise(codes: Tensor, scales: Tensor, bits: int) -> Tensor:
         rows = scales.new_empty(codes.shape)
         _dequantise(codes.numpy(), scales.numpy(), top, rows.numpy())
         return rows
-    levels = codes.to(scales.dtype) - top
-    return levels * scales.repeat_interleave(BLOCK, 1)[:, : codes.shape[1]]
+    levels = _in_blocks(codes.to(scales.dtype).sub_(top))
+    own_scales = scales[..., None].split([blocks.shape[1] for blocks in levels], 1)
+    return _side_by_side([(blocks * scale).flatten(1) for blocks, scale in zip(levels, own_scales, strict=True)])
 
 
 def _top_level(bits: int) -> float:
     return 2 ** (bits - 1) - 0.5
 
 
-def _in_blocks(rows: Tensor) -> Tensor:
-    """Pad the rows with zeros to whole blocks, and return them in the shape [row, block, value]."""
-    return F.pad(rows, (0, -rows.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+def _in_blocks(rows: Tensor) -> list[Tensor]:
+    """Return views in the shape [row, block, value]: one of any whole blocks, and one of any shorter last."""
+    whole = rows.shape[1] - rows.shape[1] % BLOCK
+    views = [rows[:, :whole].unflatten(1, (whole // BLOCK, BLOCK)), rows[:, None, whole:]]
+    return [blocks for blocks in views if blocks.shape[1] and blocks.shape[2]]
+
+
+def _side_by_side(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
 @compiled(parallel=True)

@@ -23,6 +23,7 @@ BUCKETS = 512
 """The most buckets that one pass of the radix select counts into."""
 ALL_BUT_SIGN = {4: np.int32(2**31 - 1), 8: np.int64(2**63 - 1)}
 """The mask that makes a magnitude of a float's bits, by the float's size in bytes. Its type is that of magnitudes."""
+INTEGERS = {4: torch.int32, 8: torch.int64}
 
 
 def top_k(rows: Tensor, k: int, minus: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -31,12 +32,21 @@ def top_k(rows: Tensor, k: int, minus: Tensor | None = None) -> tuple[Tensor, Te
     Ties go to the lower position.
     """
     if not kernels.is_compiled(rows):
-        if minus is not None:
-            rows = rows - minus
-        largest_first = rows.abs().sort(descending=True, stable=True).indices
-        kept = largest_first[:, :k].sort().values
-        return kept, rows.gather(1, kept)
+        return plain_top_k(rows if minus is None else rows - minus, k)
     return _in_loop(rows, k, None if minus is None else minus.contiguous().numpy(), adds=False)
+
+
+def plain_top_k(rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Do what `top_k` does, in PyTorch. `torch.topk` breaks ties in any way, so it gives only the k-th magnitude."""
+    magnitudes = rows.abs().view(INTEGERS[rows.element_size()])
+    cut = magnitudes.topk(k, sorted=False).values.amin(1, keepdim=True)
+    above_so_far = (magnitudes > cut).cumsum(1, dtype=torch.int32)
+    ties_so_far = (magnitudes == cut).cumsum(1, dtype=torch.int32)
+    ties_to_keep = k - above_so_far[:, -1:]
+    kept_so_far = above_so_far + torch.minimum(ties_so_far, ties_to_keep)
+    ranks = torch.arange(1, k + 1, dtype=torch.int32, device=rows.device).repeat(len(rows), 1)
+    positions = torch.searchsorted(kept_so_far, ranks)  # where the count reaches 1, 2 and so on
+    return positions, rows.gather(1, positions)
 
 
 def top_k_added(rows: Tensor, k: int, copy: Tensor) -> tuple[Tensor, Tensor]:

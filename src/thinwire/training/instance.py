@@ -21,7 +21,7 @@ from thinwire.exchange.network import Network, NetworkPlan
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.graphs.timetable import Timetable
-from thinwire.memory import require_memory
+from thinwire.memory import format_bytes, require_memory
 from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for, value_for
 from thinwire.metrics.optimum import Optimum
@@ -178,7 +178,9 @@ class Instance:
         objective = self.objective
         try:
             with self.team.everyone.barrier():
-                require_memory(self.memory_needed(method), f"training {len(objective.local):,} agents", LESS_MEMORY)
+                _require_fitting(
+                    self.memory_needed(method), f"training {len(objective.local):,} agents", objective.device
+                )
                 if self.privacy:
                     method = _with_one_batch_size(method)
                     _ = self.clippers.clipper  # chosen now, so that the first step's time does not include the probes
@@ -247,12 +249,28 @@ class Instance:
                 raise InputError(f"only some agents change the buffer {name!r}. Register it with persistent=True")
 
 
-def require_room(module: torch.nn.Module, agents: int, methods: Iterable[Method], everyone: Collectives) -> None:
+def require_room(
+    module: torch.nn.Module, agents: int, methods: Iterable[Method], everyone: Collectives, device: str
+) -> None:
     """Refuse a job that is far too large, by an estimate that needs neither the agents' data nor their graph."""
     size = sum(p.numel() for p in module.parameters() if p.requires_grad and not is_lazy(p))
-    on_this_host = len(everyone.place(agents).local) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    needed = max(method.copies for method in methods) * on_this_host * size * torch.float32.itemsize
-    require_memory(needed, f"training {on_this_host:,} agents with {size:,} parameters each", LESS_MEMORY)
+    chosen = choose_device(device)
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if chosen.type == "cuda" and torch.device(device).index is None:  # they are dealt out to the cards
+        processes = max(1, processes // torch.cuda.device_count())
+    together = len(everyone.place(agents).local) * processes
+    needed = max(method.copies for method in methods) * together * size * torch.float32.itemsize
+    _require_fitting(needed, f"training {together:,} agents with {size:,} parameters each", chosen)
+
+
+def _require_fitting(size: float, what: str, device: torch.device) -> None:
+    """Refuse a state that is larger than the memory that is to hold it: a GPU's own, or else the machine's."""
+    if device.type != "cuda":
+        require_memory(size, what, LESS_MEMORY)
+    elif size > (limit := torch.cuda.get_device_properties(device).total_memory):
+        raise InputError(
+            f"{what} needs about {format_bytes(size)} of memory, of {format_bytes(limit)} on {device}. {LESS_MEMORY}"
+        )
 
 
 def choose_device(name: str) -> torch.device:
