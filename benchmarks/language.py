@@ -49,7 +49,7 @@ class AllReduce(LocalMethod):
         return tw.State(x=x[0].clone(), **self.moments(x[0]))
 
     def step(self, s, t, objective, network):
-        s.x -= self.lr(t) * self.local_update(s, network.average(objective.gradient(s.x, t)), t)
+        self.local_step(s, network.average(objective.gradient(s.x, t)), t)
 
 
 class Contender(NamedTuple):

@@ -48,7 +48,7 @@ class SparseLoCo(LocalMethod):
         return tw.State(x=x, shared=x[0].clone(), e=torch.zeros_like(x), **self.moments(x))
 
     def step(self, s, t, objective, network):
-        s.x -= self.lr(t) * self.local_update(s, objective.gradient(s.x, t), t)
+        self.local_step(s, objective.gradient(s.x, t), t)
         if t % self.local_steps:
             return
         s.e = self.error_decay * s.e + (s.x - s.shared)

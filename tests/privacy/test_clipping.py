@@ -115,13 +115,15 @@ def test_samples_that_are_too_large_for_one_batch_run_in_parts(monkeypatch, name
         torch.testing.assert_close(sums_of(instance, query), plain_sums(model, loss, shards, query))
 
 
+@pytest.mark.parametrize("is_weighted", [False, True])
 @pytest.mark.parametrize("is_sparse", [False, True])
 @pytest.mark.parametrize("name", ["logistic", "two-layer-logistic", "sigmoid-linear", "softmax"])
-def test_the_closed_forms_give_the_plain_result(name, is_sparse):
+def test_the_closed_forms_give_the_plain_result(name, is_sparse, is_weighted):
     classes = 2 if "logistic" in name else 3
     shards = [(inputs * (inputs > 0), labels % classes) for inputs, labels in ZOO["plain"].shards]
     given = [(csr_array(inputs.numpy()), labels.numpy()) for inputs, labels in shards] if is_sparse else shards
-    instance = make_instance(tw.Problem(name, None, given), privacy=PRIVACY)
+    class_weight = [0.1, 5.0, 1.0][:classes] if is_weighted else None
+    instance = make_instance(tw.Problem(name, None, given, class_weight=class_weight), privacy=PRIVACY)
     for query in queries(instance):
         expected = plain_sums(instance.task.module, instance.task.loss, shards, query)
         torch.testing.assert_close(sums_of(instance, query), expected)

@@ -32,4 +32,4 @@ class Alone(LocalMethod):
         return State(x=x, **self.moments(x))
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        s.x -= self.lr(t) * self.local_update(s, objective.gradient(s.x, t), t)
+        self.local_step(s, objective.gradient(s.x, t), t)

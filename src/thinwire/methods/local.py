@@ -6,6 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from thinwire.kernels.combine import combine
 from thinwire.methods.base import Decay, Method, State
 from thinwire.methods.schedule import Schedule
 
@@ -35,11 +36,15 @@ class LocalMethod(Method):
         names = {"sgd": [], "momentum": ["first"], "adamw": ["first", "second"]}[self.local]
         return {name: torch.zeros_like(x) for name in names}
 
+    def local_step(self, s: State, g: Tensor, t: int) -> None:
+        """Do `X = X - η u(g)`, in place. This overwrites `g`."""
+        combine(s.x, -self.lr(t), self.local_update(s, g, t), out=s.x)
+
     def local_update(self, s: State, g: Tensor, t: int) -> Tensor:
         """Return `u(g)`, for the step `x -= lr * u(g)`. This updates the moments in `s`, and overwrites `g`."""
         if self.local == "adamw":
             return self._adamw_update(s, g, t)
-        g += self.weight_decay * s.x
+        self._add_decay(g, s.x)
         if self.local == "momentum":
             return s.first.mul_(self.momentum).add_(g)
         return g
@@ -49,5 +54,11 @@ class LocalMethod(Method):
         s.first.lerp_(g, 1 - beta1)
         s.second.lerp_(g.square_(), 1 - beta2)
         unbiased_first = s.first / (1 - beta1**t)
-        unbiased_second = s.second / (1 - beta2**t)
-        return unbiased_first / (unbiased_second.sqrt_() + self.eps) + self.weight_decay * s.x
+        unbiased_second = torch.div(s.second, 1 - beta2**t, out=g)
+        update = unbiased_first.div_(unbiased_second.sqrt_().add_(self.eps))
+        self._add_decay(update, s.x)
+        return update
+
+    def _add_decay(self, update: Tensor, x: Tensor) -> None:
+        if self.weight_decay:
+            combine(update, self.weight_decay, x, out=update)

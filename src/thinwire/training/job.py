@@ -375,6 +375,7 @@ class Job:
 
     def train_run(self, run: Run, plan: PlannedRun) -> Ended:
         model = self._train(run, plan)
+        self.notes.take_recent()  # or they would count as the next run's too
         self.on_end(run)
         return Ended(self, run.label, run.instance.seed, model)
 

@@ -66,7 +66,7 @@ class LocalGossip(LocalMethod, CompressedMethod):
         g = objective.gradient(s.x, t)
         if self.tracking:
             self.correct(g, s.c, s.a)
-        s.x -= self.lr(t) * self.local_update(s, g, t)
+        self.local_step(s, g, t)
         if t % self.local_steps == 0:
             self.send(s)
         self.pull(s, t)

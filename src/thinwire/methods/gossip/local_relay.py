@@ -71,7 +71,7 @@ class LocalRelay(LocalMethod):
         return State(**vars(self.start(x, network)), **self.moments(x))
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        s.x -= self.lr(t) * self.local_update(s, objective.gradient(s.x, t), t)
+        self.local_step(s, objective.gradient(s.x, t), t)
         if t % self.local_steps == 0:
             self.send(s, share=1 / network.agents)
         self.pull(s)

@@ -54,7 +54,7 @@ class FedAvg(LocalMethod):
         return State(x=x, s=x[0].clone(), u=torch.zeros_like(x[0]), uplink=uplink, **self.moments(x))
 
     def step(self, s: State, t: int, objective: Objective, network: Network) -> None:
-        s.x -= self.lr(t) * self.local_update(s, objective.gradient(s.x, t), t)
+        self.local_step(s, objective.gradient(s.x, t), t)
         if t % self.local_steps == 0:
             d = s.uplink.average(s.s - s.x)
             s.u = self.outer_momentum * s.u + d
