@@ -1,5 +1,7 @@
 """Processes that work side by side with this one, and never outlive it. They are joblib's, which start afresh."""
 
+import logging
+import math
 import os
 import signal
 import threading
@@ -9,7 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
-from joblib.externals.loky import ProcessPoolExecutor
+from joblib.externals.loky import ProcessPoolExecutor, process_executor
 from joblib.externals.loky.backend import get_context
 
 from thinwire import plugins, startup
@@ -27,13 +29,15 @@ class Workers:
 
     def __init__(self, count: int, preload: str, idle_seconds: float | None = None) -> None:
         context = get_context()
-        self._messages = context.SimpleQueue()
+        self._inbox, outbox = context.Pipe(duplex=False)
         # Nothing is ever written to these two pipes. The workers see them close.
         sees_us_end, self._while_we_live = context.Pipe(duplex=False)
         sees_us_ask, self._until_we_ask = context.Pipe(duplex=False)
-        setup = (self._messages, sees_us_end, sees_us_ask, preload, plugins.loaded_files())
+        setup = (outbox, context.Lock(), sees_us_end, sees_us_ask, preload, plugins.loaded_files())
         self._executor = ProcessPoolExecutor(count, timeout=idle_seconds, initializer=_set_up, initargs=setup)
         self.submit(int)  # the first task starts all workers
+        if idle_seconds is None:  # then no other will start
+            outbox.close()  # or we would wait for the rest of a message whose sender has been killed
 
     def __enter__(self) -> Self:
         return self
@@ -53,8 +57,12 @@ class Workers:
 
     def messages(self) -> Iterator[Any]:
         """Yield what the workers have told us since the last call. A task's messages all come before its result."""
-        while not self._messages.empty():
-            yield self._messages.get()
+        while self._inbox.poll():
+            try:
+                message = self._inbox.recv()
+            except (EOFError, OSError):  # the workers are gone, and their tasks will say why
+                return
+            yield message
 
     def ask_to_stop(self) -> None:
         """Have every task call what it gave to `when_asked_to_stop`."""
@@ -63,14 +71,29 @@ class Workers:
 
 # What a task may call
 
-_messages: Any = None
+LOG = "log"
+"""The kind of message that holds the arguments of `logging.log`."""
+
+_outbox: Connection
+_outbox_lock: Any
 _is_asked_to_stop = threading.Event()
 _stop_task: Callable[[], None] = lambda: None  # noqa: E731
 
 
-def tell(*message: Any) -> None:
+def tell(subject: Any, kind: str, *contents: Any) -> None:
     """Send a message to the process that has started this worker."""
-    _messages.put(message)
+    with _outbox_lock:
+        _outbox.send((subject, kind, *contents))
+
+
+def tell_log(subject: Any) -> None:
+    """From now on, tell all that thinwire logs here, rather than print it."""
+
+    class Telling(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            tell(subject, LOG, record.levelno, "%s", record.getMessage())
+
+    logging.getLogger("thinwire").handlers = [Telling()]
 
 
 def when_asked_to_stop(stop: Callable[[], None]) -> None:
@@ -81,9 +104,14 @@ def when_asked_to_stop(stop: Callable[[], None]) -> None:
         stop()
 
 
-def _set_up(messages: Any, parent_ends: Connection, parent_asks: Connection, preload: str, files: list[Any]) -> None:
-    global _messages
-    _messages = messages
+def _set_up(
+    outbox: Connection, lock: Any, parent_ends: Connection, parent_asks: Connection, preload: str, files: list[Any]
+) -> None:
+    global _outbox, _outbox_lock
+    _outbox = outbox
+    _outbox_lock = lock
+    # joblib would take the data that a worker keeps from task to task for a leak, and replace the worker.
+    process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent decides what becomes of those
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, args=[parent_ends], daemon=True).start()

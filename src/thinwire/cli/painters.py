@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 MOST_PAINTERS = 4
 IDLE_SECONDS = 30
-"""After a longer job a second more for the report does not count, and the memory does."""
+"""Idle painters end after this long, to free their memory. Starting them again takes about a second."""
 
 
 def start_painters(context: typer.Context, most_at_once: int | None) -> "Workers | None":

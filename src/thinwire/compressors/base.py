@@ -176,7 +176,7 @@ class Codec(Compressor):
         """
 
     def packet_for_copy(self, rows: Tensor, copy: Tensor, context: Context) -> Packet:
-        """Work as `packet` does, for a base to which the result will be added. A codec may do that on the way."""
+        """Work as `packet` does. A codec may also add the result to `copy`, in place, and then sets `is_added`."""
         return self.packet(rows, copy, context)
 
     @abstractmethod

@@ -16,7 +16,7 @@ from thinwire.experiments.search import Search
 from thinwire.training.instance import Instance
 from thinwire.training.progress import Notes
 from thinwire.training.sharing import Sharing
-from thinwire.workers import Workers, tell
+from thinwire.workers import LOG, Workers, tell, tell_log
 
 log = logging.getLogger("thinwire")
 
@@ -32,15 +32,17 @@ def run_searches(
     if count == 1:
         for done, search in enumerate(searches):
             with sharing.threads(search.instance, search.first_method):
-                list(search.run(_end_of_turn(deadline, len(searches) - done), trials))
+                now = time.monotonic()
+                list(search.run(now + (deadline - now) / (len(searches) - done), trials))
         return
 
     waiting = list(enumerate(searches))
     running: set[Future[None]] = set()
+    seconds_of_each = (deadline - time.monotonic()) / math.ceil(len(searches) / count)
     with Workers(count, preload=__name__) as workers:
         while waiting or running:
             while waiting and len(running) < count:
-                end = _end_of_turn(deadline, math.ceil(len(waiting) / count))
+                end = min(deadline, time.monotonic() + seconds_of_each)
                 number, search = waiting.pop(0)
                 task = partial(_search_in_worker, number, search.remake, experiment, sharing, end, trials)
                 running.add(workers.submit(task))
@@ -48,8 +50,11 @@ def run_searches(
             if any(isinstance(each.exception(), BrokenExecutor) for each in ended):
                 log.warning("a worker was killed, perhaps for lack of memory, so the search ends here. Lower --jobs")
                 return
-            for number, trial in workers.messages():
-                searches[number].trials.append(trial)
+            for number, kind, *contents in workers.messages():
+                if kind == LOG:
+                    log.log(*contents)
+                else:
+                    searches[number].trials += contents
             for each in ended:
                 each.result()
 
@@ -58,11 +63,6 @@ def _workers_for(search: Search, sharing: Sharing, searches: int, deadline: floa
     share_of_budget = (deadline - time.monotonic()) / searches
     estimate = trials * search.instance.least_seconds_of(search.first_method) if trials else math.inf
     return sharing.at_once(search.instance, search.first_method, searches, min(share_of_budget, estimate))
-
-
-def _end_of_turn(deadline: float, turns_left: int) -> float:
-    now = time.monotonic()
-    return now + (deadline - now) / turns_left
 
 
 def _search_in_worker(
@@ -75,6 +75,7 @@ def _search_in_worker(
 ) -> None:
     with Notes(shown=False, own_shown=False).listening():  # the parent has shown those of the set-up
         search = make_search(make_instance(experiment, experiment.settings.seeds[0]))
-        with sharing.threads(search.instance, search.first_method):
-            for trial in search.run(deadline, trials):
-                tell(number, trial)
+    tell_log(number)
+    with sharing.threads(search.instance, search.first_method):
+        for trial in search.run(deadline, trials):
+            tell(number, "trial", trial)

@@ -11,7 +11,7 @@ from thinwire.kernels.compiling import compiled
 
 LOOP_TYPES = (torch.float32, torch.float64)
 WORTH_THREADS = 2**15
-"""From so many values on a loop is used in any case, as the loops may have more threads than PyTorch."""
+"""At this size or above the compiled loop is preferred, as it may have more threads than PyTorch."""
 
 
 def combine(

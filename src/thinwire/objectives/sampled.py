@@ -23,7 +23,7 @@ from thinwire.objectives.smoothness import GivenSmoothness, Smoothness, estimate
 CURVATURE_ROWS = 512
 """Curvature is estimated on at most this many of an agent's rows."""
 ROWS_DRAWN_AT_ONCE = 2048
-"""Small batches are drawn for several steps in one call, which takes longer than the draws do."""
+"""Small batches are drawn for several steps at once, as a call costs more than its draws."""
 
 
 @dataclass

@@ -200,7 +200,8 @@ class Job:
                 instance = self.checked_instance(seed, Cluster(self.ranks))
                 plans = [self.plan(place, instance) for place in range(len(self.methods))]
                 if not self.is_open:
-                    self.open(instance, plans)
+                    with self.sharing.threads(instance, plans[0].method):  # which the summary records
+                        self.open(instance, plans)
                 for plan in plans:
                     if hands_over(instance, plan):
                         return
@@ -219,7 +220,7 @@ class Job:
     # Runs that workers train
 
     def open_for_workers(self) -> None:
-        """Do all that `train` does before its first run."""
+        """Do all that `train` does before its first run. Handing over at once makes it open the folder, and return."""
         next(self.train(hands_over=lambda *_: True), None)
 
     def copy_for_worker(self, seed: int, place: int, tell: Callable[..., None]) -> "Job":

@@ -20,13 +20,11 @@ from thinwire.training.progress import LineDisplay
 from thinwire.training.sharing import Sharing
 from thinwire.training.stopping import Stopping
 from thinwire.transport.collectives import Collectives
-from thinwire.workers import Workers, tell, when_asked_to_stop
+from thinwire.workers import LOG, Workers, tell, tell_log, when_asked_to_stop
 
 log = logging.getLogger("thinwire")
 
 SECONDS_BETWEEN_LOOKS = 0.1
-LOG = "log"
-"""The kind of message that holds a line of the log. Any other kind names a method of `Outputs`."""
 WORKER_LOST = "a worker was killed, perhaps for lack of memory. Continue with --resume, and a lower --jobs"
 
 
@@ -50,6 +48,7 @@ def train_jobs(jobs: Mapping[str, Job], most_at_once: int | None, on_job: Callab
     seconds_of_last_run = 0.0
 
     def hands_over(instance: Instance, plan: PlannedRun) -> bool:
+        """Before each run, start its clock, and work out how many workers the runs that are left should have."""
         nonlocal workers, began
         began = time.monotonic()
         seconds = max(seconds_of_last_run, instance.least_seconds_of(plan.method))
@@ -90,9 +89,8 @@ class Coordinator:
                     workers.ask_to_stop()
                 ended, self._running = wait(self._running, SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED)
                 self._errors += filter(None, (each.exception() for each in ended))
-                if not any(isinstance(error, BrokenExecutor) for error in self._errors):  # it may have left half of one
-                    for message in workers.messages():
-                        self._hear(*message)
+                for message in workers.messages():
+                    self._hear(*message)
         for job in self._jobs.values():
             job.flush()
         self._raise_if_unfinished()
@@ -113,6 +111,7 @@ class Coordinator:
             self._errors.append(error)
 
     def _hear(self, case: str, kind: str, *arguments: Any) -> None:
+        """Take a worker's message. Its kind is LOG, or else the name of a method of `Outputs`."""
         job = self._jobs[case]
         if kind != LOG:
             job.take_output(kind, *arguments)
@@ -138,17 +137,8 @@ _instances: dict[tuple[str, int], Instance] = {}
 
 def _train_in_worker(job: Job, seed: int, place: int) -> None:
     when_asked_to_stop(job.ask_to_stop)
-    log.handlers = [_TellingHandler(job.case)]
+    tell_log(job.case)
     job.display = LineDisplay(f"{job.case}, " if job.case else "")
     known = _instances.pop((job.case, seed), None)
     _instances.clear()
     _instances[job.case, seed] = job.train_one(seed, place, known)
-
-
-class _TellingHandler(logging.Handler):
-    def __init__(self, case: str) -> None:
-        super().__init__()
-        self._case = case
-
-    def emit(self, record: logging.LogRecord) -> None:
-        tell(self._case, LOG, record.levelno, "%s", record.getMessage())

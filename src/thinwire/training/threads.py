@@ -20,11 +20,11 @@ from thinwire.objectives.sampled import SampledObjective
 
 PASSES_IN_AN_UPDATE = 8
 """A method reads and writes its rows about so often in a step, which is as much work as a batch of so many rows."""
-# The least work that earns a thread:
-PRODUCTS_IN_A_LOOP = 2**17
-PRODUCTS_IN_PYTORCH = 2**21
-ACTIVATION_BYTES = 2**20
-STATE_VALUES = 2**19
+# The least work that earns a thread. A product is one multiplication with its addition.
+PRODUCTS_PER_LOOP_THREAD = 2**17
+PRODUCTS_PER_PYTORCH_THREAD = 2**21
+ACTIVATION_BYTES_PER_THREAD = 2**20
+STATE_VALUES_PER_THREAD = 2**19
 # About the least that these take:
 SECONDS_OF_A_COMPILED_STEP = 5e-5
 SECONDS_OF_A_PYTORCH_STEP = 5e-4
@@ -52,17 +52,18 @@ class RunThreads:
         self._pass_products = state_values * (shard_size + PASSES_IN_AN_UPDATE)
 
         def for_model(products: int, rows: int) -> float:
-            return max(products / PRODUCTS_IN_PYTORCH, agents * objective.activation_bytes(rows) / ACTIVATION_BYTES)
+            activations = agents * objective.activation_bytes(rows)
+            return max(products / PRODUCTS_PER_PYTORCH_THREAD, activations / ACTIVATION_BYTES_PER_THREAD)
 
-        for_state = state_values / STATE_VALUES
+        for_state = state_values / STATE_VALUES_PER_THREAD
         self._pytorch_in_steps = for_state if is_compiled else max(for_state, for_model(self._step_products, batch))
         self._pytorch_in_passes = for_model(self._pass_products, shard_size)
 
     def for_steps(self) -> AbstractContextManager[None]:
-        return _using(self._pytorch_in_steps, self._step_products / PRODUCTS_IN_A_LOOP)
+        return _using(self._pytorch_in_steps, self._step_products / PRODUCTS_PER_LOOP_THREAD)
 
     def for_passes(self) -> AbstractContextManager[None]:
-        return _using(self._pytorch_in_passes, self._pass_products / PRODUCTS_IN_A_LOOP)
+        return _using(self._pytorch_in_passes, self._pass_products / PRODUCTS_PER_LOOP_THREAD)
 
 
 @contextmanager
