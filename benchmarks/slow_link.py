@@ -18,7 +18,7 @@ from site_files import write_ring
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("contenders", nargs="*", default=["local-gossip", "docom", "ddp", "powersgd"])
+    parser.add_argument("contenders", nargs="*", default=["local-relay", "local-gossip", "docom", "ddp", "powersgd"])
     parser.add_argument("--rate", default="2mbit", help="of each host's link, each way")
     parser.add_argument("--delay", type=float, default=0, help="one way between two hosts, in milliseconds")
     parser.add_argument("--hosts", type=int, default=10, help="on the ring; the contenders are tuned for ten")

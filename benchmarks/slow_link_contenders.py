@@ -47,7 +47,11 @@ PAPER = {"lr": 0.01, "consensus_step": 0.2, "beta": 0.01, "compressor": "top-k:5
 LOCAL = {"local": "momentum", "momentum": 0.68, "local_steps": 2, "outer_momentum": 0.7, "consensus_step": 0.91}
 LOCAL |= {"lr": tw.Schedule(value=0.039, warmup=96, decay_at=[148], decay=0.74), "compressor": "sign-top-k:7.6%,dct"}
 
+RELAY = {"local": "momentum", "momentum": 0.75, "lr": 0.32, "local_steps": 1, "compressor": "sign-top-k:1.8%,dct"}
+RELAY |= {"outer_lr": 2.15, "error_decay": 0.98, "keep": 0.005}
+
 CONTENDERS = {
+    "local-relay": Contender(gossip(tw.LocalRelay(**RELAY)), 121, 5, 300, rounds=5),
     "local-gossip": Contender(gossip(tw.LocalGossip(**LOCAL)), 61, 10, 800, rounds=0.5),
     "docom": Contender(gossip(tw.DoCoM(lr=schedule(0.16, 220, 300), **LEAN)), 64, 20, 800, first_batch=7000, rounds=2),
     "beer": Contender(gossip(tw.BEER(lr=schedule(0.11, 300), **LEAN_BEER)), 128, 20, 1000, rounds=1),

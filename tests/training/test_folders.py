@@ -119,7 +119,7 @@ def test_a_report_replaces_its_own_figures_only(cli, results, out, kind, has_rec
     ours = (out / "figures" / f"loss.{kind}").read_bytes()
     Figure().savefig(out / "figures" / f"loss.{kind}")
     before = contents(out)
-    status, _, errors = cli("report", results, "--out", out, "--target", "loss<=0.5")
+    status, _, errors = cli("report", results, "--out", out, "--target", "loss<=0.5", "--pdf")
     assert (status, f"loss.{kind} is in the way" in errors, contents(out)) == (2, True, before)
     (out / "figures" / f"loss.{kind}").write_bytes(ours)
     assert "loss&lt;=0.5" in write_report([results], out, Target.parse("loss<=0.5")).read_text()

@@ -63,10 +63,10 @@ def _report_files(folder: Path) -> Iterator[str]:
     if " · thinwire</title>".encode() not in page:
         return
     yield "report.html"
-    for stem in map(bytes.decode, re.findall(rb"<small>(figures/[\w-]+)\.pdf</small>", page)):
+    for stem, kind in re.findall(r"<small>(figures/[\w-]+)\.(pdf|png)</small>", page.decode(errors="replace"), re.A):
         if b'base64,%s"' % base64.b64encode(_read(folder / f"{stem}.png")) in page:
             yield f"{stem}.png"
-        if _is_undated_figure(folder / f"{stem}.pdf"):
+        if kind == "pdf" and _is_undated_figure(folder / f"{stem}.pdf"):
             yield f"{stem}.pdf"
     for name, checksum in re.findall(rb'<meta name="(tables/\w+\.\w+)" content="sha256:(\w+)">', page):
         if sha256(_read(folder / name.decode())).hexdigest() == checksum.decode():
