@@ -34,6 +34,8 @@ class Server:
         traffic.bytes_down += rows.nbytes
         traffic.rounds_done += 2  # up, and down
         traffic.rounds = max(traffic.rounds, traffic.rounds_done)
+        if traffic.placement.processes == 1:
+            return message.rows, message.rows.mean(width)
         heard = channel.carry(message, self._routes)()
 
         if not self._is_here:
@@ -42,9 +44,8 @@ class Server:
             return message.rows, mean.to(rows.device)
 
         mean = stacked([message.rows, *heard]).mean(width)
-        if heard:
-            frames = dict.fromkeys(self._routes.incoming, pack_floats(mean))
-            traffic.transport.post(_down(channel), frames, {})()
+        frames = dict.fromkeys(self._routes.incoming, pack_floats(mean))
+        traffic.transport.post(_down(channel), frames, {})()
         return message.rows, mean
 
 

@@ -122,10 +122,10 @@ def fractional_gradients(
     `rule` holds the quadrature's nodes and weights, `mu` and `delta`. `Caputo` in `objectives/` has the formula.
     `columns` may be given if the terms are whole shards.
     """
-    result = np.zeros((len(terms.weights), points.shape[1]), points.dtype)
-    # Working room, with a place for each of the terms' rows.
+    # Nothing is filled with zeros here, as Numba would start the threads for that too.
+    result = np.empty((len(terms.weights), points.shape[1]), points.dtype)
     scores = np.empty((len(terms.rows), design.outputs))
-    is_scored = np.zeros(len(terms.rows), np.bool_)
+    is_scored = np.empty(len(terms.rows), np.bool_)
     places = np.empty(len(terms.rows), np.int64)
     features = np.empty(len(terms.rows))
     for i in prange(len(result)):
@@ -251,6 +251,8 @@ def _fractional_gradient(
     start = terms.bounds[agent]
     stop = terms.bounds[agent + 1]
     share = terms.weights[agent] / (stop - start)
+    result[:] = 0
+    room.is_scored[start:stop] = False
     for j in wanted:
         output = min(j // design.width, design.outputs - 1)
         if columns is None:

@@ -109,7 +109,7 @@ def stacked(blocks: Sequence[Entries]) -> Entries:
 
 def finite_rows(rows: Tensor) -> Tensor | None:
     """Return a mask of the rows that are finite, or None if it is quick to see that all are."""
-    if kernels.is_compiled(rows) and _all_finite(rows.contiguous().numpy().reshape(-1)):
+    if kernels.is_compiled(rows) and _all_finite(rows.numpy().ravel()):
         return None
     return rows.isfinite().all(1)
 
