@@ -60,3 +60,13 @@ def test_only_the_load_of_other_processes_takes_cores_away(monkeypatch, others, 
     assert watch.free() == 4
     now = 1.0
     assert watch.free() == free
+
+
+def test_reading_images_leaves_pytorchs_threads_as_they_are():
+    script = """
+import torch
+from thinwire.kernels.combine import rescaled
+rescaled(torch.ones(9, dtype=torch.uint8), 0.5, 1.0, torch.float32)
+print(torch.get_num_threads())
+"""
+    assert finish([sys.executable, "-c", script], env=os.environ | {"NUMBA_NUM_THREADS": "2"}).strip() == "1"

@@ -12,6 +12,7 @@ from thinwire.kernels.compiling import compiled
 LOOP_TYPES = (torch.float32, torch.float64)
 WORTH_THREADS = 2**15
 """At this size or above the compiled loop is preferred, as it may have more threads than PyTorch."""
+MOST_PIXELS_IN_A_LOOP = 2**20
 
 
 def combine(
@@ -41,9 +42,12 @@ def combine(
 
 
 def rescaled(pixels: Tensor, factor: float, offset: float, dtype: torch.dtype) -> Tensor:
-    """Return `pixels * factor + offset` in this type."""
-    if not kernels.is_compiled(pixels):
-        return pixels.to(dtype).mul(factor).add_(offset)
+    """Return `pixels * factor + offset` in this type.
+
+    The loop is for a step's batch, and has one thread. It may run before `share_threads`, so it must start no others.
+    """
+    if pixels.numel() > MOST_PIXELS_IN_A_LOOP or not kernels.is_compiled(pixels):
+        return pixels.to(dtype, copy=True).mul_(factor).add_(offset)
     out = torch.empty(pixels.shape, dtype=dtype)
     _rescale(pixels.numpy().ravel(), factor, offset, out.numpy().ravel())
     return out
@@ -75,8 +79,8 @@ def _combine(factor: float, out: np.ndarray, x: np.ndarray, y: np.ndarray, minus
             out[j] = x[j] + factor * (y[j] - minus[j])
 
 
-@compiled(parallel=True)
+@compiled(allocates=False)
 def _rescale(pixels: np.ndarray, factor: float, offset: float, out: np.ndarray) -> None:
     real = out.dtype.type
-    for j in prange(len(out)):
+    for j in range(len(out)):
         out[j] = real(pixels[j]) * real(factor) + real(offset)
