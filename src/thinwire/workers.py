@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
@@ -17,6 +17,8 @@ from joblib.externals.loky.backend import get_context
 from thinwire import plugins, startup
 
 T = TypeVar("T")
+SAFE_PATH = {"PYTHONSAFEPATH": "1"}
+"""Keeps a new interpreter from taking a `random.py` in the working folder for the real one."""
 
 
 class Workers:
@@ -33,9 +35,12 @@ class Workers:
         # Nothing is ever written to these two pipes. The workers see them close.
         sees_us_end, self._while_we_live = context.Pipe(duplex=False)
         sees_us_ask, self._until_we_ask = context.Pipe(duplex=False)
-        setup = (outbox, context.Lock(), sees_us_end, sees_us_ask, preload, plugins.loaded_files())
-        self._executor = ProcessPoolExecutor(count, timeout=idle_seconds, initializer=_set_up, initargs=setup)
-        self.submit(int)  # the first task starts all workers
+        with _safe_path():  # the first lock starts a helper of joblib's
+            setup = (outbox, context.Lock(), sees_us_end, sees_us_ask, preload, plugins.loaded_files())
+            self._executor = ProcessPoolExecutor(
+                count, timeout=idle_seconds, initializer=_set_up, initargs=setup, env=SAFE_PATH
+            )
+            self.submit(int)  # the first task starts all workers
         if idle_seconds is None:  # then no other will start
             outbox.close()  # or we would wait for the rest of a message whose sender has been killed
 
@@ -67,6 +72,17 @@ class Workers:
     def ask_to_stop(self) -> None:
         """Have every task call what it gave to `when_asked_to_stop`."""
         self._until_we_ask.close()
+
+
+@contextmanager
+def _safe_path() -> Iterator[None]:
+    added = SAFE_PATH.keys() - os.environ.keys()
+    os.environ.update({name: SAFE_PATH[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 # What a task may call

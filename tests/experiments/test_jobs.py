@@ -3,7 +3,9 @@
 import json
 import signal
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -131,7 +133,10 @@ def test_searches_side_by_side_make_the_trials_of_searches_in_turn(cli, tmp_path
 @pytest.mark.usefixtures("new_interpreters")
 def test_painters_draw_the_report_that_one_process_does(cli, tmp_path):
     out = tmp_path / "out"
-    finish([*THINWIRE, "run", write_experiment(tmp_path), "--out", out, "--jobs", 2])
+    (tmp_path / "random.py").write_text("open('was imported', 'w')")
+    command = [Path(sys.executable).with_name("thinwire")]  # which, unlike `python -m`, does not look in that folder
+    finish([*command, "run", write_experiment(tmp_path), "--out", out, "--jobs", 2], cwd=tmp_path)
+    assert not (tmp_path / "was imported").exists()
     assert cli("report", out, "--out", tmp_path / "alone")[0] == 0
     assert (out / "report.html").read_bytes() == (tmp_path / "alone" / "report.html").read_bytes()
 
