@@ -60,5 +60,6 @@ class LocalMethod(Method):
         return update
 
     def _add_decay(self, update: Tensor, x: Tensor) -> None:
-        if self.weight_decay:
+        has_one_for_each_weight = isinstance(self.weight_decay, Tensor)  # as an `Optimizer` with groups gives it
+        if has_one_for_each_weight or self.weight_decay:
             combine(update, self.weight_decay, x, out=update)

@@ -376,13 +376,14 @@ class Job:
 
     def train_run(self, run: Run, plan: PlannedRun) -> Ended:
         model = self._train(run, plan)
-        self.notes.take_recent()  # or they would count as the next run's too
         self.on_end(run)
         return Ended(self, run.label, run.instance.seed, model)
 
     def _train_in_share(self, instance: Instance, plan: PlannedRun) -> Ended:
         with self.sharing.threads(instance, plan.method):
-            return self.train_run(self.start(instance, plan), plan)
+            ended = self.train_run(self.start(instance, plan), plan)
+        self.notes.take_recent()  # or they would count as the next run's too
+        return ended
 
     def record_outcome(self, label: str, seed: int, outcome: Outcome) -> None:
         """Add to a run's entry how it has ended at the sites together, whatever became of it here."""
