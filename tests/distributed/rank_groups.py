@@ -17,18 +17,58 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
 from thinwire.exchange import buckets
+from thinwire.frontends.spread_state import SpreadState
+from thinwire.sites.streams import KEPT_LINKS
+from thinwire.teams.groups import Ranks
+from thinwire.training.state import flatten
 from thinwire.transport import spool
 
 FOLDER = Path(sys.argv[1])
 PLAN = json.loads(sys.argv[2])
 RANK = int(os.environ["RANK"])
 STEPS = 23
+
+
+class Rounded(tw.Compressor):
+    """Has a state, a length that varies and random draws. At `failing_rank` it raises an error."""
+
+    fixed_length = False
+    failing_rank = None
+
+    def initial_state(self, context):
+        return {"calls": torch.zeros(())}
+
+    def encode(self, x, context):
+        if self.failing_rank == RANK:
+            raise tw.InputError("no such row")
+        context.state["calls"] += 1
+        kept = x[: len(x) - int(context.state["calls"]) % 3]
+        return (kept * self.factors(context)[: len(kept)]).half().numpy().tobytes()
+
+    def decode(self, data, context):
+        kept = torch.frombuffer(bytearray(data), dtype=torch.half)
+        return nn.functional.pad(kept, (0, context.size - len(kept))) / self.factors(context)
+
+    def factors(self, context):
+        return 1 + torch.rand(context.size, generator=context.generator(), dtype=context.dtype)
+
+    def max_bytes(self, context):
+        return 2 * context.size
+
+    def delta(self, context):
+        return 0.5
+
+
 CASES = {
     "relay": (tw.Relay, {"local_steps": 3, "compressor": "sign-top-k:10%"}),
     "long relay": (tw.Relay, {"local_steps": 2, "compressor": "sign-top-k:10%", "error_decay": 0.0}),
     "relay with a lag": (tw.Relay, {"local_steps": 4, "compressor": "top-k:10%", "lag": 2}),
     "gossip": (tw.Gossip, {"local_steps": 3, "outer_momentum": 0.3, "personal": "2.bias"}),
+    "own gossip": (tw.Gossip, {"local_steps": 3, "compressor": Rounded()}),
+    "own relay": (tw.Relay, {"local_steps": 3, "compressor": Rounded(), "outer_lr": 1.0}),
 }
+if not PLAN["over_tls"]:  # at real sites a round is applied when it arrives, which varies
+    CASES["gossip with a lag"] = (tw.Gossip, {"local_steps": 3, "lag": 2})
 buckets.BUCKET = 512  # so that the model has three, which cut through parameters and shards
 spool.LARGE = 1024
 
@@ -81,10 +121,8 @@ class Loop:
 
     def kept_values(self):
         """How many values of the rounds' state this rank holds now."""
-        part = self.rounds._part
-        if not part._rounds:
-            return sum(len(values) // 8 for kept in part._shelf._kept.values() for values in kept)
-        return sum(tensor.numel() for number in range(3) for tensor in part._rounds._kept_tensors(number))
+        states = self.rounds._part._rounds._states.values()
+        return sum(value.numel() for s in states for value in flatten(s).values())
 
 
 def site():
@@ -107,7 +145,25 @@ def train(case):
         loop.rounds.load_state_dict(saved[1])
         loop.train_to(STEPS)
         assert not ours or ours.step == STEPS
-        return loop.finish() | {"kept": kept}
+        return loop.finish() | {"kept": kept, "saved": saved[1]["rounds"], "bytes": loop.rounds.bytes_sent}
+
+
+def fail_at_the_last_rank():
+    """Return the error that this rank meets if that one's compressor raises one."""
+    with site() as ours:
+        loop = Loop("own relay", ours)
+        Rounded.failing_rank = ranks[-1]
+        try:
+            loop.train_to(3)
+        except tw.InputError as error:
+            return str(error)
+
+
+def links_kept_by_all():
+    """Return the links in a state that is collected while the site's last rank has a round under way on "north"."""
+    ours = {"links": {KEPT_LINKS: ["south"] if ranks[-1] == RANK else ["north", "south"]}, "buckets": {}}
+    whole = SpreadState(Ranks(group).together, owner_of=None, bucket_of_stream={}).collect(ours)
+    return whole and whole["links"][KEPT_LINKS]
 
 
 def rejoin(case):
@@ -127,7 +183,10 @@ for number, (its_how, its_ranks) in enumerate(PLAN["sites"]):
     its_group = dist.new_group(its_ranks)
     if RANK in its_ranks:
         agent, how, ranks, group = number, its_how, its_ranks, its_group
-found = {case: train(case) for case in CASES}
+if PLAN["is_uneven"]:
+    found = {"kept links": links_kept_by_all(), "error": fail_at_the_last_rank()}
+else:
+    found = {case: train(case) for case in CASES}
 if PLAN["over_tls"]:
     found |= {f"rejoined {case}": rejoin(case) for case in ("relay", "gossip")}
 torch.save(found, FOLDER / f"{RANK}.pt")

@@ -127,8 +127,8 @@ class Schedule:
         surplus = s.c if self.method.name == "local-gossip" else s.y - s.v
         (stream,) = (stream for stream in stepper.network.links._streams.values() if stream._spec.is_tracker)
         for link, end in stream._ends.items():
-            if end.sent and link.inbox[stream._number]:
-                stream._apply(link, end, end.sent, surplus, stream._last_step_size)
+            if end.sent:
+                stream._apply(link, end, surplus, stream._last_step_size, waits=False)
         return surplus
 
 

@@ -22,38 +22,38 @@ class Piece(NamedTuple):
 
 
 class Bucket:
-    """The values from `start` to `stop`, of tensors that have these `sizes`."""
+    """A row of values, which is made of stretches of some tensors."""
 
-    def __init__(self, sizes: Sequence[int], start: int, stop: int) -> None:
-        self.width = stop - start
-        self._pieces = []
-        self._is_partial = False
-        for tensor, (begin, end) in enumerate(pairwise(accumulate(sizes, initial=0))):
-            low = max(begin, start)
-            high = min(end, stop)
-            if low < high:
-                self._pieces.append(Piece(tensor, slice(low - begin, high - begin), slice(low - start, high - start)))
+    def __init__(self, pieces: list[Piece]) -> None:
+        self._pieces = pieces
+        self.width = pieces[-1].in_row.stop if pieces else 0
 
-    def within(self, spans: Sequence[range]) -> "Bucket":
-        """Return this bucket for tensors that hold only these stretches of their values. It reads the rest as zeros."""
-        part = Bucket((), 0, self.width)
-        part._is_partial = True
+    def share_of(self, spans: Sequence[range]) -> "Share":
+        """Return what a rank has of this bucket, if it holds only these stretches of the tensors' values."""
+        in_shards = []
+        in_whole_row = []
+        filled = 0
         for tensor, in_tensor, in_row in self._pieces:
             span = spans[tensor]
             low = max(in_tensor.start, span.start)
             high = min(in_tensor.stop, span.stop)
-            shift = in_row.start - in_tensor.start
             if low < high:
-                held = slice(low - span.start, high - span.start)
-                part._pieces.append(Piece(tensor, held, slice(low + shift, high + shift)))
-        return part
+                packed = slice(filled, filled + high - low)
+                shift = in_row.start - in_tensor.start
+                in_shards.append(Piece(tensor, slice(low - span.start, high - span.start), packed))
+                in_whole_row.append(Piece(0, slice(low + shift, high + shift), packed))
+                filled = packed.stop
+        return Share(Bucket(in_shards), Bucket(in_whole_row))
 
     def read(self, tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return this bucket's values as a new block of one row."""
-        row = (torch.zeros if self._is_partial else torch.empty)(1, self.width, dtype=dtype, device=device)
+        row = torch.empty(1, self.width, dtype=dtype, device=device)
+        self.read_into(row, tensors)
+        return row
+
+    def read_into(self, row: Tensor, tensors: Sequence[Tensor]) -> None:
         for piece in self._pieces:
             row[0, piece.in_row] = tensors[piece.tensor].flatten()[piece.in_tensor]
-        return row
 
     def write(self, tensors: Sequence[Tensor], row: Tensor) -> None:
         for piece in self._pieces:
@@ -62,6 +62,15 @@ class Bucket:
             whole.view(-1)[piece.in_tensor] = row[0, piece.in_row]
             if whole is not tensor:
                 tensor.copy_(whole)
+
+
+class Share(NamedTuple):
+    """The values that one rank holds of a bucket, packed into a shorter row. Both fields describe that row."""
+
+    in_shards: Bucket
+    """Where its values lie in the rank's own tensors."""
+    in_whole_row: Bucket
+    """Where they lie in the bucket's row, taken as the only tensor."""
 
 
 def make_buckets(sizes: Sequence[int]) -> list[Bucket]:
@@ -73,4 +82,15 @@ def make_buckets(sizes: Sequence[int]) -> list[Bucket]:
     total = sum(sizes)
     widths = cycle(range(BUCKET, BUCKET // 2, -BLOCK))
     starts = takewhile(lambda start: start < total, accumulate(widths, initial=0))
-    return [Bucket(sizes, start, stop) for start, stop in pairwise([*starts, total])]
+    return [_cut(sizes, start, stop) for start, stop in pairwise([*starts, total])]
+
+
+def _cut(sizes: Sequence[int], start: int, stop: int) -> Bucket:
+    """Return the bucket of the values from `start` to `stop`."""
+    pieces = []
+    for tensor, (begin, end) in enumerate(pairwise(accumulate(sizes, initial=0))):
+        low = max(begin, start)
+        high = min(end, stop)
+        if low < high:
+            pieces.append(Piece(tensor, slice(low - begin, high - begin), slice(low - start, high - start)))
+    return Bucket(pieces)

@@ -37,9 +37,6 @@ class LinkStream(ABC):
     @abstractmethod
     def pull(self, x: Tensor, step: float) -> None: ...
 
-    @abstractmethod
-    def large_tensors(self) -> list[Tensor]: ...
-
     def state_dict(self) -> dict[str, object]:
         """Return nothing, as this stream is saved with the links and not with the method."""
         return {}
@@ -96,6 +93,9 @@ class ChangingLinks(ABC, Generic[S]):
 
     @abstractmethod
     def relay(self, channel: Channel, start: Tensor, hops: int) -> RelayStream: ...
+
+    def check_relayed(self, channel: Channel) -> None:
+        """Check a relayed stream's messages before they are passed on. Only real links pass any on."""
 
     @abstractmethod
     def begin(self, step: int) -> None:

@@ -8,6 +8,7 @@ Within a process the packet is applied as it is. Only rows that another process 
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -65,8 +66,12 @@ class Channel:
         self._no_keys = np.zeros(local_agents, np.uint64)
         self._promised: dict[int, tuple[int, Context]] = {}
         """By step, the purpose and the context whose draws `positions` has shown. Its next message must use those."""
+
+    @cached_property
+    def state(self) -> dict[str, Tensor]:
+        """The compressor's state, with a row for each sender. A channel that only receives never makes it."""
         # The extra axis makes even a scalar a row of a matrix, which is what marks state as a sender's own.
-        self.state = {name: rows[self._owners, None] for name, rows in self._first_states().items()}
+        return {name: rows[self._owners, None] for name, rows in self._first_states().items()}
 
     # Compressing
 

@@ -142,9 +142,6 @@ class FixedStream:
         total = self._times_m(Entries(self.public)) if self._sum is None else self._sum
         return {"public": self.public, "sum": total, "compressor": self._channel.state}
 
-    def large_tensors(self) -> list[Tensor]:
-        return [tensor for tensor in (self.public, self._sum) if tensor is not None]
-
     def _times_m(self, rows: Entries | None) -> Tensor:
         total = torch.zeros_like(self.public, dtype=torch.float64)
         if rows is not None:

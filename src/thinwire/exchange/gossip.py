@@ -118,10 +118,6 @@ class CompressedGossip:
     def state_dict(self) -> dict[str, object]:
         return self._stream.state_dict()
 
-    def large_tensors(self) -> list[Tensor]:
-        """Return what it keeps that is as wide as its rows. A sharded site spreads that over its ranks."""
-        return self._stream.large_tensors()
-
     def _require_shape(self, x: Tensor) -> None:
         if x.shape != self._shape:
             raise InputError(

@@ -120,9 +120,6 @@ class LinkState:
             debt.add(self._ends.places[chosen], self.ledgers[rows])
             self.ledgers[rows] = 0
 
-    def large_tensors(self) -> list[Tensor]:
-        return [self._copies] if self.ledgers is None else [self._copies, self.ledgers]
-
     def state_dict(self) -> dict[str, Tensor]:
         """Return tensors with a row for each local end."""
         saved = {"copy": self._copies[: self._ends.count], "far copy": self._copies[self._far_rows]}

@@ -163,6 +163,11 @@ class Network:
         self.require_fixed("a server waits for every agent at every step")
         return Server(self.traffic)
 
+    def check_relayed(self, channel: Channel) -> None:
+        """Check the messages of a relayed stream that another rank of this site applies."""
+        if self._changing:
+            self._changing.check_relayed(channel)
+
     def measure(self, rows: Tensor, tracker: bool | None) -> None:
         """Show the gauge what is about to be sent. Rows of an undeclared kind get a tracker's wider limits."""
         if self.gauge is None:

@@ -42,11 +42,8 @@ class RelayedPoint:
     """
 
     def __init__(self, network: Network, compressor: Compressor | str, start: Tensor) -> None:
-        context = network.context_of(start)
-        contraction = make_compressor(compressor).as_contraction(context)
         self._network = network
-        channel = Channel(network.traffic, network.traffic.name_stream("relay"), contraction, context)
-        self._stream = network.links.relay(channel, start, network.graph.hops)
+        self._stream = network.links.relay(next_channel(network, compressor, start), start, network.graph.hops)
         network.shared_points.append(self._stream.point)
 
     @property
@@ -73,12 +70,15 @@ class RelayedPoint:
     def state_dict(self) -> dict[str, object]:
         return {"point": self.point, "compressor": self._stream.channel.state}
 
-    def large_tensors(self) -> list[Tensor]:
-        """Return what it keeps that is as wide as its rows. A sharded site spreads that over its ranks."""
-        return [self.point]
-
     def _require_shape(self, rows: Tensor) -> None:
         if rows.shape != self.point.shape:
             raise InputError(
                 f"this RelayedPoint has the shape {list(self.point.shape)}, and cannot take {list(rows.shape)}"
             )
+
+
+def next_channel(network: Network, compressor: Compressor | str, rows: Tensor) -> Channel:
+    """Return the channel of the network's next relayed stream, for rows of this shape and type."""
+    context = network.context_of(rows)
+    contraction = make_compressor(compressor).as_contraction(context)
+    return Channel(network.traffic, network.traffic.name_stream("relay"), contraction, context)

@@ -49,9 +49,6 @@ class Stream(Protocol):
     def state_dict(self) -> dict[str, object]:
         """Return what is saved with the method that holds this stream."""
 
-    def large_tensors(self) -> list[Tensor]:
-        """Return the tensors themselves that are as wide as its rows, and that it keeps between calls."""
-
     def mixed(self) -> Tensor: ...
     def increment(self) -> Tensor: ...
     def mixed_increment(self) -> Tensor: ...

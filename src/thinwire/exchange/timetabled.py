@@ -162,9 +162,6 @@ class TimetableStream(LinkStream):
             shares = is_active / self._links.timetable.conditions.forget
             self.debt.repay(x, self._on_device(shares).to(self.debt.rows.dtype))
 
-    def large_tensors(self) -> list[Tensor]:
-        return self._state.large_tensors()
-
     def close(self, is_closed: np.ndarray) -> None:
         """Close the graph's links that are flagged. A round that is under way on one is dropped."""
         chosen = np.flatnonzero(is_closed[self._ends.links])

@@ -37,6 +37,8 @@ class Traffic:
         self.rounds_done = 0
         """How many of those the method has waited for. The next exchange counts as one more than this."""
         self.under_way: list[Exchange] = []
+        self.stream_names: list[str] = []
+        """In the order in which they were given out."""
         self._streams = Counter[str]()
         self.begin(0)
 
@@ -57,12 +59,17 @@ class Traffic:
     def name_stream(self, kind: str) -> str:
         """Return the next name of this kind. All processes make their streams in one order, so the names agree."""
         self._streams[kind] += 1
-        return f"{kind}-{self._streams[kind]}"
+        self.stream_names.append(f"{kind}-{self._streams[kind]}")
+        return self.stream_names[-1]
 
     def take_purpose(self) -> int:
         """Return the number that keys the next message's random draws. Each message of a step has its own."""
         self.next_purpose += 1
         return self.next_purpose - 1
+
+    def skip_to_message(self, place: int) -> None:
+        """Give the next message this place among the step's. Other ranks of the site send those between."""
+        self.next_purpose = random.MESSAGE + place
 
     def note_faults(self, places: np.ndarray, finite: Tensor) -> None:
         """Record this step for each agent whose row is not finite. `places` are theirs in the local block."""

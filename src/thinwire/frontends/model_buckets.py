@@ -1,61 +1,80 @@
-"""The tensors that are as large as the model, as the head's rounds read, write and measure them."""
+"""The tensors that are as large as the model, as the rounds read, write and measure them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from thinwire.exchange.buckets import make_buckets
+from thinwire.exchange.buckets import Bucket, make_buckets
 from thinwire.frontends import shards
+from thinwire.frontends.layout import Layout
 from thinwire.kernels.measure import sketch_of
 from thinwire.teams.groups import Ranks
 
 
 class ModelBuckets:
-    """Lends out the method's "x", and under tracking its "c" and "a", a bucket at a time. Every rank makes one.
+    """Lends out the method's "x", and under tracking its "c" and "a", a bucket at a time. Every rank makes each call.
+
+    Each bucket has an *owner*, the rank that runs its rounds. The ranks of a sharded site own them in turn, so they
+    work on a wave of buckets at once. At any other site the head owns all, so that it can save a state by itself.
 
     Args:
-        on_write: called at every rank when the weights have been written to.
+        on_write: called when the weights have been written to.
     """
 
     def __init__(self, weights: list[Tensor], ranks: Ranks, on_write: Callable[[], None]) -> None:
         self.tensors = {"x": weights}
         """Each has a tensor for every trained parameter, which is sharded as that is."""
         self.buckets = make_buckets([tensor.numel() for tensor in weights])
+        count = len(self.buckets)
+        self._is_sharded = shards.any_sharded(weights)
+        self.owners = min(len(ranks.numbers), count) if self._is_sharded else 1
+        """How many ranks own any."""
+        self.waves = [range(first, min(first + self.owners, count)) for first in range(0, count, self.owners)]
+        """The numbers of the buckets, with at most one for each owner in a wave."""
         self._ranks = ranks
         self._on_write = on_write
-        self._is_sharded = shards.any_sharded(weights)
-        self._read = ranks.shared(self._read_at_rank) if self._is_sharded else self._read_at_rank
-        self._write = ranks.shared(self._write_at_rank)
+        self._layout = Layout.of(weights, ranks)
+        self._layout_of_whole = Layout.at_head(weights, ranks)
         self._sketch = ranks.shared(self._sketch_at_rank)
 
     @property
     def dtype(self) -> torch.dtype:
         return row_type(self.tensors["x"])
 
-    def read(self, name: str, number: int, device: torch.device) -> Tensor:
-        """Return a bucket of these tensors, as a new block of one row."""
-        return self._read(name, number, device=device)
+    def owner_of(self, number: int) -> int:
+        return number % self.owners
 
-    def write(self, name: str, number: int, row: Tensor) -> None:
-        self._write(name, number, row=row)
+    def read(self, name: str, wave: range, device: torch.device) -> Tensor | None:
+        """Return this rank's bucket of these tensors as a new block of one row, if it owns one in the wave."""
+        return self._layout.gather(self._buckets_in(wave), self.tensors[name], self.dtype, device)
+
+    def write(self, name: str, wave: range, row: Tensor | None) -> None:
+        self._layout.scatter(self._buckets_in(wave), self.tensors[name], row, self.dtype)
+        if name == "x" and wave is self.waves[-1]:
+            self._on_write()
+
+    def read_whole(self, whole: Sequence[Tensor], wave: range, device: torch.device) -> Tensor | None:
+        """Work as `read` does, on whole tensors that have the shapes of the weights. Only the head gives any."""
+        return self._layout_of_whole.gather(self._buckets_in(wave), whole, self.dtype, device)
+
+    def write_whole(self, whole: Sequence[Tensor], wave: range, row: Tensor | None) -> None:
+        self._layout_of_whole.scatter(self._buckets_in(wave), whole, row, self.dtype)
 
     def gauged(self, name: str) -> Iterable[Tensor]:
         """Return what a gauge is to measure in place of these tensors. It shows their values whenever it is read.
 
-        Shards stay where they are. Each rank folds its own into a sketch, which has about their length.
+        Shards stay where they are. Each rank folds its own into a sketch, which has about their length. Only the head's
+        gauge is ever read.
         """
-        if not self._is_sharded or name not in self.tensors:
-            return self.tensors.get(name, ())
-        return _Live(lambda: self._sketch(name))
+        if name not in self.tensors:
+            return ()
+        if self._is_sharded:
+            return _Live(lambda: self._sketch(name))
+        return self.tensors[name] if self._ranks.is_head else ()
 
-    def _read_at_rank(self, name: str, number: int, device: torch.device = shards.CPU) -> Tensor:
-        return shards.read(self.buckets[number], self.tensors[name], self.dtype, device, self._ranks)
-
-    def _write_at_rank(self, name: str, number: int, row: Tensor | None = None) -> None:
-        shards.write(self.buckets[number], self.tensors[name], row, self.dtype, self._ranks)
-        if name == "x" and number == len(self.buckets) - 1:
-            self._on_write()
+    def _buckets_in(self, wave: range) -> list[Bucket]:
+        return self.buckets[wave.start : wave.stop]
 
     def _sketch_at_rank(self, name: str) -> list[Tensor]:
         ours = [shards.local(tensor) for tensor in self.tensors[name] if shards.counts_here(tensor, self._ranks)]

@@ -1,25 +1,26 @@
-"""Runs a method's rounds on a model's own tensors, a bucket at a time. Only a site's head does so."""
+"""Runs a method's rounds on a model's own tensors, a bucket at a time. Every rank of a site makes each call."""
 
 import sys
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from thinwire.errors import RunError
 from thinwire.exchange.network import Network
 from thinwire.exchange.soundness import Gauge
 from thinwire.exchange.traffic import NO_FAULT, Traffic
 from thinwire.frontends.model_buckets import ModelBuckets
-from thinwire.frontends.shelf import Shelf
+from thinwire.frontends.spread_state import SpreadState
 from thinwire.methods.base import State
 from thinwire.methods.gossip.local_gossip import LocalGossip
 from thinwire.methods.gossip.local_relay import LocalRelay
+from thinwire.teams.groups import Ranks
 from thinwire.training import state
 
 M = TypeVar("M", LocalGossip, LocalRelay)
@@ -29,40 +30,40 @@ class Workbench(NamedTuple):
     """What the rounds work on."""
 
     model: ModelBuckets
-    shelf: Shelf
+    ranks: Ranks
     gauge: Gauge
     part: int
     """The number by which the gauge knows this part of the model."""
 
 
 class ModelRounds(ABC, Generic[M]):
-    """Holds a state of the method for each bucket of the model. A subclass says what a round does to one.
+    """Holds a state of the method for each bucket that this rank owns. A subclass says what a round does to one.
 
     The method's "x" is the weights. A `Gossip` with tracking also has "c", the correction to the gradients, and "a",
     their sum since the last round. These are as large as the model, and exist already. So a bucket's stretch of them is
     copied into its state only for the length of a call.
 
+    A bucket's streams have the names and the random draws that they would have if one rank owned all. So other sites
+    cannot tell how this one is sharded.
+
     Args:
-        start: whole tensors at which the method starts, if that is not at the weights.
+        start: the head's whole tensors at which the method starts, if that is not at the weights.
     """
 
-    def __init__(self, method: M, network: Network, bench: Workbench, start: list[Tensor] | None = None) -> None:
+    def __init__(self, method: M, network: Network, bench: Workbench, start: Sequence[Tensor] | None = None) -> None:
         self._method: M = method
         self._network = network
+        self._traffic = network.traffic
         self._device = network.traffic.device
-        self._model, self._shelf, self._gauge, self._part = bench
-        self._states: list[State] = []
+        self._model, self._ranks, self._gauge, self._part = bench
+        self._states: dict[int, State] = {}
+        """By the number of the bucket."""
         self._start_next_move()
-        for number, bucket in enumerate(self._model.buckets):
-            x = (
-                bucket.read(start, self._model.dtype, self._device)
-                if start
-                else self._model.read("x", number, self._device)
-            )
-            first = vars(method.start(x, network))
-            self._states.append(State(**{name: first[name] for name in first if name not in self._model.tensors}))
-            self._shelf.put_away(number, self._kept_tensors(number))
-        if not self._shelf.is_used:
+        read = partial(self._model.read, "x") if start is None else partial(self._model.read_whole, start)
+        for wave in self._model.waves:
+            self._at_owners(partial(self._start_wave, wave, read(wave, self._device)))
+        self._streams_of_a_bucket = len(self._traffic.stream_names) // len(self._model.buckets)
+        if self._model.owners == 1:
             weakref.finalize(self, _hand_in, network.traffic)
 
     def send(self, t: int) -> None:
@@ -80,27 +81,47 @@ class ModelRounds(ABC, Generic[M]):
         self._pull(t)
         self._start_next_move()
 
-    def move_to(self, weights: list[Tensor]) -> None:
-        """Replace the weights by the sites' mean."""
-        for bucket, s in zip(self._model.buckets, self._states_with("x"), strict=True):
-            self._move_bucket(s, bucket.read(weights, s.x.dtype, s.x.device))
+    def move_to(self, mean: Sequence[Tensor]) -> None:
+        """Replace the weights by the sites' mean, which only the head has."""
+        for wave in self._model.waves:
+            x: Any = self._model.read_whole(mean, wave, self._device)  # None only where there is no work
+            self._work_on(wave, ["x"], partial(self._move_bucket, x=x))
         self._start_next_move()
 
     def settle(self) -> None:
         """Wait for the rounds that are under way."""
-        with self._all_at_hand():
-            self._network.traffic.settle()
+        self._at_owners(self._traffic.settle)
 
-    def state_dict(self) -> dict[str, Any]:
-        with self._all_at_hand():
-            saved = {"links": self._network.state_dict(), "buckets": state.flatten(self._states)}
-            return tree_map_only(Tensor, Tensor.detach, saved)  # which keep their values when the shelf takes ours
+    def state_dict(self) -> dict[str, Any] | None:
+        """Return the whole site's state at the head, and None elsewhere. A head that owns all may call it alone."""
+        ours: dict[str, Any] = {}
 
-    def load_state_dict(self, saved: dict[str, Any], t: int) -> None:
-        with self._all_at_hand():
-            self._network.load_state_dict(saved["links"] | {"step": t})
+        def save() -> None:
+            ours["links"] = self._network.state_dict()
+            ours["buckets"] = state.flatten(self._states)
+
+        if self._model.owners > 1:
+            self._at_owners(save)
+            return self._spread_state().collect(ours)
+        if self._ranks.is_head:
+            save()
+        return ours or None
+
+    def load_state_dict(self, saved: dict[str, Any] | None, t: int) -> None:
+        """Go on from the whole site's state. Only the head's is read."""
+        ours = self._spread_state().deal_out(saved) if self._model.owners > 1 else saved
+
+        def load() -> None:
+            assert ours
+            self._network.load_state_dict(ours["links"] | {"step": t})
             for name, rows in state.flatten(self._states).items():
-                rows.copy_(saved["buckets"][name])
+                rows.copy_(ours["buckets"][name])
+
+        self._at_owners(load)
+
+    @abstractmethod
+    def _skip_bucket(self, like: Tensor) -> None:
+        """Pass over the streams of a bucket that another rank owns. Its row has this shape and type."""
 
     @abstractmethod
     def _send_bucket(self, s: State) -> None: ...
@@ -111,51 +132,74 @@ class ModelRounds(ABC, Generic[M]):
     @abstractmethod
     def _move_bucket(self, s: State, x: Tensor) -> None: ...
 
+    # Starting, sending and pulling
+
+    def _start_wave(self, wave: range, x: Tensor | None) -> None:
+        for number in wave:
+            if x is not None and self._model.owner_of(number) == self._ranks.together.rank:
+                first = vars(self._method.start(x, self._network))
+                self._states[number] = State(**{name: first[name] for name in first if name not in self._model.tensors})
+            else:
+                width = self._model.buckets[number].width
+                self._skip_bucket(torch.empty(1, width, dtype=self._model.dtype, device="meta"))
+
     def _send(self, t: int) -> None:
         self._network.begin(t)
         # The whole round is measured first, so that no bucket of a wild one is applied.
         self._gauge.note_point(self._model.gauged("x"), self._part)
         self._gauge.note_tracker(self._model.gauged("a"))
-        for s in self._states_with("x", "a"):
-            self._send_bucket(s)
-        if int(self._network.traffic.faults) < NO_FAULT:
+        for wave in self._model.waves:
+            self._traffic.skip_to_message(self._own_number(wave) * self._streams_of_a_bucket)
+            self._work_on(wave, ["x", "a"], self._send_bucket)
+        self._count_bytes_at_head()
+        if any(self._ranks.together.gather(int(self._traffic.faults) < NO_FAULT)):
             raise RunError(f"this site's weights or gradients are not finite at step {t}. Lower the learning rate")
 
     def _pull(self, t: int) -> None:
-        for s in self._states_with("x", "c"):
-            self._pull_bucket(s, t)
+        for wave in self._model.waves:
+            self._work_on(wave, ["x", "c"], partial(self._pull_bucket, t=t))
 
     def _start_next_move(self) -> None:
         """Measure the next move from here. Only the optimizer's steps count, and not what a round or a mean does."""
         self._gauge.start_at(self._model.gauged("x"), self._part)
 
-    def _states_with(self, *names: str) -> Iterator[State]:
-        """Yield each bucket's state with its stretch of these tensors, and write that back afterwards.
+    # Sharing the work among the ranks
 
-        The last bucket is written back only when the iterator ends, so a `zip` over it must be strict.
-        """
+    def _work_on(self, wave: range, names: list[str], work: Callable[[State], None]) -> None:
+        """Let each owner work on its bucket's state, to which it lends that stretch of the named tensors."""
         lent = [name for name in names if name in self._model.tensors]
-        for number, s in enumerate(self._states):
-            with self._shelf.lending(number, partial(self._kept_tensors, number)):
-                for name in lent:
-                    vars(s)[name] = self._model.read(name, number, self._device)
-                yield s
-                for name in lent:
-                    self._model.write(name, number, vars(s).pop(name))
+        rows = {name: self._model.read(name, wave, self._device) for name in lent}
+        s = self._own_state(wave)
+        if s:
+            vars(s).update(rows)
+        self._at_owners(lambda: work(s) if s else None)
+        for name in lent:
+            self._model.write(name, wave, vars(s).pop(name) if s else None)
 
-    @contextmanager
-    def _all_at_hand(self) -> Iterator[None]:
-        with ExitStack() as lent:
-            for number in range(len(self._states)):
-                lent.enter_context(self._shelf.lending(number, partial(self._kept_tensors, number), spooled=True))
-            yield
+    def _at_owners(self, work: Callable[[], None]) -> None:
+        """Do some work that may use the links, at each rank that owns buckets. An error reaches all ranks."""
+        if self._model.owners == 1:
+            self._ranks.lead(work)
+        else:
+            is_owner = self._ranks.together.rank < self._model.owners
+            self._ranks.calls.run(work if is_owner else lambda: None)
 
-    def _kept_tensors(self, number: int) -> list[Tensor]:
-        """Return all that a bucket's state holds between rounds, with what lives on its links."""
-        tensors: list[Tensor] = []
-        for value in vars(self._states[number]).values():
-            tensors += [value] if isinstance(value, Tensor) else value.large_tensors()
-        return tensors
+    def _own_number(self, wave: range) -> int:
+        """Return the number of this rank's bucket in the wave. If it has none there, that is no number of its own."""
+        return wave.start + self._ranks.together.rank
+
+    def _own_state(self, wave: range) -> State | None:
+        return self._states.get(self._own_number(wave))
+
+    def _count_bytes_at_head(self) -> None:
+        """Move all ranks' counts to the head, whose links have carried the bytes."""
+        counts = self._ranks.together.gather(self._traffic.bytes_sent)
+        self._traffic.bytes_sent = sum(counts) if self._ranks.is_head else 0
+
+    def _spread_state(self) -> SpreadState:
+        names = self._traffic.stream_names
+        bucket_of_stream = {name: place // self._streams_of_a_bucket for place, name in enumerate(names)}
+        return SpreadState(self._ranks.together, self._model.owner_of, bucket_of_stream)
 
 
 def _hand_in(traffic: Traffic) -> None:

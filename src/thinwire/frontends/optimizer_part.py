@@ -1,7 +1,7 @@
 """What the parts of `Gossip` and `Relay` share: the weights that a user's own optimizer trains, between rounds."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple
@@ -14,11 +14,11 @@ from thinwire.errors import InputError, RunError
 from thinwire.exchange import buckets
 from thinwire.exchange.network import Network, NetworkPlan
 from thinwire.frontends import shards
+from thinwire.frontends.layout import collect, hand_out
 from thinwire.frontends.model_buckets import ModelBuckets, row_type
 from thinwire.frontends.model_rounds import M, ModelRounds, Workbench
 from thinwire.frontends.personal import Personal
 from thinwire.frontends.point_copies import PointCopies
-from thinwire.frontends.shelf import Shelf
 from thinwire.frontends.unseen_steps import UnseenSteps
 from thinwire.frontends.whole_model import WholeModel
 from thinwire.frontends.wrappers import optimized_by
@@ -45,8 +45,8 @@ class Trained(NamedTuple):
 class OptimizerPart(Part, Generic[M]):
     """Runs a method's rounds on the weights that a user's optimizer trains. The local update is that optimizer's.
 
-    In a site of several ranks, every rank has a part and makes each call. Only the head runs rounds, and only the head
-    is given whole tensors, such as a mean.
+    In a site of several ranks, every rank has a part and makes each call. Only the head is given whole
+    tensors, such as a mean.
 
     Args:
         plan: its `device` is where the links' state lives if `offload` is set. Else that follows the model.
@@ -72,10 +72,10 @@ class OptimizerPart(Part, Generic[M]):
         self._ranks = ranks
         self._plan = plan
         self._lag = lag
-        self._offload = offload or self.is_sharded
+        self._offload = offload
         self._buckets = ModelBuckets(weights, ranks, self._whole.note_change)
-        self._shelf = Shelf(ranks, is_used=self.is_sharded)
         self._rounds: ModelRounds[M] | None = None
+        self._rounds_state_at_all_ranks = ranks.shared(self.rounds_state)
 
     @property
     def is_sharded(self) -> bool:
@@ -110,19 +110,13 @@ class OptimizerPart(Part, Generic[M]):
 
     def start(self, network: Network) -> None:
         assert self._team.gauge
-        bench = Workbench(self._buckets, self._shelf, self._team.gauge, self.number)
-        self._rounds = self._ranks.at_head(lambda: self._make_rounds(network, bench))
+        self._rounds = self._make_rounds(network, Workbench(self._buckets, self._ranks, self._team.gauge, self.number))
 
     @abstractmethod
     def _make_rounds(self, network: Network, bench: Workbench) -> ModelRounds[M]: ...
 
-    def _with_rounds(self, work: Callable[[Any], None]) -> None:
-        """Do something with the rounds at the head, if the method is running."""
-        self._ranks.lead(lambda: work(self._rounds) if self._rounds else None)
-
     def stop(self) -> None:
         self._buckets.tensors = {"x": self._buckets.tensors["x"]}
-        self._shelf.clear()
         self._rounds = None
 
     def load(self, tensors: Tensors, had_broken: bool) -> None:
@@ -158,9 +152,9 @@ class OptimizerPart(Part, Generic[M]):
         if sends:
             self._refuse_new_parameters()
             self.unseen.refuse_if_counted()
-        if sends or is_due:
+        if self._rounds and (sends or is_due):
             with self._copies.carrying_a_round(), naming_uneven_steps():
-                self._with_rounds(lambda rounds: _exchange(rounds, t, sends, is_due))
+                _exchange(self._rounds, t, sends, is_due)
 
     def _is_round_due(self, t: int) -> bool:
         return t > self._lag and (t - self._lag) % self.method.local_steps == 0
@@ -169,13 +163,10 @@ class OptimizerPart(Part, Generic[M]):
 
     def take_mean(self, mean: Tensors) -> None:
         """Make the model the mean model. A site that has taken it by rejoining has no rounds, and has the weights."""
-
-        def move(rounds: ModelRounds[M]) -> None:
-            rounds.pull(self.step + self._lag)  # a round that is still under way would push the models apart again
-            rounds.move_to([mean[name] for name in self._parameters])
-
         with self._copies.carrying():
-            self._with_rounds(move)
+            if self._rounds:
+                self._rounds.pull(self.step + self._lag)  # a round under way would push the models apart again
+                self._rounds.move_to([mean[name] for name in self._parameters if self._ranks.is_head])
             self._whole.take({name: tensor for name, tensor in mean.items() if name not in self._parameters})
         self._copies.settle()
         self.unseen.note_weights()
@@ -191,14 +182,17 @@ class OptimizerPart(Part, Generic[M]):
         return {name: list(map(self._collected, tensors)) for name, tensors in trackers.items()}
 
     def rounds_state(self) -> dict[str, Any] | None:
-        def state() -> dict[str, Any] | None:
-            return self._rounds.state_dict() if self._rounds else None
+        return self._rounds.state_dict() if self._rounds else None
 
-        return self._ranks.at_head(state) if self.is_sharded else state()
+    def links_state(self) -> dict[str, Any]:
+        saved = self._rounds_state_at_all_ranks()
+        assert saved
+        return saved["links"]
 
     def settle(self) -> None:
         """Wait for the rounds that are under way."""
-        self._with_rounds(lambda rounds: rounds.settle())
+        if self._rounds:
+            self._rounds.settle()
 
     def load_model(self, saved: GossipState) -> None:
         for name, tensor in self._saved_tensors().items():
@@ -216,17 +210,18 @@ class OptimizerPart(Part, Generic[M]):
         for name, tensors in saved["tracker"].items():
             for ours, theirs in zip(self._buckets.tensors[name], tensors, strict=True):
                 self._hand_out(theirs, ours)
-        self._with_rounds(lambda rounds: rounds.load_state_dict(saved["rounds"], self.step))
+        assert self._rounds
+        self._rounds.load_state_dict(saved["rounds"], self.step)
 
     def _saved_tensors(self) -> Tensors:
         self._whole.reshard()  # or the personal ones might be those that a forward pass has left whole
         return self._parameters | self.buffers() | self._personal.tensors()
 
     def _collected(self, tensor: Tensor) -> Tensor:
-        return shards.collect(tensor, self._ranks).detach()
+        return collect(tensor, self._ranks).detach()
 
     def _hand_out(self, saved: Tensor, tensor: Tensor) -> None:
-        shards.hand_out(saved if self._ranks.is_head else None, tensor, self._ranks)
+        hand_out(saved if self._ranks.is_head else None, tensor, self._ranks)
 
     def _refuse_new_parameters(self) -> None:
         if optimized_by(self._optimizer) - {*self._parameters.values(), *self._personal.tensors().values()}:

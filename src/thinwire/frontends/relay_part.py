@@ -1,10 +1,12 @@
 """The `Part` of `Relay`, which gives and ends at the shared point, and its rounds."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from thinwire.exchange.network import Network
+from thinwire.exchange.relay import next_channel
 from thinwire.frontends.model_rounds import ModelRounds, Workbench
 from thinwire.frontends.optimizer_part import OptimizerPart
 from thinwire.methods.base import State
@@ -32,6 +34,7 @@ class RelayPart(OptimizerPart[LocalRelay]):
         self._has_moved = False
         """Whether the optimizer has stepped since the last round."""
         self._end_rounds_at_all_ranks = self._ranks.shared(self._end_rounds)
+        self._copy_shared_point_at_all_ranks = self._ranks.shared(self._copy_shared_point)
 
     def weigh(self, weight: float, of_all_sites: list[float]) -> None:
         self.weight = weight
@@ -41,8 +44,12 @@ class RelayPart(OptimizerPart[LocalRelay]):
         if not self._rounds:
             return for_travel(self._taken or self.weights())
         point = {name: spool.empty_like(x, travel_type(x)) for name, x in self.weights().items()}
-        self._rounds.copy_shared_point(list(point.values()))
+        self._copy_shared_point_at_all_ranks(into=list(point.values()))
         return point
+
+    def _copy_shared_point(self, into: Sequence[Tensor] = ()) -> None:
+        assert self._rounds
+        self._rounds.copy_shared_point(into)
 
     def load(self, tensors: Tensors, had_broken: bool) -> None:
         super().load(tensors, had_broken)
@@ -73,20 +80,18 @@ class RelayPart(OptimizerPart[LocalRelay]):
         """
         decay_times = (self.step // self.method.local_steps) * (1 - self.method.error_decay)
         is_long = round(decay_times, 6) >= DECAY_TIMES_IN_A_LONG_RUN
-
-        def end(rounds: RelayRounds) -> None:
-            if is_long and self._has_moved:
-                rounds.send(self.step)
-            rounds.pull(self.step + self._lag)
-            if is_long:
-                rounds.move_to_shared_point()
-
-        with self._copies.carrying():
-            self._with_rounds(end)
+        if rounds := self._rounds:
+            with self._copies.carrying():
+                if is_long and self._has_moved:
+                    rounds.send(self.step)
+                rounds.pull(self.step + self._lag)
+                if is_long:
+                    rounds.move_to_shared_point()
         self._has_moved = False
 
     def _make_rounds(self, network: Network, bench: Workbench) -> "RelayRounds":
-        start = list(self._taken.values()) if self._taken else None
+        has_taken = self._ranks.lead(lambda: self._taken is not None)  # only the head is given a neighbour's point
+        start = list((self._taken or {}).values()) if has_taken else None
         self._taken = None
         rounds = RelayRounds(self.method, network, bench, start)
         rounds.share = self._share or 1 / network.agents
@@ -99,17 +104,23 @@ class RelayRounds(ModelRounds[LocalRelay]):
     share: float
     """How much this site's messages count among all."""
 
-    def copy_shared_point(self, tensors: list[Tensor]) -> None:
-        """Write the shared point into whole tensors that have the shapes of the weights."""
-        for bucket, s in zip(self._model.buckets, self._states_with(), strict=True):
-            bucket.write(tensors, s.shared.point)
+    def copy_shared_point(self, whole: Sequence[Tensor]) -> None:
+        """Write the shared point into the head's whole tensors, which have the shapes of the weights."""
+        for wave in self._model.waves:
+            s = self._own_state(wave)
+            self._model.write_whole(whole, wave, s.shared.point if s else None)
 
     def move_to_shared_point(self) -> None:
         """Put the weights there, and drop the moves that were never sent."""
-        for s in self._states_with("x"):
-            s.x.copy_(s.shared.point)
-            s.e.zero_()
+        for wave in self._model.waves:
+            s = self._own_state(wave)
+            self._model.write("x", wave, s.shared.point if s else None)
+            if s:
+                s.e.zero_()
         self._start_next_move()
+
+    def _skip_bucket(self, like: Tensor) -> None:
+        self._network.check_relayed(next_channel(self._network, self._method.compressor, like))
 
     def _send_bucket(self, s: State) -> None:
         self._method.send(s, self.share)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.frontends import shards
+from thinwire.frontends.layout import collect, hand_out
 from thinwire.teams.groups import Ranks
 from thinwire.transport import spool
 from thinwire.transport.tensors import Tensors
@@ -65,7 +66,7 @@ class WholeModel:
         for name, parameter in self._parameters.items():
             if shards.is_shard(parameter) and name not in self._foreign:
                 into = self.module.get_parameter(name) if self._ranks.is_head else None
-                shards.collect(parameter, self._ranks, into)
+                collect(parameter, self._ranks, into)
         self._collected_in_turn = self._ranks.turns
 
     def hand_out_all(self) -> None:
@@ -80,7 +81,7 @@ class WholeModel:
         """Load parameters and buffers, which only the head is given."""
         ours = _tensors_of(self._model) | self._parameters
         for name in self._ranks.together.gather(list(tensors))[0]:
-            shards.hand_out(tensors[name] if self._ranks.is_head else None, ours[name], self._ranks)
+            hand_out(tensors[name] if self._ranks.is_head else None, ours[name], self._ranks)
         self.note_change()
 
 

@@ -26,7 +26,7 @@ schedules.
 | File | Job |
 |---|---|
 | `site` | the public `Site` |
-| `team` | all this for one run, as a front end sees it |
+| `team`, `group_team` | all this for one run, as a front end sees it, at a site of one rank or of several |
 | `membership` | the state machine for links, catching up, breaking and the mean. **Start here** |
 | `neighbour`, `actions`, `runner` | what it knows of each neighbour, what it can ask for, and what does that |
 | `averaging`, `shares` | its phase of the mean: who waits, and how the models add up |
@@ -34,6 +34,7 @@ schedules.
 | `agenda` | which of a job's runs each neighbour is in, and the records that outlast a run |
 | `model` | a site's model as named tensors |
 | `streams` | schedules the rounds of `exchange/link_state.py` on real links |
+| `mailbox` | all that those need of the membership |
 | `relay/` | passes each site's messages on to all others, for a method with a shared point |
 | `lockstep` | a `Transport` for methods that need every site at every step |
 | `facts`, `starting_weights` | what the sites agree on at the start, relayed along the links |

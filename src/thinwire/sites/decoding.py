@@ -7,6 +7,7 @@ from thinwire.exchange.channel import Channel
 from thinwire.exchange.soundness import RUNAWAY_VALUES, is_bounded
 from thinwire.kernels.rows import Entries
 from thinwire.sites.frames import BadFrameError
+from thinwire.sites.relay.log import Relayed
 
 DAMAGED_ROUND = "it sent a damaged round, or one of the wrong length"
 
@@ -23,3 +24,12 @@ def decode_round(channel: Channel, body: bytes, agent: int, step: int, purpose: 
     if not is_bounded([change.values]):
         raise BadFrameError(RUNAWAY_VALUES)
     return change
+
+
+def decode_relayed(channel: Channel, message: Relayed) -> Entries:
+    """Return what a relayed message adds to the shared point, or raise a `BadFrameError`.
+
+    A message is decoded twice, to check it and to apply it, because it takes far less memory while it is packed.
+    """
+    header = message.header
+    return decode_round(channel, message.body, header.agent, header.method_step, header.purpose, header.rate)

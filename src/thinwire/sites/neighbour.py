@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from thinwire.sites.messages import NoteKey, Offer, Position, RoundHeader, Status
@@ -18,6 +19,8 @@ class Link:
     """Whether ours is the lower-numbered end."""
     is_continued: bool
     """Whether both ends hold the same public copies already, from the start or from a saved state."""
+    serial: int = field(default_factory=count().__next__)
+    """Tells it from all other links of this process."""
     is_closed: bool = False
     inbox: dict[int, deque[tuple[RoundHeader, bytes]]] = field(default_factory=lambda: defaultdict(deque))
     """By stream, the neighbour's rounds that are not yet applied."""

@@ -20,6 +20,7 @@ from thinwire.sites.agenda import Agenda
 from thinwire.sites.dispatcher import Dispatcher
 from thinwire.sites.facts import Values
 from thinwire.sites.frames import frame_limits
+from thinwire.sites.group_team import SiteGroupTeam
 from thinwire.sites.keys import read_key
 from thinwire.sites.membership import Rules
 from thinwire.sites.messages import Hello
@@ -174,7 +175,7 @@ def connect(site: Site, settings: dict[str, Any], timeout: float, lag: int, refu
 
 def connect_ranks(site: Site, ranks: Ranks, connect_head: Callable[[], SiteTeam]) -> GroupTeam:
     """Return the team of a site that has several ranks, of which only the head listens and dials."""
-    team = GroupTeam(ranks, connect_head, site._roster.graph)
+    team = SiteGroupTeam(ranks, connect_head, site._roster.graph)
     site._ranks_team = team
     return team
 

@@ -9,6 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -20,19 +21,21 @@ from thinwire.exchange.changing import BY_AGENT, ChangingLinks, LinkStream
 from thinwire.exchange.channel import Channel
 from thinwire.exchange.ends import LinkEnds
 from thinwire.exchange.link_state import Debt, LinkState
+from thinwire.exchange.network import Network, NetworkPlan
 from thinwire.exchange.soundness import RUNAWAY_VALUES, is_bounded
 from thinwire.exchange.streams import NeedsFixedLinksError, StreamSpec
 from thinwire.exchange.traffic import Exchange, Traffic
 from thinwire.kernels.rows import Entries
 from thinwire.sites.decoding import DAMAGED_ROUND, decode_round
 from thinwire.sites.frames import BadFrameError
+from thinwire.sites.mailbox import OpenLink, RoundMailbox
 from thinwire.sites.messages import RoundHeader
 from thinwire.sites.model import wire_name
-from thinwire.sites.neighbour import Link
-from thinwire.sites.relay.carrier import Carrier
+from thinwire.sites.relay.carrier import CarriedStream, Carrier
+from thinwire.sites.relay.mailbox import RelayMailbox
 from thinwire.sites.relay.stream import SiteRelay
-from thinwire.sites.runner import MembershipRunner
 from thinwire.transport import spool
+from thinwire.transport.collectives import OneAgent
 from thinwire.transport.placement import Placement
 from thinwire.transport.tensors import Tensors, checksum, raw_bytes
 
@@ -46,6 +49,24 @@ KEPT_LINKS = BY_AGENT + "links"
 COPIES = ("copy", "far copy")
 
 
+class SiteAccess(NamedTuple):
+    """How streams reach their site. At a site of several ranks, the mailboxes are stand-ins for the head's."""
+
+    rounds: RoundMailbox
+    relayed: RelayMailbox
+    carrier: Carrier | None
+    """Only the head has it."""
+    agent: int
+    degree: int
+    """How many neighbours the sites file gives the site."""
+    lag: int
+
+
+def site_network(plan: NetworkPlan, site: SiteAccess, part: int) -> Network:
+    """Return a new network on a site's real links, for the part of its model with that number."""
+    return Network(plan, OneAgent(site.agent), partial(SiteLinks, site=site, forget=plan.forget, part=part))
+
+
 class SiteLinks(ChangingLinks["SiteStream"]):
     """The links of one site, for one part of its model.
 
@@ -57,20 +78,23 @@ class SiteLinks(ChangingLinks["SiteStream"]):
         part: the number of the part.
     """
 
-    def __init__(self, traffic: Traffic, runner: MembershipRunner, carrier: Carrier, forget: float, part: int) -> None:
+    def __init__(self, traffic: Traffic, site: SiteAccess, forget: float, part: int) -> None:
         super().__init__(traffic, can_close=True)
-        self._runner = runner
-        self._carrier = carrier
+        self._site = site
         self._forget = forget
         self._part = part
         self._loaded_links: list[str] = []
         self._relays: dict[str, SiteRelay] = {}
 
     def relay(self, channel: Channel, start: Tensor, hops: int) -> SiteRelay:
-        self._relays[channel.name] = SiteRelay(
-            self._traffic, channel, start, hops, self._runner, self._carrier, self._number_of(channel.name)
-        )
-        return self._relays[channel.name]
+        self.check_relayed(channel)
+        relay = SiteRelay(self._traffic, channel, start, hops, self._site.relayed, self._number_of(channel.name))
+        self._relays[channel.name] = relay
+        return relay
+
+    def check_relayed(self, channel: Channel) -> None:
+        if self._site.carrier:
+            self._site.carrier.add_stream(self._number_of(channel.name), CarriedStream(channel, self._traffic))
 
     def begin(self, step: int) -> None:
         """Do nothing: a stream finds out which links are open when it sends."""
@@ -80,7 +104,7 @@ class SiteLinks(ChangingLinks["SiteStream"]):
 
     def extra_rows(self, is_sparse: bool) -> int:
         """Allow, on each link, for two streams' pairs of copies and a ledger, and for dense messages both ways."""
-        return (5 if is_sparse else 9) * self._runner.degree
+        return (5 if is_sparse else 9) * self._site.degree
 
     def state_dict(self) -> dict[str, Any]:
         at_rest = [stream.links_at_rest() for stream in self._streams.values()]
@@ -114,7 +138,7 @@ class SiteLinks(ChangingLinks["SiteStream"]):
                 relay.hold_again(bytes(raw_bytes(message)))
 
     def _make(self, spec: StreamSpec, start: Tensor | None) -> "SiteStream":
-        return SiteStream(self._traffic, self._runner, spec, self._number_of(spec.name), start, self._forget)
+        return SiteStream(self._traffic, self._site, spec, self._number_of(spec.name), start, self._forget)
 
     def _number_of(self, stream: str) -> int:
         """Return what frames call a stream."""
@@ -197,15 +221,15 @@ class SiteStream(LinkStream):
     def __init__(
         self,
         traffic: Traffic,
-        runner: MembershipRunner,
+        site: SiteAccess,
         spec: StreamSpec,
         number: int,
         start: Tensor | None,
         forget: float,
     ) -> None:
         self._traffic = traffic
-        self._runner = runner
-        self._membership = runner.membership
+        self._site = site
+        self._mailbox = site.rounds
         self._spec = spec
         self._number = number
         self._forget = forget
@@ -216,9 +240,9 @@ class SiteStream(LinkStream):
         self._debt = Debt(traffic, spec.context)
         self._saved: dict[str, Tensors] = {}
         """By neighbour, the ends in a loaded state. The first `send` takes them up, or counts their links as closed."""
-        self._ends: dict[Link, End] = {}
+        self._ends: dict[OpenLink, End] = {}
         if start is not None:
-            continued = [link for link in self._membership.links if link.is_continued]
+            continued = [link for link in self._mailbox.open_links(number) if link.is_continued]
             self._ends = {link: End(self._new_state(start), lineage=self) for link in continued}
 
     @property
@@ -229,20 +253,20 @@ class SiteStream(LinkStream):
     def send(self, x: Tensor, rate: float) -> None:
         traffic = self._traffic
         purpose = traffic.take_purpose()
-        self._membership.come_to_send(traffic.step)
-        self._follow_links()
+        standing = self._mailbox.come_to_send(self._number, traffic.step)
+        self._follow_links(standing.links)
         self.has_sent = True
         self._count_round = Exchange(traffic, lambda: None)
         header = RoundHeader(
             stream=self._number,
             number=0,
-            position=self._membership.position,
+            position=standing.position,
             step=traffic.step,
             purpose=purpose,
-            degree=self._runner.degree,
+            degree=self._site.degree,
             rate=rate,
             last_factor=self._last_step_size,
-            reading=self._runner.gauge.reading,
+            reading=standing.reading,
         )
         made: dict[object, Outgoing] = {}
         for link, end in self._ends.items():
@@ -250,35 +274,32 @@ class SiteStream(LinkStream):
                 self._open(link, end, x, header)
             if end.is_at_rest:
                 self._send_round(link, end, x, header, made)
-        self._runner.act()
+        self._mailbox.flush()
 
     def pull(self, x: Tensor, step: float) -> None:
         self._count_round()
-        self._runner.listen()
+        self._mailbox.listen()
         for link, end in self._ends.items():
             if end.is_at_rest:
                 continue
             if end.first_step_size is None:
                 end.first_step_size = step
-            if self._traffic.step >= end.wait_from:
-                self._runner.wait_for_round(link, self._number)
-            if end.sent and link.inbox[self._number]:
-                self._apply(link, end, end.sent, x, step)
-        self._runner.act()
+            waits = self._traffic.step >= end.wait_from
+            if end.sent:
+                self._apply(link, end, x, step, waits)
+            elif waits:
+                self._mailbox.wait_for_first_row(self._number, link.serial)
+        self._mailbox.flush()
         self._last_step_size = step
         self._debt.repay(x, 1 / self._forget)
 
-    def large_tensors(self) -> list[Tensor]:
-        tensors = [tensor for end in self._ends.values() for tensor in end.state.large_tensors()]
-        return tensors if self._debt.rows is None else [*tensors, self._debt.rows]
-
     # Saving
 
-    def links_at_rest(self) -> set[Link]:
+    def links_at_rest(self) -> set[OpenLink]:
         """Return the links that a saved state could take up again."""
         return {link for link, end in self._ends.items() if end.is_at_rest}
 
-    def save(self, kept: Collection[Link]) -> tuple[dict[str, Tensors], Tensor | None]:
+    def save(self, kept: Collection[OpenLink]) -> tuple[dict[str, Tensors], Tensor | None]:
         """Return the ends of the `kept` links by neighbour, and the debt that there would be if all others closed."""
         ends = dict(self._saved)
         debt = self._debt.rows
@@ -302,9 +323,9 @@ class SiteStream(LinkStream):
 
     # Links that open and close
 
-    def _follow_links(self) -> None:
+    def _follow_links(self, links: list[OpenLink]) -> None:
         """Make an end for each new link. What has flowed over one that has closed becomes a debt."""
-        ends = {link: self._ends.get(link) or self._end_for(link) for link in self._membership.links}
+        ends = {link: self._ends.get(link) or self._end_for(link) for link in links}
         for link, end in self._ends.items():
             if link not in ends:
                 end.state.close(OURS, self._debt)
@@ -314,10 +335,10 @@ class SiteStream(LinkStream):
         self._ends = ends
         self._saved = {}
 
-    def _end_for(self, link: Link) -> End:
+    def _end_for(self, link: OpenLink) -> End:
         state = self._new_state(None)
         if not link.is_continued:
-            link.untried.add(self._number)
+            self._mailbox.note_untried(self._number, link.serial)
         elif link.name in self._saved:
             state.load_state_dict(state.state_dict() | self._saved.pop(link.name))
             state.needs_opening[:] = False
@@ -326,29 +347,30 @@ class SiteStream(LinkStream):
     def _new_state(self, start: Tensor | None) -> LinkState:
         return LinkState(self._traffic, self._spec, ONE_LINK, start, can_close=True)
 
-    def _open(self, link: Link, end: End, x: Tensor, header: RoundHeader) -> None:
+    def _open(self, link: OpenLink, end: End, x: Tensor, header: RoundHeader) -> None:
         """Start both copies at the lower-numbered site's row, if we have that by now."""
         if link.is_low:
             self._post(link, header, pack_floats(x[0]))
             end.state.open(OURS, x)
             return
-        if not link.inbox[self._number]:
+        arrived = self._mailbox.take(self._number, link.serial, False)
+        if arrived is None:
             return
-        theirs, body = link.inbox[self._number].popleft()
-        if self._membership.accuse_if_unsound(link, theirs.reading):
-            return
+        theirs, body = arrived
         if theirs.number or len(body) != x.nbytes:
-            self._membership.reject(link, "it sent a damaged first row")
+            self._mailbox.reject(self._number, link.serial, "it sent a damaged first row")
             return
         row = unpack_floats(body, x.dtype, x.shape[1]).to(x.device)
         if is_bounded([row]):
             end.state.open(OURS, row)
         else:
-            self._membership.reject(link, RUNAWAY_VALUES)
+            self._mailbox.reject(self._number, link.serial, RUNAWAY_VALUES)
 
     # One round on one link
 
-    def _send_round(self, link: Link, end: End, x: Tensor, header: RoundHeader, made: dict[object, Outgoing]) -> None:
+    def _send_round(
+        self, link: OpenLink, end: End, x: Tensor, header: RoundHeader, made: dict[object, Outgoing]
+    ) -> None:
         """Send a round. `made` has, by lineage, the messages that this step has compressed for other links."""
         state = end.state
         state.begin_round(OURS)
@@ -362,26 +384,29 @@ class SiteStream(LinkStream):
         end.sent = header._replace(number=end.rounds + 1)
         end.first_step_size = None
         # A site that is ahead gets less lag, or a quick one would leave a slow one ever further behind.
-        end.wait_from = header.step + max(0, self._runner.lag + min(0, end.lead))
+        end.wait_from = header.step + max(0, self._site.lag + min(0, end.lead))
         self._post(link, end.sent, outgoing.body)
 
-    def _apply(self, link: Link, end: End, ours: RoundHeader, x: Tensor, step: float) -> None:
-        """Check the neighbour's round, and apply it. A bad one closes the link instead."""
-        theirs, body = link.inbox[self._number].popleft()
-        if self._membership.accuse_if_unsound(link, theirs.reading):
+    def _apply(self, link: OpenLink, end: End, x: Tensor, step: float, waits: bool) -> None:
+        """Check the neighbour's round if it has come, and apply it. A bad one closes the link instead."""
+        arrived = self._mailbox.take(self._number, link.serial, waits)
+        if arrived is None:
             return
+        theirs, body = arrived
+        ours = end.sent
+        assert ours
         try:
             if theirs.number != end.rounds + 1 or not math.isfinite(theirs.last_factor):
                 raise BadFrameError(DAMAGED_ROUND)
             change = decode_round(end.state.channel, body, link.agent, theirs.step, theirs.purpose, theirs.rate)
         except BadFrameError as error:
-            self._membership.reject(link, str(error))
+            self._mailbox.reject(self._number, link.serial, str(error))
             return
         # Flows must cancel, so both ends need one γ, though they may be at different steps of a schedule. Each header
         # has the γ that its sender used last, or a negative one if there was none. Ends that are at one step, with no
         # lag, know that they agree, and take the method's present γ.
         step_size = min(ours.last_factor, theirs.last_factor)
-        if step_size < 0 or (ours.step == theirs.step and not self._runner.lag):
+        if step_size < 0 or (ours.step == theirs.step and not self._site.lag):
             step_size = step if end.first_step_size is None else end.first_step_size
         # Real links always have Metropolis weights, as both ends can work them out from their degrees alone.
         weight = 1 / (1 + max(ours.degree, theirs.degree, 1))
@@ -390,9 +415,8 @@ class SiteStream(LinkStream):
         end.rounds += 1
         end.sent = None
         end.lead = theirs.step - ours.step
-        link.step = theirs.step
-        link.untried.discard(self._number)
+        self._mailbox.note_applied(self._number, link.serial, theirs.step)
 
-    def _post(self, link: Link, header: RoundHeader, body: bytes) -> None:
-        self._membership.post(link, header, body)
+    def _post(self, link: OpenLink, header: RoundHeader, body: bytes) -> None:
+        self._mailbox.post(link.serial, header, body)
         self._traffic.bytes_sent += len(body)

@@ -4,7 +4,6 @@ import hashlib
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import networkx as nx
@@ -24,20 +23,22 @@ from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.facts import Facts, Values
 from thinwire.sites.frames import Kind, frame_limits
 from thinwire.sites.lockstep import Lockstep
+from thinwire.sites.mailbox import RoundMailbox
 from thinwire.sites.membership import LostError, Phase, Rules
 from thinwire.sites.messages import Turn, printable
 from thinwire.sites.model import of_part, wire_name
 from thinwire.sites.pools import Pools
 from thinwire.sites.relay.carrier import Carrier
+from thinwire.sites.relay.mailbox import RelayMailbox
 from thinwire.sites.runner import MembershipRunner
 from thinwire.sites.starting_weights import StartingWeights
-from thinwire.sites.streams import SiteLinks, link_checksums
+from thinwire.sites.streams import SiteAccess, link_checksums, site_network
 from thinwire.teams.groups import Ranks, SiteGroup
 from thinwire.teams.part import Part
 from thinwire.teams.starting import forms_of, require_same_forms, starting_tensors
 from thinwire.teams.sums import Sums
 from thinwire.teams.team import IsStopped, Mean, Rejoin, never
-from thinwire.transport.collectives import Collectives, OneAgent
+from thinwire.transport.collectives import Collectives
 from thinwire.transport.tensors import Tensors, checksum
 
 log = logging.getLogger("thinwire")
@@ -129,7 +130,11 @@ class SiteTeam:
         self.runner = MembershipRunner(dispatcher, rules, gauge)
         self._membership = self.runner.membership
         self._model = self.runner.model
-        self._carrier = Carrier(dispatcher, self.runner)
+        carrier = Carrier(dispatcher, self.runner)
+        relay_mailbox = RelayMailbox(self.runner, carrier, rules.agent)
+        self.access = SiteAccess(
+            RoundMailbox(self.runner), relay_mailbox, carrier, rules.agent, self.runner.degree, rules.lag
+        )
         self._starting_weights = StartingWeights(
             dispatcher, rules.timeout, shared_start.starting_weights if shared_start else None
         )
@@ -247,8 +252,7 @@ class SiteTeam:
 
     def network(self, plan: NetworkPlan, part: int = 0) -> Network:
         if not self.is_in_lockstep:
-            real_links = partial(SiteLinks, runner=self.runner, carrier=self._carrier, forget=plan.forget, part=part)
-            return Network(plan, OneAgent(self._rules.agent), real_links)
+            return site_network(plan, self.access, part)
         network = Network(plan, self.everyone)
         network.traffic.transport = GaugedTransport(self._lockstep, self.gauge, self._sites.names.__getitem__)
         return network
@@ -443,7 +447,7 @@ class SiteTeam:
 
     def _saved_links(self, part: Part) -> dict[str, str] | None:
         """Return a checksum for each link in the part's loaded state, or None if its method is yet to start."""
-        return link_checksums(part.network.state_dict(), self.name) if part.network else None
+        return link_checksums(part.links_state(), self.name) if part.network else None
 
     def _checksums_of_copies(self, saved_links: list[dict[str, str] | None]) -> dict[str, str]:
         """For each neighbour, return a checksum of the public copies that we would go on with, if we have them.

@@ -22,5 +22,6 @@ and pools their results.
 | `starting` | what the members' models must have in common at the start |
 | `cluster` | the team of processes that were started together |
 | `groups`, `group_team` | the ranks of a site that is a DDP or FSDP2 job of its own, and their team |
+| `head_calls`, `frame_mailbox` | let each of those ranks use the links that only their head has |
 | `buffers` | the mean of buffers, such as BatchNorm's statistics, over a cluster |
 """

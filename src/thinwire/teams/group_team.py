@@ -10,6 +10,7 @@ from thinwire.exchange.network import Network, NetworkPlan
 from thinwire.exchange.soundness import Gauge
 from thinwire.graphs.graph import Graph
 from thinwire.teams.cluster import Cluster
+from thinwire.teams.frame_mailbox import FrameMailbox, MailboxTransport
 from thinwire.teams.groups import Ranks, SiteGroup
 from thinwire.teams.part import Part
 from thinwire.teams.sums import Sums, add_over_ranks
@@ -98,9 +99,12 @@ class GroupTeam:
         self._lead(lambda: self._head.lock_step(parameters))
 
     def network(self, plan: NetworkPlan, part: int = 0) -> Network:
-        if self._heads_team:
-            return self._heads_team.network(plan, part)
-        return Network(plan, OneAgent(self.group.site))  # it sends nothing, but serves to prepare the method
+        """Return this rank's network, whose messages go through the head. This is for a cluster."""
+        site, sites, _ = self.group
+        mailbox = FrameMailbox(self._head.network(plan, part).traffic.transport) if self._heads_team else None
+        network = Network(plan, OneAgent(site))
+        network.traffic.transport = MailboxTransport(self._ranks.calls.stand_in(FrameMailbox, mailbox), site, sites)
+        return network
 
     def add_part(self, part: Part, rejoin: Rejoin) -> None:
         def rejoin_at_rank(had_broken: bool, tensors: Tensors | None = None) -> None:

@@ -7,7 +7,8 @@ calls, such as one to gather a bucket:
     gather = ranks.shared(gather_at_rank)     every rank registers it
     ranks.lead(lambda: send(gather(3)))       the head runs the lambda, and the others run gather_at_rank(3) with it
 
-Inside a shared function nobody leads, as all ranks are running it. So it may call `lead` in turn.
+Inside a shared function nobody leads, as all ranks are running it. So it may call `lead` in turn. `head_calls.py` has
+the other direction, in which the ranks call the head.
 """
 
 import json
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from thinwire.errors import InputError, RunError, ThinwireError
+from thinwire.teams.head_calls import HeadCalls
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect, is_grouped
 
@@ -40,6 +42,7 @@ class Ranks:
         """In PyTorch's numbering, with the head first."""
         self.together = Collectives(connect(WAIT_FOR_HEAD, self.numbers) if len(self.numbers) > 1 else None)
         self.is_head = self.together.leads
+        self.calls = HeadCalls(self.together, self.lead)
         self.turns = 0
         """How often the head has begun to lead."""
         self._is_leading = False

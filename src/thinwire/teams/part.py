@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -70,6 +71,11 @@ class Part(ABC):
         """Return the buffers that the model saves, except for the personal ones."""
         saved = saved_buffers(self.module).tensors
         return {name: buffer for name, buffer in saved.items() if name not in self.personal}
+
+    def links_state(self) -> dict[str, Any]:
+        """Return all that the method's network would save. The method must be running."""
+        assert self.network
+        return self.network.state_dict()
 
     @abstractmethod
     def plan(self) -> NetworkPlan:

@@ -5,7 +5,7 @@ Every process must make the same calls in the same order, as a frame is labelled
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -56,6 +56,15 @@ class Collectives:
             return [data, *received.values()]
         deliver(self.transport, label, outgoing={0: data}, sources=[])
         return []
+
+    def scatter(self, pieces: Sequence[bytes]) -> bytes:
+        """Return, at each process, its own of rank 0's pieces. What the others pass is ignored."""
+        label = Label("scatter", next(self._calls))
+        if not self.leads:
+            return deliver(self.transport, label, outgoing={}, sources=[0])[0]
+        to_others = {rank: pieces[rank] for rank in range(1, self.size)}
+        deliver(self.transport, label, outgoing=to_others, sources=[])
+        return pieces[0]
 
     def broadcast(self, data: bytes, source: int = 0) -> bytes:
         """Return the bytes of the rank `source` at every process. What the others pass is ignored."""

@@ -19,5 +19,6 @@ with fewer takes the other's point and record, as one that has restarted does, a
 | `log` | the messages that a site holds, and the record of those that it has applied. **Start here** |
 | `routes` | who is connected, and along which links a message goes |
 | `carrier` | checks messages, passes them on, and fills gaps |
-| `stream` | sends and applies one stream's messages |
+| `mailbox` | all this as a stream sees it: naming a message, and waiting for a round |
+| `stream` | makes and applies one stream's messages |
 """

@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple
 
+from thinwire.exchange.channel import Channel
+from thinwire.exchange.traffic import Traffic
+from thinwire.sites.decoding import decode_relayed
 from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.frames import BadFrameError, Kind
 from thinwire.sites.membership import Phase
@@ -17,11 +20,13 @@ from thinwire.sites.runner import MembershipRunner
 MOST_UNCHECKED = 2**16
 
 
-class CheckingStream(Protocol):
+class CarriedStream(NamedTuple):
     """What the carrier needs of the stream that a message belongs to."""
 
-    def decode(self, message: Relayed) -> object: ...
-    def count_sent(self, message: Relayed) -> None: ...
+    channel: Channel
+    """Decodes its messages, so that they can be checked."""
+    traffic: Traffic
+    """Counts their bytes."""
 
 
 @dataclass
@@ -47,7 +52,7 @@ class Carrier:
         self._membership = runner.membership
         self._log = runner.membership.relayed
         self._process = runner.membership.process
-        self._streams: dict[int, CheckingStream] = {}
+        self._streams: dict[int, CarriedStream] = {}
         self._histories: dict[Link, LinkHistory] = {}
         self._announcements: dict[str, Announcement] = {}
         self._routes = SiteMap(self._process, {})
@@ -64,7 +69,7 @@ class Carrier:
 
     # What a stream calls
 
-    def add_stream(self, number: int, stream: CheckingStream) -> None:
+    def add_stream(self, number: int, stream: CarriedStream) -> None:
         self._log.is_used = True
         self._streams[number] = stream
 
@@ -197,7 +202,7 @@ class Carrier:
         header = message.header
         if not self._membership.accuse_if_unsound(link, header.reading):
             try:
-                self._streams[header.stream].decode(message)  # only to check it
+                decode_relayed(self._streams[header.stream].channel, message)  # only to check it
             except BadFrameError as error:
                 self._membership.reject(link, str(error))
         if header.agent == link.agent and not link.is_closed:
@@ -231,7 +236,7 @@ class Carrier:
 
     def _push(self, link: Link, message: Relayed) -> None:
         self._send(link, Kind.RELAYED, message.header.encode() + message.body)
-        self._streams[message.header.stream].count_sent(message)
+        self._streams[message.header.stream].traffic.bytes_sent += len(message.body)
 
     # Seals
 
