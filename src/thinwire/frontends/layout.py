@@ -60,7 +60,7 @@ class Layout:
         self, wave: Sequence[Bucket], tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device
     ) -> Tensor | None:
         """Return this rank's bucket of the wave as a new block of one row, or None if the wave has none for it."""
-        local = list(map(shards.local, tensors))
+        local = shards.LocalValues(tensors)
         if len(wave) == 1 and self._is_all_at_head:
             return wave[0].read(local, dtype, device) if self._ranks.is_head else None
         buckets = self._by_rank(wave)
@@ -75,7 +75,7 @@ class Layout:
         self, wave: Sequence[Bucket], tensors: Sequence[Tensor], row: Tensor | None, dtype: torch.dtype
     ) -> None:
         """Put each rank's row into the tensors of all ranks that hold some of its bucket. This undoes `gather`."""
-        local = list(map(shards.local, tensors))
+        local = shards.LocalValues(tensors)
         if len(wave) == 1 and self._is_replicated:
             wave[0].write(local, self._broadcast(row, wave[0].width, dtype))
             return

@@ -26,6 +26,8 @@ class ModelBuckets:
         self.tensors = {"x": weights}
         """Each has a tensor for every trained parameter, which is sharded as that is."""
         self.buckets = make_buckets([tensor.numel() for tensor in weights])
+        self.dtype = row_type(weights)
+        """That of the rows. Set it again when the method starts, as frameworks cast a model late."""
         count = len(self.buckets)
         self._is_sharded = shards.any_sharded(weights)
         self.owners = min(len(ranks.numbers), count) if self._is_sharded else 1
@@ -37,10 +39,6 @@ class ModelBuckets:
         self._layout = Layout.of(weights, ranks)
         self._layout_of_whole = Layout.at_head(weights, ranks)
         self._sketch = ranks.shared(self._sketch_at_rank)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return row_type(self.tensors["x"])
 
     def owner_of(self, number: int) -> int:
         return number % self.owners

@@ -110,6 +110,7 @@ class OptimizerPart(Part, Generic[M]):
 
     def start(self, network: Network) -> None:
         assert self._team.gauge
+        self._buckets.dtype = network.context.dtype
         self._rounds = self._make_rounds(network, Workbench(self._buckets, self._ranks, self._team.gauge, self.number))
 
     @abstractmethod

@@ -4,7 +4,7 @@ Under FSDP2 a rank holds some rows of each parameter, which are one stretch of i
 rank, each holds them all.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,6 +22,19 @@ def is_shard(tensor: Tensor) -> bool:
 def local(tensor: Any) -> Tensor:
     """Return the values that this rank holds, in the same memory."""
     return tensor.detach().to_local() if is_shard(tensor) else tensor
+
+
+class LocalValues(Sequence[Tensor]):
+    """Gives `local` of each tensor when it is asked for. That is slow for a shard, and a bucket needs only a few."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, place: Any) -> Any:
+        return local(self._tensors[place])
+
+    def __len__(self) -> int:
+        return len(self._tensors)
 
 
 def counts_here(tensor: Any, ranks: Ranks) -> bool:
