@@ -40,6 +40,21 @@ def round_trip(name, x):
     return compressor.decode(compressor.encode(x, context), context)
 
 
+@pytest.mark.parametrize("name", [*NAMES_WITH_COUNTS, "top-k:2%", "sign-top-k:90%", "top-k:10%,per-tensor"])
+def test_a_message_is_packed_on_its_device_into_the_bytes_that_the_cpu_gives(name, monkeypatch):
+    compressor = make_compressor(name)
+    x = torch.randn(333, generator=torch.Generator().manual_seed(0))
+    context = context_for(x)
+    packet = compressor.packet(x[None], None, context)
+    expected = compressor.pack(packet, 0, context)
+    on_device = compressor.packet(x[None].to("meta"), None, context)  # which has no values that could be read back
+    pieces = compressor.pieces(on_device, 0, context)
+    assert all(piece.is_meta for piece in pieces)
+    assert sum(map(len, pieces)) == len(expected)
+    monkeypatch.setattr("thinwire.kernels.is_compiled", lambda tensor: False)
+    assert compressor.pack(packet, 0, context) == expected
+
+
 def test_every_built_in_compressor_is_among_the_names():
     assert {type(make_compressor(name)) for name in NAMES_WITH_COUNTS} == set(COMPRESSORS.values())
 

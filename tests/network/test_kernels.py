@@ -13,6 +13,7 @@ from support import make_instance, start_run
 
 import thinwire as tw
 from thinwire import kernels
+from thinwire.compressors.packing import PositionCode
 from thinwire.kernels import random
 from thinwire.kernels.coding import codes_in, planes_of
 from thinwire.kernels.combine import rescaled
@@ -95,10 +96,12 @@ def test_small_loops_give_the_bits_of_pytorch():
     torch.testing.assert_close(*on_both_paths(lambda: tw.combine(x, -0.03, y)))
 
 
+CODE = PositionCode(30, 600)
 PLAIN_FORMS = {
     "top-k": lambda x: top_k(x, 30, x.flip(1)),
     "bits": lambda x: dequantise(*quantise(x, 2), 2),
     "packing": lambda x: codes_in(planes_of((x[0] > 0).byte(), 3), 3, x.shape[1]),
+    "positions": lambda x: torch.cat(CODE.pieces(top_k(x, 30)[0][0])),
     "combine": lambda x: tw.combine(x, 0.3, x.square(), minus=x.flip(0)),
 }
 

@@ -15,6 +15,7 @@ import torch
 from pydantic_core import core_schema
 from torch import Tensor
 
+from thinwire.compressors.packing import joined
 from thinwire.errors import InputError
 from thinwire.kernels.rows import Entries
 
@@ -151,7 +152,7 @@ class Packet(NamedTuple):
     rows: Entries
     """The rows as every receiver will decode them. A row that went in with NaN or infinity may come out so."""
     parts: Any = None
-    """Whatever else the codec's `pack` needs, such as scales and levels."""
+    """Whatever else the codec's `pieces` needs, such as scales and levels."""
     is_added: bool = False
     """Whether its finite rows have been added to the base already. See `Codec.packet_for_copy`."""
 
@@ -180,8 +181,11 @@ class Codec(Compressor):
         return self.packet(rows, copy, context)
 
     @abstractmethod
+    def pieces(self, packet: Packet, i: int, context: Context) -> list[Tensor]:
+        """Return the bytes of the packet's row `i`, as one or more rows of bytes on one device."""
+
     def pack(self, packet: Packet, i: int, context: Context) -> bytes:
-        """Return the bytes of the packet's row `i`."""
+        return joined(self.pieces(packet, i, context))
 
     @abstractmethod
     def unpack(self, data: bytes, context: Context) -> Entries:
@@ -246,8 +250,8 @@ class RowByRow(Wrapper):
             payloads.append(payload)
         return Packet(Entries(decoded.to(rows.device)), payloads)
 
-    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
-        return packet.parts[i]
+    def pieces(self, packet: Packet, i: int, context: Context) -> list[Tensor]:
+        return [torch.from_numpy(np.frombuffer(bytearray(packet.parts[i]), np.uint8))]
 
     def unpack(self, data: bytes, context: Context) -> Entries:
         block = torch.empty(1, context.size, dtype=context.dtype)
@@ -296,8 +300,8 @@ class Shrunk(Wrapper):
         inner_packet = self._codec.packet(rows, base, context)
         return Packet(inner_packet.rows.scaled(self.factor), inner_packet)
 
-    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
-        return self._codec.pack(packet.parts, i, context)
+    def pieces(self, packet: Packet, i: int, context: Context) -> list[Tensor]:
+        return self._codec.pieces(packet.parts, i, context)
 
     def unpack(self, data: bytes, context: Context) -> Entries:
         return self._codec.unpack(data, context).scaled(self.factor)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from thinwire.compressors.base import Codec, Context, Packet, minus
-from thinwire.compressors.packing import bytes_for, unpack_floats
+from thinwire.compressors.packing import bytes_for, float_piece, unpack_floats
 from thinwire.errors import InputError
 from thinwire.kernels.coding import codes_in, planes_of
 from thinwire.kernels.quantise import BLOCK, count_blocks, dequantise, quantise
@@ -41,10 +41,9 @@ class Bits(Codec):
         decoded = dequantise(codes, scales, self.bits)
         return Packet(Entries(decoded), (codes, scales))
 
-    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+    def pieces(self, packet: Packet, i: int, context: Context) -> list[Tensor]:
         codes, scales = packet.parts
-        message = torch.cat([scales[i].view(torch.uint8), planes_of(codes[i], self.bits)])
-        return message.numpy(force=True).tobytes()
+        return [float_piece(scales[i]), planes_of(codes[i], self.bits)]
 
     def unpack(self, data: bytes, context: Context) -> Entries:
         return self.unpack_on(torch.device("cpu"), data, context)

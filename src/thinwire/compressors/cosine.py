@@ -36,8 +36,8 @@ class Cosine(Wrapper):
         decoded = _transformed_back(inner_packet.rows, context)
         return Packet(decoded.to(rows.device), inner_packet)
 
-    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
-        return self._codec(context).pack(packet.parts, i, context)
+    def pieces(self, packet: Packet, i: int, context: Context) -> list[Tensor]:
+        return self._codec(context).pieces(packet.parts, i, context)
 
     def unpack(self, data: bytes, context: Context) -> Entries:
         frequencies = self._codec(context).unpack(data, context)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from thinwire.compressors.base import Codec, Context, Packet, minus
-from thinwire.compressors.packing import pack_floats, unpack_floats
+from thinwire.compressors.packing import float_piece, unpack_floats
 from thinwire.kernels.rows import Entries
 
 
@@ -23,8 +23,8 @@ class Identity(Codec):
     def packet(self, rows: Tensor, base: Tensor | None, context: Context) -> Packet:
         return Packet(Entries(minus(rows, base)))
 
-    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
-        return pack_floats(packet.rows.values[i])
+    def pieces(self, packet: Packet, i: int, context: Context) -> list[Tensor]:
+        return [float_piece(packet.rows.values[i])]
 
     def unpack(self, data: bytes, context: Context) -> Entries:
         return Entries(unpack_floats(data, context.dtype, context.size)[None])

@@ -1,8 +1,11 @@
 """Floats, small integers and sorted positions as bytes.
 
+A message is written as *pieces*, which are rows of bytes on the device of its values. Only those leave a GPU.
+
 The bytes may come from another machine, so every reader checks them, and raises `ValueError` if they are malformed.
 """
 
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import accumulate
 
@@ -10,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinwire.kernels.coding import read_planes, read_positions, write_field, write_planes
+from thinwire.kernels.coding import field_of, planes_of, read_planes, read_positions
 
 
 def bytes_for(bits: int) -> int:
@@ -25,10 +28,17 @@ def split(data: bytes, *lengths: int) -> list[bytes]:
     return [data[end - length : end] for end, length in zip(ends, lengths, strict=True)]
 
 
+def joined(pieces: Iterable[Tensor]) -> bytes:
+    """Return the pieces end to end."""
+    return b"".join([piece.numpy(force=True).data for piece in pieces])
+
+
+def float_piece(values: Tensor) -> Tensor:
+    return values.contiguous().view(torch.uint8)
+
+
 def pack_floats(values: Tensor) -> bytes:
-    if values.dtype == torch.bfloat16:  # NumPy has no such type
-        values = values.view(torch.int16)
-    return values.numpy(force=True).tobytes()
+    return joined([float_piece(values)])
 
 
 def unpack_floats(data: bytes, dtype: torch.dtype, count: int) -> Tensor:
@@ -36,12 +46,8 @@ def unpack_floats(data: bytes, dtype: torch.dtype, count: int) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=dtype)
 
 
-def pack_integers(integers: np.ndarray, width: int) -> bytes:
-    """Pack the low `width` bits of each integer: first bit 0 of all of them, then bit 1, and so on."""
-    return write_planes(integers, width).tobytes()
-
-
 def unpack_integers(data: bytes, width: int, count: int) -> np.ndarray:
+    """Read what `planes_of` wrote: first bit 0 of all the integers, then bit 1, and so on up to `width` bits."""
     _require_length(data, bytes_for(width * count))
     return read_planes(np.frombuffer(data, np.uint8), width, np.zeros(count, np.int64))
 
@@ -79,11 +85,11 @@ class PositionCode:
         self._field_length = bytes_for(field_bits)
         self.length = self._low_length + self._field_length
 
-    def pack(self, positions: np.ndarray) -> bytes:
+    def pieces(self, positions: Tensor) -> list[Tensor]:
         if not self.length:
-            return b""
-        field = write_field(positions, self._low_bits, self._spacing, self._field_length)
-        return pack_integers(positions, self._low_bits) + field.tobytes()
+            return []
+        field = field_of(positions, self._low_bits, self._spacing, self._field_length)
+        return [planes_of(positions, self._low_bits), field] if self._low_bits else [field]
 
     def unpack(self, data: bytes) -> Tensor:
         """Return the positions, as a block of one row."""

@@ -55,11 +55,11 @@ class PerTensor(Codec):
             packets.append(codec_of(inner).packet(rows[:, span], tensor_base, tensor_context))
         return Packet(_side_by_side([packet.rows for packet in packets], context), packets)
 
-    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+    def pieces(self, packet: Packet, i: int, context: Context) -> list[Tensor]:
         pieces = []
         for tensor_packet, (_, inner, tensor_context) in zip(packet.parts, self.parts(context), strict=True):
-            pieces.append(codec_of(inner).pack(tensor_packet, i, tensor_context))
-        return b"".join(pieces)
+            pieces += codec_of(inner).pieces(tensor_packet, i, tensor_context)
+        return pieces
 
     def unpack(self, data: bytes, context: Context) -> Entries:
         parts = list(self.parts(context))

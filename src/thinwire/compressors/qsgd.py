@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from thinwire.compressors.base import Codec, Context, Packet, minus
-from thinwire.compressors.packing import bytes_for, pack_floats, pack_integers, split, unpack_floats, unpack_integers
+from thinwire.compressors.packing import bytes_for, float_piece, split, unpack_floats, unpack_integers
 from thinwire.errors import InputError
+from thinwire.kernels.coding import planes_of
 from thinwire.kernels.random import to_device, uniform
 from thinwire.kernels.rows import Entries, norms
 
@@ -42,10 +43,10 @@ class QSGD(Codec):
         decoded = levels * (norm / self.top)
         return Packet(Entries(decoded), (norm, levels))
 
-    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+    def pieces(self, packet: Packet, i: int, context: Context) -> list[Tensor]:
         norm, levels = packet.parts
-        codes = levels[i].int().cpu().numpy() + self.top
-        return pack_floats(norm[i]) + pack_integers(codes, self.bits + 1)
+        codes = levels[i].int() + self.top
+        return [float_piece(norm[i]), planes_of(codes, self.bits + 1)]
 
     def unpack(self, data: bytes, context: Context) -> Entries:
         norm_bytes, code_bytes = split(data, *self._lengths(context))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from thinwire.compressors.base import Codec, Context, Packet
 from thinwire.compressors.count import Count
-from thinwire.compressors.packing import pack_floats, unpack_floats
+from thinwire.compressors.packing import float_piece, unpack_floats
 from thinwire.kernels.random import subsets
 from thinwire.kernels.rows import Entries, picked
 
@@ -43,9 +43,9 @@ class RandK(Codec):
         values, scaled = picked(rows, base, positions, d / k)
         return Packet(scaled, values)
 
-    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+    def pieces(self, packet: Packet, i: int, context: Context) -> list[Tensor]:
         unscaled_values = packet.parts
-        return pack_floats(unscaled_values[i])
+        return [float_piece(unscaled_values[i])]
 
     def unpack(self, data: bytes, context: Context) -> Entries:
         positions = torch.from_numpy(self.positions(context))

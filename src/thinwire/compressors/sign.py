@@ -7,13 +7,13 @@ from thinwire.compressors.base import Codec, Context, Packet, minus
 from thinwire.compressors.count import Count
 from thinwire.compressors.packing import (
     bytes_for,
-    pack_floats,
-    pack_integers,
+    float_piece,
     position_code,
     split,
     unpack_floats,
     unpack_integers,
 )
+from thinwire.kernels.coding import planes_of
 from thinwire.kernels.rows import Entries, norms
 from thinwire.kernels.select import top_k
 
@@ -53,15 +53,14 @@ class SignTopK(Codec):
         decoded = torch.where(is_negative, -magnitude, magnitude)
         return Packet(Entries(decoded, positions), (magnitude, is_negative))
 
-    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+    def pieces(self, packet: Packet, i: int, context: Context) -> list[Tensor]:
         magnitude, is_negative = packet.parts
-        signs = is_negative[i].byte().cpu().numpy()
-        data = pack_floats(magnitude[i]) + pack_integers(signs, 1)
+        signs = is_negative[i].byte()
+        pieces = [float_piece(magnitude[i]), planes_of(signs, 1)]
         positions = packet.rows.positions
         if positions is None:
-            return data
-        code = position_code(len(signs), context.size)
-        return data + code.pack(positions[i].cpu().numpy())
+            return pieces
+        return pieces + position_code(len(signs), context.size).pieces(positions[i])
 
     def unpack(self, data: bytes, context: Context) -> Entries:
         d = context.size

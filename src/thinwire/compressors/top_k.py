@@ -6,7 +6,7 @@ from torch import Tensor
 from thinwire import kernels
 from thinwire.compressors.base import Codec, Context, Packet
 from thinwire.compressors.count import Count
-from thinwire.compressors.packing import pack_floats, position_code, split, unpack_floats
+from thinwire.compressors.packing import float_piece, position_code, split, unpack_floats
 from thinwire.kernels.rows import Entries
 from thinwire.kernels.select import top_k, top_k_added
 
@@ -50,10 +50,10 @@ class TopK(Codec):
         positions, values = top_k_added(rows, self.k.of(rows.shape[1]), copy)
         return Packet(Entries(values, positions), (values, positions), is_added=True)
 
-    def pack(self, packet: Packet, i: int, context: Context) -> bytes:
+    def pieces(self, packet: Packet, i: int, context: Context) -> list[Tensor]:
         on_wire, positions = packet.parts
         code = position_code(on_wire.shape[1], context.size)
-        return pack_floats(on_wire[i]) + code.pack(positions[i].numpy(force=True))
+        return [float_piece(on_wire[i]), *code.pieces(positions[i])]
 
     def unpack(self, data: bytes, context: Context) -> Entries:
         k = self.k.of(context.size)
@@ -61,7 +61,7 @@ class TopK(Codec):
         code = position_code(k, context.size)
         value_bytes, position_bytes = split(data, k * wire_dtype.itemsize, code.length)
         values = unpack_floats(value_bytes, wire_dtype, k).unsqueeze(0)
-        return Entries(values.to(context.dtype) if self.half else values, code.unpack(position_bytes))
+        return Entries(values.to(context.dtype), code.unpack(position_bytes))
 
     def max_bytes(self, context: Context) -> int:
         k = self.k.of(context.size)

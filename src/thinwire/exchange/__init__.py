@@ -31,6 +31,7 @@ those are, as the timetable tells both ends. Real sites do tell each other more:
 | `server` | the way to the server and back |
 | `buckets` | cuts a large model into pieces, so that a round needs little memory |
 | `channel`, `routes` | one stream's messages: from rows to packets to frames, and back |
+| `outbox` | fetches packed messages from a GPU, many in one copy |
 | `traffic` | what all streams share: the transport, the step, and the counts |
 | `soundness`, `statistics` | whether a model's weights, and its buffers, are fit to share |
 | `gauged` | a transport that asks that of every frame |

@@ -22,7 +22,7 @@ from thinwire.exchange.routes import Routes
 from thinwire.exchange.traffic import Traffic
 from thinwire.kernels import random
 from thinwire.kernels.rows import Entries, finite_rows
-from thinwire.transport.base import Label
+from thinwire.transport.base import Arrival, Label
 
 LENGTH = struct.Struct("<I")
 """The length prefix of a row whose length varies. It counts among the bytes sent."""
@@ -147,17 +147,26 @@ class Channel:
         if self.compressor.fixed_length:
             return self.max_bytes * (sum(copies) if copies else rows)
         copies = copies or [1] * rows
-        return sum(times * len(self.pack(message, row)) for row, times in enumerate(copies))
+        return sum(times * len(self.pack(message, row)()) for row, times in enumerate(copies))
 
-    def pack(self, message: Message, row: int) -> bytes:
-        """Return one row's payload."""
-        if message.finite is None or message.finite[row]:
-            payload = self._codec.pack(message.packet, row, message.context)
-        else:
-            context = replace(message.context, keys=message.context.keys[row : row + 1])
-            context.state = self.compressor.initial_state(context)
-            payload = self.compressor.encode(torch.zeros(context.size, dtype=context.dtype), context)
-        return payload if self.compressor.fixed_length else LENGTH.pack(len(payload)) + payload
+    def pack(self, message: Message, row: int) -> Callable[[], bytes]:
+        """Put one row's payload into the outbox. Calling the result gives its bytes."""
+        outbox = self._traffic.outbox
+        packed = outbox.stage(self._codec.pieces(message.packet, row, message.context))
+        is_finite = None if message.finite is None else outbox.stage([message.finite[row, None].byte()])
+        step = message.context.step
+        keys = message.context.keys[row : row + 1]
+
+        def payload() -> bytes:
+            data = packed() if is_finite is None or any(is_finite()) else self._packed_zeros(step, keys)
+            return data if self.compressor.fixed_length else LENGTH.pack(len(data)) + data
+
+        return payload
+
+    def _packed_zeros(self, step: int, keys: np.ndarray) -> bytes:
+        context = Context(self.context.shapes, self.context.dtype, step, keys)
+        context.state = self.compressor.initial_state(context)
+        return self.compressor.encode(torch.zeros(context.size, dtype=context.dtype), context)
 
     def carry(self, message: Message, routes: Routes) -> Callable[[], list[Entries]]:
         """Post one frame for each peer process. Calling the result waits, and gives the rows of `routes.heard`."""
@@ -166,20 +175,28 @@ class Channel:
         is_fixed = self.compressor.fixed_length
         needed_rows = set().union(*routes.outgoing.values())
         payloads = {row: self.pack(message, row) for row in needed_rows}
-        frames = {rank: b"".join(payloads[row] for row in rows) for rank, rows in routes.outgoing.items()}
         longest_payload = self.max_bytes if is_fixed else LENGTH.size + self.max_bytes
         lengths = {rank: longest_payload * len(senders) for rank, senders in routes.incoming.items()}
-        arrive = self._traffic.transport.post(message.label, frames, lengths, exact=is_fixed)
-        # Only these two are kept, so that the packet can be freed while we wait.
+        # Only these are kept, so that the packet can be freed while we wait.
+        label = message.label
         step = message.context.step
         purpose = message.purpose
+        posted: list[Arrival] = []
+
+        def post() -> None:
+            bodies = {row: payloads.pop(row)() for row in needed_rows}
+            frames = {rank: b"".join(bodies[row] for row in rows) for rank, rows in routes.outgoing.items()}
+            posted.append(self._traffic.transport.post(label, frames, lengths, exact=is_fixed))
 
         def receive() -> list[Entries]:
+            self._traffic.outbox.flush()
+            (arrive,) = posted
             heard: list[Entries] = []
             for rank, frame in arrive().items():
                 heard += self.unpack(frame, routes.incoming[rank], step, purpose)
             return heard
 
+        self._traffic.outbox.then(post)
         return receive
 
     # Receiving

@@ -67,7 +67,7 @@ class CompressedGossip:
         """Start a round: `Xh += rate * Q(x - Xh)`, at every agent and at its neighbours."""
         self._require_shape(x)
         self._network.measure(x, self._tracker)
-        self._stream.send(x if x.dtype == self._dtype else x.to(self._dtype), rate)
+        self._stream.send(x.to(self._dtype), rate)
 
     def pull(self, x: Tensor, step: float) -> None:
         """Wait for the round, and move towards the neighbours: `x += step * M Xh`, in place."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from thinwire.errors import RunError
+from thinwire.exchange.outbox import Outbox
 from thinwire.kernels import random
 from thinwire.transport.base import Transport
 from thinwire.transport.placement import Placement
@@ -37,6 +38,7 @@ class Traffic:
         self.rounds_done = 0
         """How many of those the method has waited for. The next exchange counts as one more than this."""
         self.under_way: list[Exchange] = []
+        self.outbox = Outbox()
         self.stream_names: list[str] = []
         """In the order in which they were given out."""
         self._streams = Counter[str]()

@@ -171,7 +171,7 @@ class AroundOptimizer(ABC, Generic[M]):
 
     @property
     def bytes_sent(self) -> int:
-        """The payload of this rank's rounds."""
+        """The payload of this site's rounds. Of several ranks, the first counts it all."""
         return self._driver.counts["bytes"]
 
     @torch.no_grad()

@@ -4,7 +4,7 @@ import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -148,9 +148,13 @@ class ModelRounds(ABC, Generic[M]):
         # The whole round is measured first, so that no bucket of a wild one is applied.
         self._gauge.note_point(self._model.gauged("x"), self._part)
         self._gauge.note_tracker(self._model.gauged("a"))
-        for wave in self._model.waves:
-            self._traffic.skip_to_message(self._own_number(wave) * self._streams_of_a_bucket)
-            self._work_on(wave, ["x", "a"], self._send_bucket)
+        outbox = self._traffic.outbox
+        # Messages must leave in the order of their buckets, so with several owners none can be held back.
+        with outbox.holding() if self._model.owners == 1 else nullcontext():
+            for wave in self._model.waves:
+                self._traffic.skip_to_message(self._own_number(wave) * self._streams_of_a_bucket)
+                self._work_on(wave, ["x", "a"], self._send_bucket)
+            self._at_owners(outbox.flush)
         self._count_bytes_at_head()
         if any(self._ranks.together.gather(int(self._traffic.faults) < NO_FAULT)):
             raise RunError(f"this site's weights or gradients are not finite at step {t}. Lower the learning rate")

@@ -19,13 +19,21 @@ _LOWEST = np.uint64(0x0101010101010101)
 
 
 def planes_of(codes: Tensor, width: int) -> Tensor:
-    """Do what `write_planes` does for a row of bytes, on its own device. So only the packed bits leave a GPU."""
+    """Do what `write_planes` does for a row of integers, on its own device. So only the packed bits leave a GPU."""
     if kernels.is_compiled(codes):
         return torch.from_numpy(write_planes(codes.numpy(), width))
-    planes = torch.arange(width, dtype=torch.uint8, device=codes.device)[:, None]
-    bits = (codes >> planes).bitwise_and_(1).flatten()
-    octets = F.pad(bits, (0, -len(bits) % 8)).view(-1, 8)
-    return (octets << _places_in_a_byte(codes.device)).sum(1, dtype=torch.uint8)
+    planes = torch.arange(width, dtype=codes.dtype, device=codes.device)[:, None]
+    bits = (codes >> planes).bitwise_and_(1).flatten().byte()
+    return _plain_packed(F.pad(bits, (0, -len(bits) % 8)))
+
+
+def field_of(positions: Tensor, low_bits: int, spacing: int, length: int) -> Tensor:
+    """Do what `write_field` does, on the positions' own device."""
+    if kernels.is_compiled(positions):
+        return torch.from_numpy(write_field(positions.numpy(), low_bits, spacing, length))
+    places = (positions >> low_bits) + spacing * torch.arange(len(positions), device=positions.device)
+    bits = torch.zeros(8 * length, dtype=torch.uint8, device=positions.device)
+    return _plain_packed(bits.index_fill_(0, places, 1))
 
 
 def codes_in(planes: Tensor, width: int, count: int) -> Tensor:
@@ -35,6 +43,10 @@ def codes_in(planes: Tensor, width: int, count: int) -> Tensor:
     bits = (planes[:, None] >> _places_in_a_byte(planes.device)).bitwise_and_(1)
     by_plane = bits.flatten()[: width * count].view(width, count)
     return (by_plane << torch.arange(width, dtype=torch.uint8, device=planes.device)[:, None]).sum(0, dtype=torch.uint8)
+
+
+def _plain_packed(bits: Tensor) -> Tensor:
+    return (bits.view(-1, 8) << _places_in_a_byte(bits.device)).sum(1, dtype=torch.uint8)
 
 
 def _places_in_a_byte(device: torch.device) -> Tensor:

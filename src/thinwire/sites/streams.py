@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinwire.compressors.packing import pack_floats, unpack_floats
+from thinwire.compressors.packing import float_piece, unpack_floats
 from thinwire.exchange.changing import BY_AGENT, ChangingLinks, LinkStream
 from thinwire.exchange.channel import Channel
 from thinwire.exchange.ends import LinkEnds
@@ -206,7 +206,7 @@ class Outgoing(NamedTuple):
     """A round's message, ready for every end of one lineage."""
 
     change: Entries
-    body: bytes
+    body: Callable[[], bytes]
     next_lineage: object
 
 
@@ -274,7 +274,7 @@ class SiteStream(LinkStream):
                 self._open(link, end, x, header)
             if end.is_at_rest:
                 self._send_round(link, end, x, header, made)
-        self._mailbox.flush()
+        traffic.outbox.then(self._mailbox.flush)
 
     def pull(self, x: Tensor, step: float) -> None:
         self._count_round()
@@ -350,7 +350,7 @@ class SiteStream(LinkStream):
     def _open(self, link: OpenLink, end: End, x: Tensor, header: RoundHeader) -> None:
         """Start both copies at the lower-numbered site's row, if we have that by now."""
         if link.is_low:
-            self._post(link, header, pack_floats(x[0]))
+            self._post(link, header, self._traffic.outbox.stage([float_piece(x[0])]))
             end.state.open(OURS, x)
             return
         arrived = self._mailbox.take(self._number, link.serial, False)
@@ -417,6 +417,10 @@ class SiteStream(LinkStream):
         end.lead = theirs.step - ours.step
         self._mailbox.note_applied(self._number, link.serial, theirs.step)
 
-    def _post(self, link: OpenLink, header: RoundHeader, body: bytes) -> None:
-        self._mailbox.post(link.serial, header, body)
-        self._traffic.bytes_sent += len(body)
+    def _post(self, link: OpenLink, header: RoundHeader, body: Callable[[], bytes]) -> None:
+        def post() -> None:
+            data = body()
+            self._mailbox.post(link.serial, header, data)
+            self._traffic.bytes_sent += len(data)
+
+        self._traffic.outbox.then(post)

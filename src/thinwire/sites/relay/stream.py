@@ -1,5 +1,8 @@
 """Makes and applies one relayed stream's messages at a site."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -10,7 +13,7 @@ from thinwire.kernels.rows import Entries
 from thinwire.sites.decoding import decode_relayed
 from thinwire.sites.messages import MessageName, RelayHeader
 from thinwire.sites.relay.log import Relayed
-from thinwire.sites.relay.mailbox import RelayMailbox
+from thinwire.sites.relay.mailbox import Envelope, RelayMailbox
 
 
 class SiteRelay(RelayStream):
@@ -37,13 +40,16 @@ class SiteRelay(RelayStream):
         if envelope is None:
             return Entries(torch.zeros_like(change))
         compressed = self.channel.compress(change, purpose=purpose)
-        message = Relayed(envelope.header, self.channel.pack(compressed, 0))
-        self._mailbox.send(message)
+        traffic.outbox.then(partial(self._post, envelope, self.channel.pack(compressed, 0)))
         count_round = Exchange(traffic, lambda: None, self._hops)  # the mailbox does the waiting
-        self._under_way.append((message.header.name, count_round))
+        self._under_way.append((envelope.header.name, count_round))
+        return compressed.rows
+
+    def _post(self, envelope: Envelope, body: Callable[[], bytes]) -> None:
+        message = Relayed(envelope.header, body())
+        self._mailbox.send(message)
         if envelope.is_due_at_once:
             self._due_at_once.append(message)
-        return compressed.rows
 
     def pull(self, x: Tensor) -> None:
         while self._due_at_once:
