@@ -1,6 +1,7 @@
 """Several methods, seeds and cases at sites, in the made-up world."""
 
 import json
+import logging
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from thinwire.sites.frames import Kind
 from thinwire.sites.messages import Whereabouts
 from thinwire.sites.roster import Roster
 from thinwire.store.folder import sha256_of
+from thinwire.training.run import Run
 from thinwire.transport.collectives import Collectives
 
 RATES = [0.003, 0.3, 0.03]
@@ -350,3 +352,16 @@ def test_what_sites_could_not_agree_on_is_refused_at_once(world, tmp_path, chang
     sites = Consortium(world, tmp_path, **changes)
     with pytest.raises(tw.InputError, match=words):
         train_cases_at_site(sites.file, sites.sites, "a", tmp_path / "a")
+
+
+def test_a_runs_notes_are_not_carried_into_the_next(world, tmp_path, monkeypatch):
+    def noting_model(run):
+        logging.getLogger("thinwire").warning("a note of seed %d", run.instance.seed)
+        return plain_model(run)
+
+    plain_model = Run.model
+    monkeypatch.setattr(Run, "model", noting_model)
+    sites = Consortium(world, tmp_path, LINE, rates=[0.1], seeds=[0, 1], steps=5)
+    sites.run_all()
+    own_notes = [{note for note in run["notes"] if note.startswith("a note")} for run in sites.runs("a").values()]
+    assert own_notes == [{"a note of seed 0"}, {"a note of seed 1"}]

@@ -129,6 +129,7 @@ class _SiteJobs:
                 collected_at = time.monotonic()
             with item.job.notes.listening():
                 yield self._take_part(number, item)
+            item.job.notes.take_recent()  # or they would count as the next run's too
         for item in self._items:  # a fuller result may have come since
             self._record_outcome(item)
         for job in self._jobs:

@@ -472,7 +472,9 @@ class Job:
         return {"model": model_name(plan.name), "model_sha256": self.ranks.gather(checksum)[0]}
 
     def _record(self, run: Run, plan: PlannedRun, status: str, **more: Any) -> None:
-        entry = describe_run(run, plan.automatic) | {"status": status, "notes": self.notes.recent}
+        earlier_notes = self._outputs.entry_of(run.label, run.instance.seed).get("notes", [])  # if it is resumed
+        notes = list(dict.fromkeys([*earlier_notes, *self.notes.recent]))
+        entry = describe_run(run, plan.automatic) | {"status": status, "notes": notes}
         if run.private_objective:
             entry["privacy"] = describe_privacy(run, is_running=status == "running")
         self._outputs.record(run.label, entry | {key: value for key, value in more.items() if value})
