@@ -1,4 +1,4 @@
-"""How many of this machine's cores are free."""
+"""How many cores this machine has for us, and how many of them are free."""
 
 import math
 import os
@@ -11,6 +11,13 @@ SECONDS_BETWEEN_LOOKS = 0.2
 """The system counts time in hundredths of a second, so a shorter stretch would say little."""
 IDLE_ENOUGH = 0.75
 """A core counts as free if it is so for this share of the time."""
+
+
+def core_count() -> int:
+    """Return how many cores this process may use, within a container's quota too."""
+    import joblib  # which is slow to import
+
+    return joblib.cpu_count()
 
 
 class _Clocks(NamedTuple):

@@ -23,10 +23,12 @@ def processes_that_fit(each_needs: float) -> int:
     return int(free // (ours + each_needs))
 
 
-def require_memory(size: float, what: str, remedy: str) -> None:
-    limit = memory_limit()
+def require_memory(size: float, what: str, remedy: str, limit: int | None = None, where: str = "here") -> None:
+    """Refuse to need more bytes than the limit, which by default is this machine's."""
+    limit = limit or memory_limit()
     if size > limit:
-        raise InputError(f"{what} needs about {format_bytes(size)} of memory, of {format_bytes(limit)} here. {remedy}")
+        needs = f"{what} needs about {format_bytes(size)} of memory"
+        raise InputError(f"{needs}, of {format_bytes(limit)} {where}. {remedy}")
 
 
 def format_bytes(size: float) -> str:

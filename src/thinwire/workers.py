@@ -6,10 +6,10 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from joblib.externals.loky import ProcessPoolExecutor, process_executor
 from joblib.externals.loky.backend import get_context
@@ -17,8 +17,16 @@ from joblib.externals.loky.backend import get_context
 from thinwire import plugins, startup
 
 T = TypeVar("T")
+SECONDS_BETWEEN_LOOKS = 0.1
 SAFE_PATH = {"PYTHONSAFEPATH": "1"}
 """Keeps a new interpreter from taking a `random.py` in the working folder for the real one."""
+
+
+class News(NamedTuple):
+    messages: list[Any]
+    """What the workers have told us. A task's messages all come before its end."""
+    errors: list[BaseException]
+    """Of the tasks that have ended. If a worker was killed, all tasks end with a `BrokenExecutor`."""
 
 
 class Workers:
@@ -30,6 +38,8 @@ class Workers:
     """
 
     def __init__(self, count: int, preload: str, idle_seconds: float | None = None) -> None:
+        self.running: set[Future[None]] = set()
+        """The tasks that were begun, and whose end `wait_for_news` has not yet reported."""
         context = get_context()
         self._inbox, outbox = context.Pipe(duplex=False)
         # Nothing is ever written to these two pipes. The workers see them close.
@@ -40,7 +50,7 @@ class Workers:
             self._executor = ProcessPoolExecutor(
                 count, timeout=idle_seconds, initializer=_set_up, initargs=setup, env=SAFE_PATH
             )
-            self.submit(int)  # the first task starts all workers
+            self._executor.submit(int)  # the first task starts all workers
         if idle_seconds is None:  # then no other will start
             outbox.close()  # or we would wait for the rest of a message whose sender has been killed
 
@@ -50,18 +60,24 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self._executor.shutdown(kill_workers=True)
 
-    def submit(self, task: Callable[[], T]) -> Future[T]:
-        return self._executor.submit(task)
+    def begin(self, task: Callable[[], None]) -> None:
+        """Give a worker a task that reports by `tell`."""
+        self.running.add(self._executor.submit(task))
+
+    def wait_for_news(self) -> News:
+        """Wait a moment, or until a task ends, and return what has happened since the last call."""
+        ended, self.running = wait(self.running, SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED)
+        errors = [error for task in ended if (error := task.exception())]
+        return News(list(self._messages()), errors)
 
     def results_of(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
         """Return the results of some tasks. If somebody has killed a worker, this process does them all."""
         try:
-            return [future.result() for future in list(map(self.submit, tasks))]
+            return [future.result() for future in list(map(self._executor.submit, tasks))]
         except BrokenExecutor:
             return [task() for task in tasks]
 
-    def messages(self) -> Iterator[Any]:
-        """Yield what the workers have told us since the last call. A task's messages all come before its result."""
+    def _messages(self) -> Iterator[Any]:
         while self._inbox.poll():
             try:
                 message = self._inbox.recv()

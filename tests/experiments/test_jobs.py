@@ -66,10 +66,10 @@ def test_runs_side_by_side_give_the_results_of_runs_in_turn(cli, tmp_path):
     assert said[3].count("diverged at") == said[1].count("diverged at") > 0
 
 
-def start_lingering(path, out):
+def start_lingering(path, out, command=("run", "--no-report")):
     """Start a sweep, and return it with its two workers once both are in mid-run."""
     (path.parent / "linger").touch()
-    command = [*THINWIRE, "run", path, "--out", out, "--jobs", 2, "--no-report"]
+    command = [*THINWIRE, *command, path, "--out", out, "--jobs", 2]
     job = subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True, process_group=0)
     while len(marks := list(path.parent.glob("lingering-*"))) < 2:
         assert job.poll() is None, job.stderr.read()
@@ -153,10 +153,24 @@ def test_painters_draw_the_report_that_one_process_does(cli, tmp_path):
     ],
 )
 def test_how_many_runs_go_at_once(monkeypatch, asked, runs, seconds, free_cores, fitting, expected):
-    monkeypatch.setattr(sharing.joblib, "cpu_count", lambda: 4)
+    monkeypatch.setattr(sharing, "core_count", lambda: 4)
     monkeypatch.setattr(sharing, "memory_limit", lambda: 2**40)
     monkeypatch.setattr(sharing.CoreWatch, "free", lambda watch: free_cores)
     monkeypatch.setattr(sharing, "processes_that_fit", lambda each_needs: fitting)
     instance = make_instance(tw.Problem("logistic", None, shards(4)))
     method = instance.prepare(tw.DSGD(lr=0.1))
     assert sharing.Sharing(runs, asked).at_once(instance, method, runs, seconds) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("new_interpreters")
+def test_a_search_whose_worker_is_killed_fails_and_keeps_its_trials(tmp_path):
+    methods = [{"name": "own.py:Slow", "label": label, "batch_size": size} for label, size in (("a", 2), ("b", 3))]
+    path = write_sweep(tmp_path, steps=16, method=[method | {"lr": 0.01} for method in methods])
+    job, workers = start_lingering(path, tmp_path / "out", ("tune", "--budget", "10m"))
+    time.sleep(2)  # in which both finish a few trials
+    workers[0].kill()
+    errors = job.communicate(timeout=200)[1]
+    assert (job.returncode, "a worker was killed" in errors, "Traceback" in errors) == (1, True, False), errors
+    assert len((tmp_path / "out" / "trials.csv").read_text().splitlines()) > 1
+    assert not (tmp_path / "out" / "tuned.toml").exists()

@@ -14,11 +14,10 @@ IDLE_SECONDS = 30
 
 def start_painters(context: typer.Context, most_at_once: int | None) -> "Workers | None":
     """Return workers that last as long as the command, or None if it may use only one core."""
-    import joblib
-
+    from thinwire.cores import core_count
     from thinwire.workers import Workers
 
-    count = min(MOST_PAINTERS, most_at_once or joblib.cpu_count())
+    count = min(MOST_PAINTERS, most_at_once or core_count())
     if count == 1:
         return None
     return context.with_resource(Workers(count, "thinwire.report.drawing.grid", IDLE_SECONDS))

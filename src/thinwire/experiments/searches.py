@@ -7,9 +7,10 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from concurrent.futures import BrokenExecutor
 from functools import partial
 
+from thinwire.errors import RunError
 from thinwire.experiments.experiment import Experiment
 from thinwire.experiments.jobs import make_instance
 from thinwire.experiments.search import Search
@@ -20,13 +21,13 @@ from thinwire.workers import LOG, Workers, tell, tell_log
 
 log = logging.getLogger("thinwire")
 
-SECONDS_BETWEEN_LOOKS = 0.1
+WORKER_LOST = "a worker was killed, perhaps for lack of memory, so the search is unfinished. Lower --jobs"
 
 
 def run_searches(
     searches: Sequence[Search], experiment: Experiment, deadline: float, trials: int | None, most_at_once: int | None
 ) -> None:
-    """Fill each search's `trials`. Those that were made before a `KeyboardInterrupt` stay."""
+    """Fill each search's `trials`. Those that were made before an error or a `KeyboardInterrupt` stay."""
     sharing = Sharing(len(searches), most_at_once)
     count = min(_workers_for(search, sharing, len(searches), deadline, trials) for search in searches)
     if count == 1:
@@ -37,26 +38,21 @@ def run_searches(
         return
 
     waiting = list(enumerate(searches))
-    running: set[Future[None]] = set()
     seconds_of_each = (deadline - time.monotonic()) / math.ceil(len(searches) / count)
     with Workers(count, preload=__name__) as workers:
-        while waiting or running:
-            while waiting and len(running) < count:
+        while waiting or workers.running:
+            while waiting and len(workers.running) < count:
                 end = min(deadline, time.monotonic() + seconds_of_each)
                 number, search = waiting.pop(0)
-                task = partial(_search_in_worker, number, search.remake, experiment, sharing, end, trials)
-                running.add(workers.submit(task))
-            ended, running = wait(running, SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED)
-            if any(isinstance(each.exception(), BrokenExecutor) for each in ended):
-                log.warning("a worker was killed, perhaps for lack of memory, so the search ends here. Lower --jobs")
-                return
-            for number, kind, *contents in workers.messages():
+                workers.begin(partial(_search_in_worker, number, search.remake, experiment, sharing, end, trials))
+            news = workers.wait_for_news()
+            for number, kind, *contents in news.messages:
                 if kind == LOG:
                     log.log(*contents)
                 else:
                     searches[number].trials += contents
-            for each in ended:
-                each.result()
+            if news.errors:
+                raise RunError(WORKER_LOST) if isinstance(news.errors[0], BrokenExecutor) else news.errors[0]
 
 
 def _workers_for(search: Search, sharing: Sharing, searches: int, deadline: float, trials: int | None) -> int:

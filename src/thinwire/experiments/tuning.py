@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +68,14 @@ def tune_experiment(
     notes = Notes(shown=True)  # so that each note is shown once, not at every trial
     with notes.listening(), locked(out, Collectives(), "tune"):
         folder = _free_folder(out, overwrite)  # again, as another search may have had it since
-        with suppress(KeyboardInterrupt):  # keep what has been found
+        try:
             # Runs that share the cores would spoil each other's seconds.
             run_searches(searches, experiment, deadline, trials, 1 if aim.cost == "seconds" else most_at_once)
+        except KeyboardInterrupt:
+            pass  # the user wants the best so far
+        except RunError:
+            folder.write("trials.csv", _trials_csv(searches, aim))
+            raise
         folder.write("trials.csv", _trials_csv(searches, aim))
         if not any(search.best for search in searches):
             raise RunError(

@@ -42,6 +42,11 @@ def is_compiled(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
+def is_flat_floats(tensor: torch.Tensor) -> bool:
+    """Whether a compiled loop can take this tensor's own memory as one flat array of floats."""
+    return tensor.dtype in (torch.float32, torch.float64) and tensor.is_contiguous() and is_compiled(tensor)
+
+
 def share_threads() -> None:
     """Give Numba as many threads as PyTorch has, so that one setting governs both."""
     threads = torch.get_num_threads()

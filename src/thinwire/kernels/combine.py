@@ -9,7 +9,6 @@ from torch.autograd.graph import increment_version
 from thinwire import kernels
 from thinwire.kernels.compiling import compiled
 
-LOOP_TYPES = (torch.float32, torch.float64)
 WORTH_THREADS = 2**15
 """At this size or above the compiled loop is preferred, as it may have more threads than PyTorch."""
 MOST_PIXELS_IN_A_LOOP = 2**20
@@ -57,8 +56,7 @@ def _flat_arrays(tensors: tuple[Tensor, ...], shape: torch.Size) -> list[np.ndar
     """Return the tensors' memory as flat arrays, or None unless all of them suit the loops."""
     arrays = []
     for tensor in tensors:
-        is_plain = tensor.dtype in LOOP_TYPES and tensor.is_contiguous() and not tensor.requires_grad
-        if not (is_plain and tensor.shape == shape and kernels.is_compiled(tensor)):
+        if tensor.requires_grad or tensor.shape != shape or not kernels.is_flat_floats(tensor):
             return None
         arrays.append(tensor.numpy().ravel())
     return arrays

@@ -14,7 +14,6 @@ from thinwire.kernels.compiling import compiled
 SKETCH_WIDTH = 1021
 """A prime, so that a column of a weight matrix does not fold into one place."""
 SKETCH_PIECE = 2**18
-LOOP_TYPES = (torch.float32, torch.float64)
 
 
 def length_of(tensor: Tensor) -> float:
@@ -57,8 +56,7 @@ def _folded(piece: Tensor, shift: int) -> Tensor:
 
 
 def _suits_the_loops(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.dtype in LOOP_TYPES and tensor.is_contiguous()
-    return is_plain and kernels.is_compiled(tensor)
+    return type(tensor) in (Tensor, torch.nn.Parameter) and kernels.is_flat_floats(tensor)
 
 
 def _flat(tensor: Tensor) -> np.ndarray:

@@ -21,7 +21,7 @@ from thinwire.exchange.network import Network, NetworkPlan
 from thinwire.graphs.conditions import Conditions
 from thinwire.graphs.graph import Graph
 from thinwire.graphs.timetable import Timetable
-from thinwire.memory import format_bytes, require_memory
+from thinwire.memory import require_memory
 from thinwire.methods.base import Method
 from thinwire.methods.roles import name_for, value_for
 from thinwire.metrics.optimum import Optimum
@@ -265,12 +265,10 @@ def require_room(
 
 def _require_fitting(size: float, what: str, device: torch.device) -> None:
     """Refuse a state that is larger than the memory that is to hold it: a GPU's own, or else the machine's."""
-    if device.type != "cuda":
+    if device.type == "cuda":
+        require_memory(size, what, LESS_MEMORY, torch.cuda.get_device_properties(device).total_memory, f"on {device}")
+    else:
         require_memory(size, what, LESS_MEMORY)
-    elif size > (limit := torch.cuda.get_device_properties(device).total_memory):
-        raise InputError(
-            f"{what} needs about {format_bytes(size)} of memory, of {format_bytes(limit)} on {device}. {LESS_MEMORY}"
-        )
 
 
 def choose_device(name: str) -> torch.device:

@@ -2,10 +2,9 @@
 
 from contextlib import AbstractContextManager
 
-import joblib
 import torch
 
-from thinwire.cores import CoreWatch
+from thinwire.cores import CoreWatch, core_count
 from thinwire.memory import memory_limit, processes_that_fit
 from thinwire.methods.base import Method
 from thinwire.training.instance import Instance
@@ -25,7 +24,7 @@ class Sharing:
 
     def __init__(self, runs: int = 1, most_at_once: int | None = 1) -> None:
         self._is_automatic = most_at_once is None
-        self._most = min(runs, most_at_once or joblib.cpu_count())
+        self._most = min(runs, most_at_once or core_count())
         self._watch = CoreWatch()
 
     def threads(self, instance: Instance, method: Method) -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from concurrent.futures import BrokenExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +24,6 @@ from thinwire.workers import LOG, Workers, tell, tell_log, when_asked_to_stop
 
 log = logging.getLogger("thinwire")
 
-SECONDS_BETWEEN_LOOKS = 0.1
 WORKER_LOST = "a worker was killed, perhaps for lack of memory. Continue with --resume, and a lower --jobs"
 
 
@@ -74,22 +73,21 @@ class Coordinator:
         self._jobs = jobs
         self._waiting = waiting
         self._on_job = on_job
-        self._running: set[Future[None]] = set()
         self._stopping = Stopping(None, None, Collectives())
         self._errors: list[BaseException] = []
 
     def train(self, count: int) -> None:
         """Train all runs. After an error or a signal, those under way save and stop, and no other begins."""
         with self._stopping.on_signals(can_save=True), Workers(count, preload=__name__) as workers:
-            while self._running or self._may_begin_a_run:
-                if self._may_begin_a_run and len(self._running) < count:
-                    self._begin(workers.submit)
+            while workers.running or self._may_begin_a_run:
+                if self._may_begin_a_run and len(workers.running) < count:
+                    self._begin(workers)
                     continue
                 if self._errors or self._stopping.is_wanted:
                     workers.ask_to_stop()
-                ended, self._running = wait(self._running, SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED)
-                self._errors += filter(None, (each.exception() for each in ended))
-                for message in workers.messages():
+                news = workers.wait_for_news()
+                self._errors += news.errors
+                for message in news.messages:
                     self._hear(*message)
         for job in self._jobs.values():
             job.flush()
@@ -99,14 +97,14 @@ class Coordinator:
     def _may_begin_a_run(self) -> bool:
         return bool(self._waiting) and not (self._errors or self._stopping.is_wanted)
 
-    def _begin(self, submit: Callable[[Callable[[], None]], Future[None]]) -> None:
+    def _begin(self, workers: Workers) -> None:
         job, seed, place = self._waiting.popleft()
         try:
             if not job.is_open:
                 self._on_job(job)
                 job.open_for_workers()
             copy = job.copy_for_worker(seed, place, partial(tell, job.case))
-            self._running.add(submit(partial(_train_in_worker, copy, seed, place)))
+            workers.begin(partial(_train_in_worker, copy, seed, place))
         except Exception as error:
             self._errors.append(error)
 

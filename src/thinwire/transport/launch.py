@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from thinwire.cores import core_count
 from thinwire.errors import InputError, RunError
 
 STORE_FILE = "THINWIRE_STORE"
@@ -62,9 +63,8 @@ def end_with_launcher() -> None:
 
 def _environment(rank: int, processes: int, store: Path) -> dict[str, str]:
     """Return a rank's variables: ours, those that `torchrun` would set, and a share of the cores unless one is set."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return {
-        "OMP_NUM_THREADS": str(max(1, cores // processes)),
+        "OMP_NUM_THREADS": str(max(1, core_count() // processes)),
         **os.environ,
         "WORLD_SIZE": str(processes),
         "LOCAL_WORLD_SIZE": str(processes),
