@@ -7,6 +7,7 @@ import torch
 from distributed import gossip_loops
 from distributed.gossip_loops import CASES, LR, STEPS, make_model, shard
 from support import make_instance, start_rank, start_run, wait_for
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.nn.functional import cross_entropy
 
 import thinwire as tw
@@ -128,6 +129,17 @@ def test_one_site_changes_no_bit(loop, dtype):
         return model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state()
 
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_the_step_that_pytorchs_checkpoints_make_up_does_not_count(kind):
+    model = make_model()
+    optimizer = kind(model.parameters(), lr=0.0)
+    gossip = tw.Gossip(model, optimizer, outer_momentum=0.5)
+    set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
+    assert gossip.step == 0
+    optimizer.step()  # a warm-up may begin at a rate of zero
+    assert gossip.step == 1
 
 
 def test_one_site_keeps_its_outer_momentum():

@@ -17,6 +17,8 @@ from thinwire.frontends.wrappers import innermost, parameters_of
 HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
 """The code that PyTorch wraps around an optimizer's `step`, and that runs its hooks."""
 
+CHECKPOINT_MODULE = "torch.distributed.checkpoint.state_dict"
+
 # Attributes that we put on a user's optimizer.
 OUR_HOOKS = "_thinwire_hooks"
 SCALER_REFUSAL = "_thinwire_refuses_scalers"
@@ -43,6 +45,7 @@ class StepHooks:
         self._steps = 0
         self._is_stepping = False
         self._has_nested = False
+        self._is_made_up = False
         if older := vars(optimizer).get(OUR_HOOKS):
             older.remove()
         self._handles = [
@@ -69,6 +72,9 @@ class StepHooks:
 
     @torch.no_grad()
     def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._is_made_up = _is_made_up_step(optimizer)
+        if self._is_made_up:
+            return None
         # If a step is still open, this one is nested in it, or else that one ended with an error.
         self._has_nested = self._is_stepping and self._is_nested()
         if self._has_nested:
@@ -88,7 +94,7 @@ class StepHooks:
 
     @torch.no_grad()
     def _leave(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._has_nested and self._is_nested():
+        if self._is_made_up or (self._has_nested and self._is_nested()):
             return
         self._is_stepping = False
         self._after()
@@ -117,6 +123,17 @@ class StepHooks:
         """Whether a subclass has called its parent's `step`, for which PyTorch runs the hooks again."""
         steps = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is HOOKED_STEP]
         return sum(frame.f_locals["self"] is self._optimizer for frame in steps) > 1
+
+
+def _is_made_up_step(optimizer: Optimizer) -> bool:
+    """Whether this is the step with which `torch.distributed.checkpoint` makes an optimizer create its state.
+
+    It takes one with a rate of zero whenever it saves or loads an optimizer that has none, and that is no training.
+    """
+    rate = optimizer.param_groups[0].get("lr", 0)
+    if optimizer.state or rate != 0:  # so the stack is hardly ever looked at
+        return False
+    return any(frame.f_globals.get("__name__") == CHECKPOINT_MODULE for frame, _ in traceback.walk_stack(None))
 
 
 def require_hookable(optimizer: Any) -> None:
