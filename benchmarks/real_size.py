@@ -2,7 +2,9 @@
 
     python benchmarks/real_size.py [--model distilbert/distilgpt2] [--device cuda]
 
-Both ranks train plainly, then with each setting, in fresh processes. The tokens are random. It needs the `text` extra.
+Both ranks train plainly, then with each setting, in fresh processes. Once its memory is measured, each takes its steps
+in turn with a second model that has no rounds. The machine's speed drifts by more than the rounds cost, and so that
+drift hits both alike. The tokens are random. It needs the `text` extra.
 """
 
 import argparse
@@ -24,35 +26,45 @@ ROUND = 10
 SETTINGS = [None, {"relay": True}, {"tracking": False}, {"tracking": False, "lag": 2}, {"tracking": True}]
 
 
-def measure(asked, keys):
-    """The peak of the host's memory and of the GPU's, in floats a parameter, and a step's times."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(asked.model).to(asked.device).train()
-    optimizer, unit = torch.optim.AdamW(model.parameters(), 1e-4), 4 * model.num_parameters()
-    settings = dict(keys or {})
-    kind = tw.Relay if settings.pop("relay", False) else tw.Gossip
-    gossip = kind(model, optimizer, tw.ring(2), **settings) if keys else None
+class Training:
+    def __init__(self, asked, keys):
+        self.asked = asked
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(asked.model).to(asked.device).train()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)
+        settings = dict(keys or {})
+        kind = tw.Relay if settings.pop("relay", False) else tw.Gossip
+        self.rounds = kind(self.model, self.optimizer, tw.ring(2), **settings) if keys else None
 
-    def step():
+    def step(self):
+        """Return its CPU time and its time by the clock."""
         begin = np.array([time.process_time(), time.perf_counter()])
-        tokens = torch.randint(model.config.vocab_size, (asked.batch_size, asked.tokens), device=asked.device)
-        optimizer.zero_grad()
-        (loss := model(tokens, labels=tokens).loss).backward()
-        optimizer.step()
+        shape = (self.asked.batch_size, self.asked.tokens)
+        tokens = torch.randint(self.model.config.vocab_size, shape, device=self.asked.device)
+        self.optimizer.zero_grad()
+        loss = self.model(tokens, labels=tokens).loss
+        loss.backward()
+        self.optimizer.step()
         loss.item()  # waits for a GPU
         return [time.process_time(), time.perf_counter()] - begin
 
-    # The first round loads the kernels. Gossip sends in step 8 of each ten, and the relay in steps 3 and 8.
-    seconds = np.array([step() for _ in range(ROUND + 2 + asked.rounds * ROUND)])[ROUND + 2 :].reshape(-1, ROUND, 2)
-    if gossip:
-        gossip.finish()
-    cpu, wall = seconds.mean((0, 1))
-    return (
-        peak() / unit,
-        torch.cuda.max_memory_allocated() / unit,
-        wall,
-        cpu,
-        cpu / seconds[:, [0, 1, 3, 4, 5, 6], 0].mean(),
-    )
+
+def measure(asked, keys):
+    """Return the peak memory of the host and the GPU, in floats a parameter, a step's times, and their ratio."""
+    ours = Training(asked, keys)
+    for _ in range(ROUND + 2):  # the first round loads the kernels
+        ours.step()
+    if ours.rounds:
+        ours.rounds.finish()
+    unit = 4 * ours.model.num_parameters()
+    memory = (peak() / unit, torch.cuda.max_memory_allocated() / unit)
+
+    plain = Training(asked, None)
+    plain.step()  # which makes its optimizer's state
+    pairs = [(ours.step(), plain.step()) for _ in range(asked.rounds * ROUND)]
+    (cpu, wall), (plain_cpu, _) = np.mean(pairs, 0)
+    if ours.rounds:
+        ours.rounds.finish()
+    return *memory, wall, cpu, cpu / plain_cpu
 
 
 if __name__ == "__main__":
@@ -72,5 +84,5 @@ if __name__ == "__main__":
     host, gpu, wall, cpu, ratio = map(max, zip(*team.gather(measure(asked, *asked.keys)), strict=True))
     if team.leads:
         memory = f"{host:.2f} floats a parameter" + f", and {gpu:.2f} on the GPU" * bool(gpu)
-        times = f"{wall:.3f} s, and {cpu:.3f} s of CPU time, which is {ratio:.2f} times that of steps with no round"
+        times = f"{wall:.3f} s, and {cpu:.3f} s of CPU time, which is {ratio:.2f} times that of the plain model"
         print(f"{asked.keys[0] or 'plain AdamW'}: {memory}; a step takes {times}")

@@ -1,6 +1,8 @@
 """`thinwire tune`, given only the method and its compressor, against the best point of the grid in `grid.toml`.
 
-python benchmarks/tuning.py digits|fashion-mnist [SECONDS]
+    python benchmarks/tuning.py digits|fashion-mnist [TRIALS]
+
+By default the search gets as many trials as the grid has points. It has no limit of time, so its result repeats.
 """
 
 import sys
@@ -12,6 +14,8 @@ from thinwire.experiments.jobs import make_instance
 from thinwire.experiments.tuning import tune_experiment
 from thinwire.report import Target
 from thinwire.training.run import Run
+
+A_DAY = 86_400
 
 
 def grid(experiment):
@@ -29,10 +33,11 @@ def grid(experiment):
 
 
 if __name__ == "__main__":
-    name, seconds = sys.argv[1], float(sys.argv[2]) if sys.argv[2:] else 600
+    name = sys.argv[1]
     experiment = load_experiments(Path(__file__).with_name("grid.toml"), wanted=[name])[name]
+    trials = int(sys.argv[2]) if sys.argv[2:] else len(experiment.methods)
     untuned = experiment.document | {"method": [{"name": "docom", "compressor": "top-k:5%", "lr": 0.03}]}
     with tempfile.TemporaryDirectory() as out:
-        table = tune_experiment(make_experiment(untuned, experiment.path), Path(out), seconds, None, "bytes", False)
+        table = tune_experiment(make_experiment(untuned, experiment.path), Path(out), A_DAY, trials, "bytes", False)
     print("tune:", dict(zip(table.header, table.rows[0], strict=True)), flush=True)
     print(f"best of the grid: {grid(experiment) / 1e6:.3g} MB")
