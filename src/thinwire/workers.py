@@ -62,7 +62,12 @@ class Workers:
 
     def begin(self, task: Callable[[], None]) -> None:
         """Give a worker a task that reports by `tell`."""
-        self.running.add(self._executor.submit(task))
+        try:
+            begun = self._executor.submit(task)
+        except BrokenExecutor as error:  # a worker has been killed just now, which `wait_for_news` is to report
+            begun = Future()
+            begun.set_exception(error)
+        self.running.add(begun)
 
     def wait_for_news(self) -> News:
         """Wait a moment, or until a task ends, and return what has happened since the last call."""

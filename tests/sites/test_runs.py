@@ -16,7 +16,7 @@ import thinwire as tw
 from thinwire.methods import METHODS
 from thinwire.report import read_results
 from thinwire.sites.frames import Kind
-from thinwire.sites.messages import ROUND
+from thinwire.sites.messages import ROUND, RoundHeader
 
 EXACT = tw.DoCoM(lr=0.05, batch_size="full", compressor="top-k:2", consensus_step=0.4)
 
@@ -152,7 +152,16 @@ def test_a_site_is_added_in_mid_run(world, tmp_path):
     processes = sites.start_all()
     world.at(4, write_sites, tmp_path, LINE | {"d": ["b", "c"]})
     processes["d"] = sites.start("d", at=4.5)
+    last_degrees = {}
+
+    def note_degree(sender, receiver, kind, payload):
+        if kind is Kind.ROUND:
+            last_degrees[sender] = RoundHeader.decode(payload)[0].degree
+        return payload
+
+    world.tamper = note_degree
     world.run()
+    assert last_degrees == {"a": 1, "b": 3, "c": 2, "d": 2}  # from which the links' weights follow
     assert_at(processes.values(), optimum(range(4)), 1e-8)
     automatic = [result.summary["methods"]["docom"]["runs"][0]["automatic"] for result in results(*processes.values())]
     assert automatic == automatic[:1] * 4

@@ -128,7 +128,7 @@ class Schedule:
         (stream,) = (stream for stream in stepper.network.links._streams.values() if stream._spec.is_tracker)
         for link, end in stream._ends.items():
             if end.sent:
-                stream._apply(link, end, surplus, stream._last_step_size, waits=False)
+                stream._apply(link, end, end.sent, surplus, stream._last_step_size)
         return surplus
 
 

@@ -94,8 +94,8 @@ class ChangingLinks(ABC, Generic[S]):
     @abstractmethod
     def relay(self, channel: Channel, start: Tensor, hops: int) -> RelayStream: ...
 
-    def check_relayed(self, channel: Channel) -> None:
-        """Check a relayed stream's messages before they are passed on. Only real links pass any on."""
+    def add_relay_channel(self, channel: Channel) -> None:
+        """Note how to decode a relayed stream. Real links need that, to check each message before they pass it on."""
 
     @abstractmethod
     def begin(self, step: int) -> None:

@@ -153,12 +153,14 @@ class Channel:
         """Put one row's payload into the outbox. Calling the result gives its bytes."""
         outbox = self._traffic.outbox
         packed = outbox.stage(self._codec.pieces(message.packet, row, message.context))
-        is_finite = None if message.finite is None else outbox.stage([message.finite[row, None].byte()])
+        # Whether the row was finite is one more byte on the device, and is fetched with the rest.
+        finite_flag = None if message.finite is None else outbox.stage([message.finite[row, None].byte()])
         step = message.context.step
         keys = message.context.keys[row : row + 1]
 
         def payload() -> bytes:
-            data = packed() if is_finite is None or any(is_finite()) else self._packed_zeros(step, keys)
+            is_finite = finite_flag is None or finite_flag()[0]
+            data = packed() if is_finite else self._packed_zeros(step, keys)
             return data if self.compressor.fixed_length else LENGTH.pack(len(data)) + data
 
         return payload
@@ -181,7 +183,7 @@ class Channel:
         label = message.label
         step = message.context.step
         purpose = message.purpose
-        posted: list[Arrival] = []
+        posted: list[Arrival] = []  # empty while the outbox holds the frames back
 
         def post() -> None:
             bodies = {row: payloads.pop(row)() for row in needed_rows}

@@ -163,10 +163,10 @@ class Network:
         self.require_fixed("a server waits for every agent at every step")
         return Server(self.traffic)
 
-    def check_relayed(self, channel: Channel) -> None:
-        """Check the messages of a relayed stream that another rank of this site applies."""
+    def add_relay_channel(self, channel: Channel) -> None:
+        """Tell the links how to decode a relayed stream that another rank of this site applies."""
         if self._changing:
-            self._changing.check_relayed(channel)
+            self._changing.add_relay_channel(channel)
 
     def measure(self, rows: Tensor, tracker: bool | None) -> None:
         """Show the gauge what is about to be sent. Rows of an undeclared kind get a tracker's wider limits."""

@@ -7,7 +7,7 @@ those are held on the device, and then fetched together:
         for bucket in buckets:
             body = outbox.stage(pieces_of(bucket))
             outbox.then(lambda: post(body()))       for now, only noted
-        outbox.flush()                              one copy, and then every post
+    # At the end of the block comes one copy, and then every post.
 """
 
 from collections.abc import Callable, Iterator
@@ -48,18 +48,21 @@ class Outbox:
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Put off all actions that come after a message on the device, until `flush`. An error drops them."""
+        """Put off all actions that come after a message on the device, until `flush` or the end of the block.
+
+        They are carried out even after an error, as their streams already count the messages as sent.
+        """
         self._is_holding = True
         try:
             yield
         finally:
             self._is_holding = False
-            self._actions = []
+            self.flush()
 
     def stage(self, pieces: list[Tensor]) -> Parcel:
         """Take a message, as rows of bytes that are to be laid end to end. They may be changed after this call."""
         parcel = Parcel(self._fetch)
-        if kernels.is_compiled(pieces[0]):
+        if kernels.is_compiled(pieces[0]):  # so they are on the CPU already
             parcel.data = joined(pieces)
         else:
             message = torch.cat(pieces)
@@ -70,7 +73,8 @@ class Outbox:
     def then(self, action: Callable[[], None]) -> None:
         """Do something with staged messages: now, or in its turn once they have been fetched."""
         self._actions.append(action)
-        if not (self._is_holding and self._staged and self._staged_bytes < MOST_HELD_BYTES):
+        can_wait = self._is_holding and 0 < self._staged_bytes < MOST_HELD_BYTES
+        if not can_wait:
             self.flush()
 
     def flush(self) -> None:

@@ -28,8 +28,8 @@ The other files:
 - `around_optimizer` and `optimizer_part` are what `Gossip` and `Relay` share. `model_rounds` runs their rounds, and
   `learning_rates` compares their sites' rates.
 - `model_buckets` lends the rounds a bucket at a time. For a site of several ranks, `shards` says what each holds,
-  `layout` moves values between them, `whole_model` shows the team one model, and `spread_state` saves their rounds as
-  one state.
+  `owners` deals the buckets out, `layout` moves values between the ranks, `whole_model` shows the team one model, and
+  `spread_state` saves their rounds as one state.
 - `personal` finds the tensors that a `Gossip` leaves with its site, and `pooling` converts what its `pool` adds up.
 - `wrappers`, `unseen_steps`, `point_copies`, `kept_tensors` and `rehearsal` let `Gossip` work with any optimizer: they
   find the one that really steps, and move its own copies of the weights along with each round.

@@ -62,7 +62,7 @@ class GossipRounds(ModelRounds[LocalGossip]):
     """Runs `LocalGossip`'s rounds on each bucket."""
 
     def _skip_bucket(self, like: Tensor) -> None:
-        for _ in range(2 if self._method.tracking else 1):
+        for _ in range(self._method.streams):
             self._network.traffic.name_stream("gossip")
 
     def _send_bucket(self, s: State) -> None:

@@ -1,4 +1,4 @@
-"""Moves a model's values between a site's ranks, with never more than a bucket at one of them.
+"""Moves a model's values between a site's ranks, a few buckets at a time.
 
 Buckets move in *waves*. The first bucket of a wave goes to the head, its second to the next rank, and so on. Every rank
 must make each call.
@@ -97,6 +97,7 @@ class Layout:
     ) -> None:
         """Send each rank its bucket of the sources, and write the one that it sends into the targets."""
         group = self._ranks.process_group
+        # PyTorch lays the parts out in the group's own order of ranks, which need not be ascending as ours is.
         order = [self._ranks.numbers.index(number) for number in dist.get_process_group_ranks(group)]
         sent_widths = [outgoing[rank].width for rank in order]
         received_widths = [incoming[rank].width for rank in order]

@@ -8,15 +8,13 @@ from torch import Tensor
 from thinwire.exchange.buckets import Bucket, make_buckets
 from thinwire.frontends import shards
 from thinwire.frontends.layout import Layout
+from thinwire.frontends.owners import Owners
 from thinwire.kernels.measure import sketch_of
 from thinwire.teams.groups import Ranks
 
 
 class ModelBuckets:
     """Lends out the method's "x", and under tracking its "c" and "a", a bucket at a time. Every rank makes each call.
-
-    Each bucket has an *owner*, the rank that runs its rounds. The ranks of a sharded site own them in turn, so they
-    work on a wave of buckets at once. At any other site the head owns all, so that it can save a state by itself.
 
     Args:
         on_write: called when the weights have been written to.
@@ -28,20 +26,13 @@ class ModelBuckets:
         self.buckets = make_buckets([tensor.numel() for tensor in weights])
         self.dtype = row_type(weights)
         """That of the rows. Set it again when the method starts, as frameworks cast a model late."""
-        count = len(self.buckets)
         self._is_sharded = shards.any_sharded(weights)
-        self.owners = min(len(ranks.numbers), count) if self._is_sharded else 1
-        """How many ranks own any."""
-        self.waves = [range(first, min(first + self.owners, count)) for first in range(0, count, self.owners)]
-        """The numbers of the buckets, with at most one for each owner in a wave."""
+        self.owners = Owners(ranks, len(self.buckets), self._is_sharded)
         self._ranks = ranks
         self._on_write = on_write
         self._layout = Layout.of(weights, ranks)
         self._layout_of_whole = Layout.at_head(weights, ranks)
         self._sketch = ranks.shared(self._sketch_at_rank)
-
-    def owner_of(self, number: int) -> int:
-        return number % self.owners
 
     def read(self, name: str, wave: range, device: torch.device) -> Tensor | None:
         """Return this rank's bucket of these tensors as a new block of one row, if it owns one in the wave."""
@@ -49,7 +40,7 @@ class ModelBuckets:
 
     def write(self, name: str, wave: range, row: Tensor | None) -> None:
         self._layout.scatter(self._buckets_in(wave), self.tensors[name], row, self.dtype)
-        if name == "x" and wave is self.waves[-1]:
+        if name == "x" and wave.stop == len(self.buckets):
             self._on_write()
 
     def read_whole(self, whole: Sequence[Tensor], wave: range, device: torch.device) -> Tensor | None:

@@ -56,14 +56,14 @@ class ModelRounds(ABC, Generic[M]):
         self._traffic = network.traffic
         self._device = network.traffic.device
         self._model, self._ranks, self._gauge, self._part = bench
+        self._owners = self._model.owners
         self._states: dict[int, State] = {}
         """By the number of the bucket."""
         self._start_next_move()
         read = partial(self._model.read, "x") if start is None else partial(self._model.read_whole, start)
-        for wave in self._model.waves:
-            self._at_owners(partial(self._start_wave, wave, read(wave, self._device)))
-        self._streams_of_a_bucket = len(self._traffic.stream_names) // len(self._model.buckets)
-        if self._model.owners == 1:
+        for wave in self._owners.waves:
+            self._owners.run(partial(self._start_wave, wave, read(wave, self._device)))
+        if not self._owners.are_several:  # whose ranks could not meet again while the script ends
             weakref.finalize(self, _hand_in, network.traffic)
 
     def send(self, t: int) -> None:
@@ -83,14 +83,14 @@ class ModelRounds(ABC, Generic[M]):
 
     def move_to(self, mean: Sequence[Tensor]) -> None:
         """Replace the weights by the sites' mean, which only the head has."""
-        for wave in self._model.waves:
+        for wave in self._owners.waves:
             x: Any = self._model.read_whole(mean, wave, self._device)  # None only where there is no work
             self._work_on(wave, ["x"], partial(self._move_bucket, x=x))
         self._start_next_move()
 
     def settle(self) -> None:
         """Wait for the rounds that are under way."""
-        self._at_owners(self._traffic.settle)
+        self._owners.run(self._traffic.settle)
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return the whole site's state at the head, and None elsewhere. A head that owns all may call it alone."""
@@ -100,8 +100,8 @@ class ModelRounds(ABC, Generic[M]):
             ours["links"] = self._network.state_dict()
             ours["buckets"] = state.flatten(self._states)
 
-        if self._model.owners > 1:
-            self._at_owners(save)
+        if self._owners.are_several:
+            self._owners.run(save)
             return self._spread_state().collect(ours)
         if self._ranks.is_head:
             save()
@@ -109,7 +109,7 @@ class ModelRounds(ABC, Generic[M]):
 
     def load_state_dict(self, saved: dict[str, Any] | None, t: int) -> None:
         """Go on from the whole site's state. Only the head's is read."""
-        ours = self._spread_state().deal_out(saved) if self._model.owners > 1 else saved
+        ours = self._spread_state().deal_out(saved) if self._owners.are_several else saved
 
         def load() -> None:
             assert ours
@@ -117,7 +117,7 @@ class ModelRounds(ABC, Generic[M]):
             for name, rows in state.flatten(self._states).items():
                 rows.copy_(ours["buckets"][name])
 
-        self._at_owners(load)
+        self._owners.run(load)
 
     @abstractmethod
     def _skip_bucket(self, like: Tensor) -> None:
@@ -136,7 +136,7 @@ class ModelRounds(ABC, Generic[M]):
 
     def _start_wave(self, wave: range, x: Tensor | None) -> None:
         for number in wave:
-            if x is not None and self._model.owner_of(number) == self._ranks.together.rank:
+            if x is not None and number == self._owners.ours_in(wave):
                 first = vars(self._method.start(x, self._network))
                 self._states[number] = State(**{name: first[name] for name in first if name not in self._model.tensors})
             else:
@@ -149,25 +149,25 @@ class ModelRounds(ABC, Generic[M]):
         self._gauge.note_point(self._model.gauged("x"), self._part)
         self._gauge.note_tracker(self._model.gauged("a"))
         outbox = self._traffic.outbox
-        # Messages must leave in the order of their buckets, so with several owners none can be held back.
-        with outbox.holding() if self._model.owners == 1 else nullcontext():
-            for wave in self._model.waves:
-                self._traffic.skip_to_message(self._own_number(wave) * self._streams_of_a_bucket)
+        # Messages must leave in the order of their `send`s, or a neighbour would stop waiting for one that seems to
+        # have been passed over. Several owners keep that order only if none holds a message back.
+        with nullcontext() if self._owners.are_several else outbox.holding():
+            for wave in self._owners.waves:
+                if (number := self._owners.ours_in(wave)) is not None:
+                    self._traffic.skip_to_message(number * self._method.streams)  # each stream sends one
                 self._work_on(wave, ["x", "a"], self._send_bucket)
-            self._at_owners(outbox.flush)
+            self._owners.run(outbox.flush)
         self._count_bytes_at_head()
         if any(self._ranks.together.gather(int(self._traffic.faults) < NO_FAULT)):
             raise RunError(f"this site's weights or gradients are not finite at step {t}. Lower the learning rate")
 
     def _pull(self, t: int) -> None:
-        for wave in self._model.waves:
+        for wave in self._owners.waves:
             self._work_on(wave, ["x", "c"], partial(self._pull_bucket, t=t))
 
     def _start_next_move(self) -> None:
         """Measure the next move from here. Only the optimizer's steps count, and not what a round or a mean does."""
         self._gauge.start_at(self._model.gauged("x"), self._part)
-
-    # Sharing the work among the ranks
 
     def _work_on(self, wave: range, names: list[str], work: Callable[[State], None]) -> None:
         """Let each owner work on its bucket's state, to which it lends that stretch of the named tensors."""
@@ -176,24 +176,13 @@ class ModelRounds(ABC, Generic[M]):
         s = self._own_state(wave)
         if s:
             vars(s).update(rows)
-        self._at_owners(lambda: work(s) if s else None)
+        self._owners.run(lambda: work(s) if s else None)
         for name in lent:
             self._model.write(name, wave, vars(s).pop(name) if s else None)
 
-    def _at_owners(self, work: Callable[[], None]) -> None:
-        """Do some work that may use the links, at each rank that owns buckets. An error reaches all ranks."""
-        if self._model.owners == 1:
-            self._ranks.lead(work)
-        else:
-            is_owner = self._ranks.together.rank < self._model.owners
-            self._ranks.calls.run(work if is_owner else lambda: None)
-
-    def _own_number(self, wave: range) -> int:
-        """Return the number of this rank's bucket in the wave. If it has none there, that is no number of its own."""
-        return wave.start + self._ranks.together.rank
-
     def _own_state(self, wave: range) -> State | None:
-        return self._states.get(self._own_number(wave))
+        number = self._owners.ours_in(wave)
+        return None if number is None else self._states[number]
 
     def _count_bytes_at_head(self) -> None:
         """Move all ranks' counts to the head, whose links have carried the bytes."""
@@ -202,8 +191,8 @@ class ModelRounds(ABC, Generic[M]):
 
     def _spread_state(self) -> SpreadState:
         names = self._traffic.stream_names
-        bucket_of_stream = {name: place // self._streams_of_a_bucket for place, name in enumerate(names)}
-        return SpreadState(self._ranks.together, self._model.owner_of, bucket_of_stream)
+        bucket_of_stream = {name: place // self._method.streams for place, name in enumerate(names)}
+        return SpreadState(self._ranks.together, self._owners.of, bucket_of_stream)
 
 
 def _hand_in(traffic: Traffic) -> None:

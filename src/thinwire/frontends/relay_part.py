@@ -106,13 +106,13 @@ class RelayRounds(ModelRounds[LocalRelay]):
 
     def copy_shared_point(self, whole: Sequence[Tensor]) -> None:
         """Write the shared point into the head's whole tensors, which have the shapes of the weights."""
-        for wave in self._model.waves:
+        for wave in self._owners.waves:
             s = self._own_state(wave)
             self._model.write_whole(whole, wave, s.shared.point if s else None)
 
     def move_to_shared_point(self) -> None:
         """Put the weights there, and drop the moves that were never sent."""
-        for wave in self._model.waves:
+        for wave in self._owners.waves:
             s = self._own_state(wave)
             self._model.write("x", wave, s.shared.point if s else None)
             if s:
@@ -120,7 +120,8 @@ class RelayRounds(ModelRounds[LocalRelay]):
         self._start_next_move()
 
     def _skip_bucket(self, like: Tensor) -> None:
-        self._network.check_relayed(next_channel(self._network, self._method.compressor, like))
+        channel = next_channel(self._network, self._method.compressor, like)
+        self._network.add_relay_channel(channel)  # the head checks and passes on the messages of all buckets
 
     def _send_bucket(self, s: State) -> None:
         self._method.send(s, self.share)

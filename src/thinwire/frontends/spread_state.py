@@ -1,9 +1,9 @@
 """Saves the rounds of a sharded site as one state, and deals such a state out to the ranks again.
 
-So a saved state does not depend on the number of ranks. It has two sections of flat names, such as these:
+So any number of ranks can load a saved state. It has two sections of flat names, such as these:
 
     buckets     "3.e"                           begins with the number of its bucket
-    links       "agents.gossip-7.debt"          names its stream, first or second
+    links       "agents.gossip-7.debt"          has its stream's name as the first or second word
                 "bytes"                         belongs to no stream
 
 Tensors travel one at a time and are spooled, as together they are several times the model's size.
@@ -80,6 +80,7 @@ class SpreadState:
         first_words = name.split(".")[:2]
         if section == "buckets":
             return self._owner_of(int(first_words[0]))
+        # Later words may be a neighbour's name, which can be anything.
         streams = [word for word in first_words if word in self._bucket_of_stream]
         return self._owner_of(self._bucket_of_stream[streams[0]]) if streams else None
 

@@ -20,13 +20,12 @@ class SiteGroupTeam(GroupTeam):
     def __init__(self, ranks: Ranks, connect: Callable[[], SiteTeam], graph: Graph) -> None:
         super().__init__(ranks, connect, graph)
         heads = self._heads_team.access if self._heads_team else None
-        agent, degree, lag = ranks.lead(lambda: [heads.agent, heads.degree, heads.lag] if heads else [])
+        agent, lag = ranks.lead(lambda: [heads.agent, heads.lag] if heads else [])
         self._access = SiteAccess(
             rounds=ranks.calls.stand_in(RoundMailbox, heads.rounds if heads else None),
             relayed=ranks.calls.stand_in(RelayMailbox, heads.relayed if heads else None),
             carrier=heads.carrier if heads else None,
             agent=agent,
-            degree=degree,
             lag=lag,
         )
 

@@ -1,7 +1,7 @@
 """All that a gossip stream needs of a site's links: which are open, and the rounds that go out and come in.
 
 It touches no tensor, and takes and returns only plain values. So a stream may live at another of the site's ranks, and
-call it through `HeadCalls`.
+call it through `HeadCalls`. There, a call that returns nothing is carried out only at the ranks' next meeting.
 """
 
 from typing import NamedTuple
@@ -27,6 +27,7 @@ class Standing(NamedTuple):
 
     position: Position
     reading: Reading
+    degree: int
     links: list[OpenLink]
 
 
@@ -39,6 +40,10 @@ class RoundMailbox:
         self._links: dict[int, dict[int, Link]] = {}
         """By stream, the links that it was last told of. One that has closed since may still hold a round for it."""
 
+    def degree(self) -> int:
+        """Return how many neighbours the sites file gives us now. It may be edited during a run."""
+        return self._runner.degree
+
     def open_links(self, stream: int) -> list[OpenLink]:
         """Return the links that are open now. From here on the stream may name only these."""
         links = self._membership.links
@@ -47,25 +52,24 @@ class RoundMailbox:
 
     def come_to_send(self, stream: int, step: int) -> Standing:
         self._membership.come_to_send(step)
-        return Standing(self._membership.position, self._runner.gauge.reading, self.open_links(stream))
+        return Standing(self._membership.position, self._runner.gauge.reading, self.degree(), self.open_links(stream))
 
     def post(self, serial: int, header: RoundHeader, body: bytes) -> None:
         link = self._links[header.stream][serial]
         if not link.is_closed:
             self._membership.post(link, header, body)
 
-    def take(self, stream: int, serial: int, waits: bool) -> tuple[RoundHeader, bytes] | None:
+    def wait_for_round(self, stream: int, serial: int) -> None:
+        """Wait until the neighbour's round has come, or there is no reason to wait for it."""
+        self._runner.wait_for_round(self._links[stream][serial], stream)
+
+    def take(self, stream: int, serial: int) -> tuple[RoundHeader, bytes] | None:
         """Return the neighbour's next round, if it has come and its sender is sound."""
         link = self._links[stream][serial]
-        if waits:
-            self._runner.wait_for_round(link, stream)
         if not link.inbox[stream]:
             return None
         header, body = link.inbox[stream].popleft()
         return None if self._membership.accuse_if_unsound(link, header.reading) else (header, body)
-
-    def wait_for_first_row(self, stream: int, serial: int) -> None:
-        self._runner.wait_for_round(self._links[stream][serial], stream)
 
     def reject(self, stream: int, serial: int, cause: str) -> None:
         self._membership.reject(self._links[stream][serial], cause)

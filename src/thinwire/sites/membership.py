@@ -35,9 +35,9 @@ A *point* is a model's trained weights. The rules that this keeps:
 
 A sixth rule, that one process is one site, is kept by `connections.py`.
 
-No cycle of sites can wait on each other. All come to the same `send`s in the same order. A site's *position* is the
-last that it has come to, as a pair: the step, and the number of the `send` within it. A site waits only for a neighbour
-whose position is before its own, and tells its own first.
+No cycle of sites can wait on each other. All come to the same `send`s between two waits, though a sharded site may take
+them in another order. A site's *position* is the last that it has come to, as a pair: the step, and the number of the
+`send` within it. A site waits only for a neighbour whose position is before its own, and tells its own first.
 """
 
 import math

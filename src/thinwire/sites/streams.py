@@ -57,8 +57,6 @@ class SiteAccess(NamedTuple):
     carrier: Carrier | None
     """Only the head has it."""
     agent: int
-    degree: int
-    """How many neighbours the sites file gives the site."""
     lag: int
 
 
@@ -87,12 +85,12 @@ class SiteLinks(ChangingLinks["SiteStream"]):
         self._relays: dict[str, SiteRelay] = {}
 
     def relay(self, channel: Channel, start: Tensor, hops: int) -> SiteRelay:
-        self.check_relayed(channel)
+        self.add_relay_channel(channel)
         relay = SiteRelay(self._traffic, channel, start, hops, self._site.relayed, self._number_of(channel.name))
         self._relays[channel.name] = relay
         return relay
 
-    def check_relayed(self, channel: Channel) -> None:
+    def add_relay_channel(self, channel: Channel) -> None:
         if self._site.carrier:
             self._site.carrier.add_stream(self._number_of(channel.name), CarriedStream(channel, self._traffic))
 
@@ -104,7 +102,7 @@ class SiteLinks(ChangingLinks["SiteStream"]):
 
     def extra_rows(self, is_sparse: bool) -> int:
         """Allow, on each link, for two streams' pairs of copies and a ledger, and for dense messages both ways."""
-        return (5 if is_sparse else 9) * self._site.degree
+        return (5 if is_sparse else 9) * self._site.rounds.degree()
 
     def state_dict(self) -> dict[str, Any]:
         at_rest = [stream.links_at_rest() for stream in self._streams.values()]
@@ -263,7 +261,7 @@ class SiteStream(LinkStream):
             position=standing.position,
             step=traffic.step,
             purpose=purpose,
-            degree=self._site.degree,
+            degree=standing.degree,
             rate=rate,
             last_factor=self._last_step_size,
             reading=standing.reading,
@@ -284,11 +282,10 @@ class SiteStream(LinkStream):
                 continue
             if end.first_step_size is None:
                 end.first_step_size = step
-            waits = self._traffic.step >= end.wait_from
+            if self._traffic.step >= end.wait_from:
+                self._mailbox.wait_for_round(self._number, link.serial)
             if end.sent:
-                self._apply(link, end, x, step, waits)
-            elif waits:
-                self._mailbox.wait_for_first_row(self._number, link.serial)
+                self._apply(link, end, end.sent, x, step)
         self._mailbox.flush()
         self._last_step_size = step
         self._debt.repay(x, 1 / self._forget)
@@ -353,7 +350,7 @@ class SiteStream(LinkStream):
             self._post(link, header, self._traffic.outbox.stage([float_piece(x[0])]))
             end.state.open(OURS, x)
             return
-        arrived = self._mailbox.take(self._number, link.serial, False)
+        arrived = self._mailbox.take(self._number, link.serial)
         if arrived is None:
             return
         theirs, body = arrived
@@ -387,14 +384,12 @@ class SiteStream(LinkStream):
         end.wait_from = header.step + max(0, self._site.lag + min(0, end.lead))
         self._post(link, end.sent, outgoing.body)
 
-    def _apply(self, link: OpenLink, end: End, x: Tensor, step: float, waits: bool) -> None:
+    def _apply(self, link: OpenLink, end: End, ours: RoundHeader, x: Tensor, step: float) -> None:
         """Check the neighbour's round if it has come, and apply it. A bad one closes the link instead."""
-        arrived = self._mailbox.take(self._number, link.serial, waits)
+        arrived = self._mailbox.take(self._number, link.serial)
         if arrived is None:
             return
         theirs, body = arrived
-        ours = end.sent
-        assert ours
         try:
             if theirs.number != end.rounds + 1 or not math.isfinite(theirs.last_factor):
                 raise BadFrameError(DAMAGED_ROUND)

@@ -132,9 +132,7 @@ class SiteTeam:
         self._model = self.runner.model
         carrier = Carrier(dispatcher, self.runner)
         relay_mailbox = RelayMailbox(self.runner, carrier, rules.agent)
-        self.access = SiteAccess(
-            RoundMailbox(self.runner), relay_mailbox, carrier, rules.agent, self.runner.degree, rules.lag
-        )
+        self.access = SiteAccess(RoundMailbox(self.runner), relay_mailbox, carrier, rules.agent, rules.lag)
         self._starting_weights = StartingWeights(
             dispatcher, rules.timeout, shared_start.starting_weights if shared_start else None
         )

@@ -2,10 +2,10 @@
 
 The first rank is the site's *head*. It alone deals with the other sites, and what it will need of the model it cannot
 tell beforehand: a neighbour may ask for all of it at any time. So while the head *leads*, the other ranks wait for its
-calls, such as one to gather a bucket:
+calls, such as one to gather the weights:
 
     gather = ranks.shared(gather_at_rank)     every rank registers it
-    ranks.lead(lambda: send(gather(3)))       the head runs the lambda, and the others run gather_at_rank(3) with it
+    ranks.lead(lambda: send(gather()))        the head runs the lambda, and the others run gather_at_rank() with it
 
 Inside a shared function nobody leads, as all ranks are running it. So it may call `lead` in turn. `head_calls.py` has
 the other direction, in which the ranks call the head.

@@ -34,7 +34,7 @@ class Call(NamedTuple):
 class Requests(NamedTuple):
     """What one rank brings to a meeting."""
 
-    orders: list[Call]
+    put_off: list[Call]
     """The calls that return nothing, and so could wait until now."""
     question: Call | None
     """The call whose result the rank waits for. Without one, its work is over."""
@@ -55,14 +55,16 @@ class HeadCalls:
         self._lead = lead
         self._numbers = count()
         self._targets = WeakValueDictionary[int, Any]()
-        self._orders: list[Call] = []
+        self._put_off: list[Call] = []
         self._is_running = False
+        self._has_meeting_failed = False
 
     def stand_in(self, kind: type[T], real: T | None) -> T:
         """Return a stand-in for the head's object of this class. All ranks must ask for the same ones, in one order.
 
-        Its methods must have type hints, and take and return only JSON, bytes and named tuples of those. Outside `run`
-        only the head may call them.
+        Its methods must have type hints, and take and return only JSON, bytes and named tuples of those. They take no
+        keywords. Outside `run` only the head may call them. Within it, **a method that returns None is put off** until
+        the next meeting. It is still made before any later call of that rank.
         """
         number = next(self._numbers)
         if real is not None:
@@ -72,15 +74,17 @@ class HeadCalls:
     def run(self, work: Callable[[], object]) -> None:
         """Do this rank's work, while the others do theirs. An error at any of them is raised at all."""
         self._is_running = True
+        self._has_meeting_failed = False
         error = None
         try:
             work()
-        except Exception as caught:
-            if not self._is_running:  # it came from a meeting, so all ranks have it
+        except BaseException as caught:
+            if self._has_meeting_failed:  # then all ranks have this error
                 raise
             error = caught
-        self._is_running = False
-        while self._meet(question=None, error=error) is not None:
+        finally:
+            self._is_running = False
+        while self._meet(question=None, error=error) is not None:  # until the others' work is over too
             pass
 
     def _call(self, kind: type, target: int, real: Any, method: str, *arguments: Any) -> Any:
@@ -89,19 +93,21 @@ class HeadCalls:
         call = Call(target, method, list(arguments))
         _, result_type = _types_of(kind, method)
         if result_type is None:
-            self._orders.append(call)
+            self._put_off.append(call)
             return None
-        self._is_running = False
-        answer = self._meet(call)
-        self._is_running = True
+        try:
+            answer = self._meet(call)
+        except BaseException:
+            self._has_meeting_failed = True
+            raise
         assert answer
         return result_type.validate_python(_decode(answer))
 
-    def _meet(self, question: Call | None, error: Exception | None = None) -> bytes | None:
+    def _meet(self, question: Call | None, error: BaseException | None = None) -> bytes | None:
         """Have the head make all ranks' calls. Return the answer to ours, or None if no rank had a question."""
         words = str(error) or repr(error) if error else ""
-        ours = Requests(self._orders, question, words, isinstance(error, InputError))
-        self._orders = []
+        ours = Requests(self._put_off, question, words, isinstance(error, InputError))
+        self._put_off = []
         everyones = self._ranks.collect(_encode(ours))
         answers: list[bytes] = []
 
@@ -115,14 +121,14 @@ class HeadCalls:
         return self._ranks.scatter(answers) if had_questions else None
 
     def _answer(self, everyones: list[Requests]) -> list[bytes]:
-        """Make the calls. Orders go first, as they report what a rank has done, and a question may wait for long."""
+        """Make the calls. Those that were put off go first: they may report work, and a question may wait for long."""
         for rank, requests in enumerate(everyones):
             if requests.error:
                 kind = InputError if requests.is_input_error else RunError
                 raise kind(f"rank {rank} of this site: {requests.error}")
         for requests in everyones:
-            for order in requests.orders:
-                self._make(order)
+            for call in requests.put_off:
+                self._make(call)
         return [_encode(self._make(each.question)) if each.question else b"" for each in everyones]
 
     def _make(self, call: Call) -> Any:

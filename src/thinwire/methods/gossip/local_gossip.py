@@ -71,6 +71,11 @@ class LocalGossip(LocalMethod, CompressedMethod):
             self.send(s)
         self.pull(s, t)
 
+    @property
+    def streams(self) -> int:
+        """How many streams `start` makes."""
+        return 2 if self.tracking else 1
+
     def start(self, x: Tensor, network: Network) -> State:
         """Return the first state of the rounds, which is all but the local optimiser's moments."""
         s = State(x=x, x_hat=CompressedGossip(network, self.compressor, x, tracker=False))

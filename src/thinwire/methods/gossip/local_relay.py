@@ -1,6 +1,6 @@
 """Local steps between sparse rounds, whose messages neighbours pass on to everyone."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field
@@ -54,6 +54,8 @@ class LocalRelay(LocalMethod):
 
     name = "local-relay"
     copies = 10
+    streams: ClassVar = 1
+    """How many streams `start` makes."""
 
     local_steps: Count = 5
     compressor: Compressor = make_compressor("sign-top-k:1.5%")

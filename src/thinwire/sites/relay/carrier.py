@@ -67,7 +67,7 @@ class Carrier:
             dispatcher.handlers[kind] = partial(self._hear, hear)
         dispatcher.on_tick.append(lambda waiting_since: self._tick())
 
-    # What a stream calls
+    # What the links and the mailbox call
 
     def add_stream(self, number: int, stream: CarriedStream) -> None:
         self._log.is_used = True
