@@ -267,7 +267,7 @@ def tune(
     roster = SiteOptions(sites).read_roster()
     experiment, *others = load_experiments(file, assignments, case or (), TUNING_START_LR, roster).values()
     if others:
-        raise InputError(f"{file} has several cases. Choose one with --case, or fix what is swept with --set")
+        raise InputError(f"{file} has several cases. Fix what is swept with --set, and choose a [[case]] with --case")
     with naming(file):
         table = tune_experiment(experiment, out, seconds, trials, goal, compression, overwrite, jobs)
     print_table(table.title, table.header, table.rows)

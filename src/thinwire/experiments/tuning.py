@@ -77,6 +77,8 @@ def tune_experiment(
             folder.write("trials.csv", _trials_csv(searches, aim))
             raise
         folder.write("trials.csv", _trials_csv(searches, aim))
+        if not any(search.trials for search in searches):
+            raise RunError("the budget ran out before any trial had ended. Raise --budget")
         if not any(search.best for search in searches):
             raise RunError(
                 f"no trial met the goal; see {out / 'trials.csv'}. Raise --budget or steps, or ease the target"

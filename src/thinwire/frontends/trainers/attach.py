@@ -51,6 +51,8 @@ def attach(trainer: Any, kind: type[Gossip | Relay], graph: Any = None, **settin
 
         callback = LightningRounds(trainer, make_rounds, has_foreign_ranks)
     else:
-        raise InputError(f"attach takes a transformers.Trainer or a lightning.Trainer, not a {type(trainer).__name__}")
+        package = type(trainer).__module__.partition(".")[0]
+        given = f"{type(trainer).__name__} from {package}"
+        raise InputError(f"attach takes a transformers.Trainer or a lightning.Trainer, not a {given}")
     setattr(trainer, IS_ATTACHED, True)
     return callback

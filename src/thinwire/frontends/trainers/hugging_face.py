@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import TrainerCallback, set_seed
 
 from thinwire.errors import InputError
@@ -37,6 +38,8 @@ class TrainerRounds(RoundsCallback, TrainerCallback):
     """
 
     def __init__(self, trainer: Any, make_rounds: MakeRounds, has_foreign_ranks: bool) -> None:
+        if not hasattr(trainer, "_run_epoch"):
+            raise InputError(f"attach needs transformers 5.3 or later, and this is {transformers.__version__}")
         if trainer.model_init:
             raise InputError("with model_init the Trainer replaces its model when it starts. Give it model= instead")
         super().__init__(trainer, make_rounds)
