@@ -19,6 +19,7 @@ counterparts.
 | `quantise` | the rounding of the compressor "bits:B" |
 | `coding` | integers and positions as bits |
 | `linear` | losses and gradients of the linear models |
+| `prefetch` | a hint that memory will soon be read |
 | `chain` | gradients of small networks, built on `layers`, then `products`, then `lanes` |
 
 Some habits recur in the loops:

@@ -13,6 +13,7 @@ import numpy as np
 from numba import prange
 
 from thinwire.kernels.compiling import compiled
+from thinwire.kernels.prefetch import prefetch
 
 # The link functions, which turn a row's scores and its label into its loss.
 LOGISTIC: Final = 0
@@ -184,6 +185,8 @@ def _gradient(
     for first in range(0, len(rows), ROWS_AT_ONCE):
         group = rows[first : first + ROWS_AT_ONCE]
         for r in range(len(group)):
+            _ask_for_row(design, group[r])
+        for r in range(len(group)):
             _score(design, group[r], point, scores[r])
         for r in range(len(group)):
             _to_slopes(design, group[r], scores[r])
@@ -332,6 +335,15 @@ def _entry(design: Design, row: int, column: int) -> float:
         low += half * (design.columns[np.uint64(low + half)] <= column)
         size -= half
     return design.values[low] if size and design.columns[low] == column else 0.0
+
+
+@compiled(inline="always")
+def _ask_for_row(design: Design, row: int) -> None:
+    """Start to fetch a row's label and both its ends, which are all of a short row. A batch's rows lie far apart."""
+    prefetch(design.labels, row)
+    for entry in (design.starts[row], design.starts[row + 1] - 1):
+        prefetch(design.values, entry)
+        prefetch(design.columns, entry)
 
 
 @compiled(inline="always")

@@ -2,7 +2,7 @@
 
 1. A sample of the row gives a threshold that a few more than k entries are likely to reach.
 2. One scan collects the *candidates*, which reach it. If they are too few, every entry becomes a candidate.
-3. A radix select finds the k-th largest of the candidates, and those from there up are kept.
+3. A bisection finds the k-th largest of the candidates, and those from there up are kept.
 
 A *magnitude* here is a float's bits without the sign, read as an integer. These have the order of the absolute values,
 with NaN above all. Wherever `minus` is not None, the loops work on `row - minus` without ever storing it.
@@ -19,8 +19,6 @@ from thinwire import kernels
 from thinwire.kernels.compiling import compiled
 from thinwire.kernels.scan import LANES, SET_BITS, append_large
 
-BUCKETS = 512
-"""The most buckets that one pass of the radix select counts into."""
 ALL_BUT_SIGN = {4: np.int32(2**31 - 1), 8: np.int64(2**63 - 1)}
 """The mask that makes a magnitude of a float's bits, by the float's size in bytes. Its type is that of magnitudes."""
 INTEGERS = {4: torch.int32, 8: torch.int64}
@@ -97,18 +95,16 @@ def _top_k_row(row: np.ndarray, minus: np.ndarray | None, mask: Any, positions: 
     if len(candidates) - untested < k:  # the sample misled us
         candidates = _candidates(row, minus, 0)
     entries, magnitudes = _gather(row, minus, mask, candidates)
-    cut, ties_to_keep = _kth_largest(magnitudes, k)
+    cut, ties_to_keep = _cut(magnitudes, k)
     kept = np.uint64(0)
     for c in range(len(candidates)):
         # Every candidate is written, and the next overwrites it unless it is kept: a branch would be too erratic.
         positions[kept] = candidates[c]
         values[kept] = entries[c]
-        keep = magnitudes[c] > cut
-        if magnitudes[c] == cut and ties_to_keep:
-            keep = True
-            ties_to_keep -= 1
-        kept += np.uint64(keep)
-        if kept == k:
+        is_tie = magnitudes[c] == cut
+        kept += np.uint64((magnitudes[c] > cut) | (is_tie & (ties_to_keep > 0)))
+        ties_to_keep -= is_tie
+        if kept == np.uint64(k):
             break
 
 
@@ -127,7 +123,7 @@ def _threshold(row: np.ndarray, minus: np.ndarray | None, mask: Any, k: int) -> 
         fraction = ((s * 0x9E3779B9) & 0xFFFFFFFF) >> 8  # of the row's length, in 24 bits
         sample[s] = (fraction * d) >> 24
     _, magnitudes = _gather(row, minus, mask, sample)
-    return _kth_largest(magnitudes, rank)[0]
+    return _cut(magnitudes, rank)[0]
 
 
 @compiled()
@@ -156,37 +152,36 @@ def _gather(row: np.ndarray, minus: np.ndarray | None, mask: Any, at: np.ndarray
     return entries, magnitudes
 
 
-@compiled()
-def _kth_largest(magnitudes: np.ndarray, k: int) -> tuple[int, int]:
-    """Return the k-th largest value, and how many entries equal to it are among the k largest.
+@compiled(allocates=False)
+def _cut(magnitudes: np.ndarray, k: int) -> tuple[int, int]:
+    """Return a cut and a count. The k largest are the magnitudes above that cut, and so many of those that equal it.
 
-    Each pass counts the values into buckets of equal width, and goes on with the bucket that holds the k-th largest.
+    It halves the range of possible cuts until one fits. That takes many passes, but each is in vector instructions.
     """
-    counts = np.empty(BUCKETS, np.int32)
-    while True:
-        low = magnitudes[0]
-        high = magnitudes[0]
-        for c in range(len(magnitudes)):
-            low = min(low, magnitudes[c])
-            high = max(high, magnitudes[c])
-        if low == high:
-            return int(low), k
+    low = magnitudes[0]
+    high = magnitudes[0]
+    for c in range(len(magnitudes)):
+        low = min(low, magnitudes[c])
+        high = max(high, magnitudes[c])
 
-        shift = 0  # a bucket is 2^shift wide
-        while (high - low) >> shift >= min(BUCKETS, 2 * len(magnitudes)):
-            shift += 1
-        bucket = (high - low) >> shift
-        counts[: bucket + 1] = 0
-        for c in range(len(magnitudes)):
-            counts[np.uint64((magnitudes[c] - low) >> shift)] += 1
+    cut = low  # the first try, which settles a row that is nearly all zeros
+    above_high = 0
+    while low < high:
+        above = _count_above(magnitudes, cut)
+        if above == k:
+            return int(cut), 0
+        if above > k:
+            low = magnitudes.dtype.type(cut + 1)
+        else:
+            high = cut
+            above_high = above
+        cut = magnitudes.dtype.type(low + (high - low) // 2)
+    return int(high), k - above_high
 
-        while counts[bucket] < k:  # from the highest bucket down
-            k -= counts[bucket]
-            bucket -= 1
-        inside = np.empty(counts[bucket], magnitudes.dtype)
-        count = 0
-        for c in range(len(magnitudes)):
-            if (magnitudes[c] - low) >> shift == bucket:
-                inside[count] = magnitudes[c]
-                count += 1
-        magnitudes = inside
+
+@compiled(allocates=False)
+def _count_above(magnitudes: np.ndarray, cut: Any) -> int:
+    count = np.uint32(0)  # 64 bits would halve the lanes
+    for c in range(len(magnitudes)):
+        count = np.uint32(count + (magnitudes[c] > cut))
+    return int(count)
