@@ -339,7 +339,10 @@ def _entry(design: Design, row: int, column: int) -> float:
 
 @compiled(inline="always")
 def _ask_for_row(design: Design, row: int) -> None:
-    """Start to fetch a row's label and both its ends, which are all of a short row. A batch's rows lie far apart."""
+    """Start to fetch a row and its label, as a batch's rows lie far apart in memory.
+
+    The cache lines of its first and last entry hold all of a short row. The CPU reads ahead in a long one by itself.
+    """
     prefetch(design.labels, row)
     for entry in (design.starts[row], design.starts[row + 1] - 1):
         prefetch(design.values, entry)

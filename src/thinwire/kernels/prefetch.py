@@ -16,7 +16,7 @@ IS_DATA = int32_t(1)
 
 @intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """Start to load `array[index]` into the cache, and do not wait for it. An index out of bounds does no harm."""
+    """Start to load `array[index]` of a flat, contiguous array into the cache. An index out of bounds does no harm."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         array_value, index_value = args

@@ -2,7 +2,7 @@
 
 1. A sample of the row gives a threshold that a few more than k entries are likely to reach.
 2. One scan collects the *candidates*, which reach it. If they are too few, every entry becomes a candidate.
-3. A bisection finds the k-th largest of the candidates, and those from there up are kept.
+3. A bisection finds a *cut* that parts the k largest candidates from the rest.
 
 A *magnitude* here is a float's bits without the sign, read as an integer. These have the order of the absolute values,
 with NaN above all. Wherever `minus` is not None, the loops work on `row - minus` without ever storing it.
@@ -27,7 +27,7 @@ INTEGERS = {4: torch.int32, 8: torch.int64}
 def top_k(rows: Tensor, k: int, minus: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return the ascending positions, and the values, of the k largest magnitudes in each row of `rows - minus`.
 
-    Ties go to the lower position.
+    Ties go to the lower position. `k` must be from 1 to the length of a row, which is not checked.
     """
     if not kernels.is_compiled(rows):
         return plain_top_k(rows if minus is None else rows - minus, k)
@@ -103,7 +103,7 @@ def _top_k_row(row: np.ndarray, minus: np.ndarray | None, mask: Any, positions: 
         values[kept] = entries[c]
         is_tie = magnitudes[c] == cut
         kept += np.uint64((magnitudes[c] > cut) | (is_tie & (ties_to_keep > 0)))
-        ties_to_keep -= is_tie
+        ties_to_keep -= is_tie  # which may fall below 0
         if kept == np.uint64(k):
             break
 
@@ -123,7 +123,8 @@ def _threshold(row: np.ndarray, minus: np.ndarray | None, mask: Any, k: int) -> 
         fraction = ((s * 0x9E3779B9) & 0xFFFFFFFF) >> 8  # of the row's length, in 24 bits
         sample[s] = (fraction * d) >> 24
     _, magnitudes = _gather(row, minus, mask, sample)
-    return _cut(magnitudes, rank)[0]
+    cut, ties = _cut(magnitudes, rank)
+    return cut if ties else cut + 1
 
 
 @compiled()
@@ -154,7 +155,7 @@ def _gather(row: np.ndarray, minus: np.ndarray | None, mask: Any, at: np.ndarray
 
 @compiled(allocates=False)
 def _cut(magnitudes: np.ndarray, k: int) -> tuple[int, int]:
-    """Return a cut and a count. The k largest are the magnitudes above that cut, and so many of those that equal it.
+    """Return `cut` and `ties`. The k largest are all magnitudes above the cut, and the first `ties` that equal it.
 
     It halves the range of possible cuts until one fits. That takes many passes, but each is in vector instructions.
     """
@@ -164,9 +165,9 @@ def _cut(magnitudes: np.ndarray, k: int) -> tuple[int, int]:
         low = min(low, magnitudes[c])
         high = max(high, magnitudes[c])
 
-    cut = low  # the first try, which settles a row that is nearly all zeros
-    above_high = 0
-    while low < high:
+    cut = low  # this first try settles it if at most k entries are not zero
+    above_high = 0  # how many magnitudes exceed `high`
+    while low < high:  # the k-th largest is always from `low` to `high`
         above = _count_above(magnitudes, cut)
         if above == k:
             return int(cut), 0
@@ -181,7 +182,7 @@ def _cut(magnitudes: np.ndarray, k: int) -> tuple[int, int]:
 
 @compiled(allocates=False)
 def _count_above(magnitudes: np.ndarray, cut: Any) -> int:
-    count = np.uint32(0)  # 64 bits would halve the lanes
+    count = np.uint32(0)  # with 64 bits, a vector would hold only half as many float32 magnitudes
     for c in range(len(magnitudes)):
         count = np.uint32(count + (magnitudes[c] > cut))
     return int(count)
