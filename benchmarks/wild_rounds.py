@@ -64,6 +64,9 @@ class Gauges:
         self._note(move=(point - self._last).norm(dim=-1), length=point.norm(dim=-1))
         self._last = point.clone()
 
+    def note_move(self, rows):
+        self._note(move=rows.norm(dim=-1))
+
     def note_tracker(self, rows):
         self._note(tracker=rows[0].norm(dim=-1))
 

@@ -2,8 +2,12 @@ import math
 
 import pytest
 import torch
+from support import ROOT
 
+import thinwire as tw
 from thinwire.exchange.soundness import Gauge
+from thinwire.methods import METHODS
+from thinwire.training.sampled_part import SampledPart
 
 
 def gauge_after(start, *points, tracker=None):
@@ -76,3 +80,16 @@ def test_what_gossip_adds_is_no_move():
     gauge.note_flow([torch.tensor([50.0])])
     gauge.note_point([point + 50 + 2])
     assert gauge.extremes.move == 2
+
+
+@pytest.mark.parametrize("name", [name for name, method in METHODS.items() if method.family == "gossip"])
+def test_the_benchmark_of_wild_rounds_measures_every_gossip_method(name, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import stability
+    import wild_rounds
+
+    watch = wild_rounds.Watch()
+    monkeypatch.setattr(SampledPart, "start", lambda part, network: watch.start(part, network))
+    ((_, method),) = stability.defaults([name], ["none"], stability.LR)
+    tw.run(stability.digits("softmax", 4), method, "ring", steps=20)
+    assert 0 < watch.newest.closeness < 1

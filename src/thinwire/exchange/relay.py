@@ -7,7 +7,6 @@ from thinwire.compressors import Compressor, make_compressor
 from thinwire.errors import InputError
 from thinwire.exchange.channel import Channel
 from thinwire.exchange.network import Network
-from thinwire.kernels.measure import length_of
 
 
 class RelayedPoint:
@@ -55,7 +54,7 @@ class RelayedPoint:
         """Send `rate * Q(change)` to all agents, without waiting for theirs. Return `Q(change)`, as a new tensor."""
         self._require_shape(change)
         if gauge := self._network.gauge:
-            gauge.note_move(length_of(change))
+            gauge.note_move(change)
         sent = self._stream.send(change.to(self.point.dtype), rate)
         return sent.dense_copy(change.shape[1])
 

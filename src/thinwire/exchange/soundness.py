@@ -125,9 +125,9 @@ class Gauge:
         seen = self.extremes
         self.extremes = Extremes(max(seen.move, move), seen.tracker, max(seen.length, length))
 
-    def note_move(self, length: float) -> None:
-        """Note a move that was measured elsewhere."""
-        self.extremes = self.extremes._replace(move=max(self.extremes.move, length))
+    def note_move(self, move: Tensor) -> None:
+        """Note a move that the method has worked out itself."""
+        self.extremes = self.extremes._replace(move=max(self.extremes.move, length_of(move)))
 
     def note_flow(self, flow: Iterable[Tensor], part: int = 0) -> None:
         """Gossip is about to add this to the point."""
