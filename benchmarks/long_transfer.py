@@ -8,6 +8,7 @@ The sites are network namespaces that this script makes and removes. Nothing is 
 import argparse
 import logging
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,10 @@ from site_files import write_ring
 
 import thinwire as tw
 
+LR = 0.5
+GRADIENTS = (1.0, 2.0)
+"""Every entry of each site's gradient. They are of a like size, so that neither move is wild to the other site."""
+
 
 def train(site, millions):
     def lap(what):
@@ -29,14 +34,15 @@ def train(site, millions):
     logging.getLogger("thinwire").addHandler(warnings := BufferingHandler(1000))
     torch.manual_seed(site.agent)
     model = torch.nn.Linear(1000, round(1000 * millions), bias=False)
-    optimizer, laps, began = torch.optim.SGD(model.parameters(), lr=0.5), {}, time.monotonic()
+    optimizer, laps, began = torch.optim.SGD(model.parameters(), lr=LR), {}, time.monotonic()
     gossip = tw.Gossip(model, optimizer, site, local_steps=1, compressor="none", tracking=False)
     lap("the first site's weights")
     start = model.weight.detach().clone()
-    model.weight.grad = torch.full_like(start, float(site.agent))
+    model.weight.grad = torch.full_like(start, GRADIENTS[site.agent])
     optimizer.step()
     lap("a round")
-    error = (model.weight - start + 0.25).abs().max().item()
+    expected = start - LR * statistics.mean(GRADIENTS)
+    error = (model.weight - expected).abs().max().item()
     gossip.finish()
     lap("the mean")
     times = ", ".join(f"{what} {seconds:.1f} s" for what, seconds in laps.items())

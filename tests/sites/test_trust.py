@@ -1,11 +1,13 @@
 """One site's mistake costs the others nothing. Each test is one story, in the made-up world."""
 
 import copy
+import logging
 import math
 
 import pytest
 import torch
 from sites.setting import LINE, RING, STAR, events, graph_of, linear, optimum, problem, results, shard, write_sites
+from support import ROOT
 from torch import nn
 from torch.nn.functional import mse_loss
 
@@ -552,3 +554,15 @@ def test_a_method_that_names_no_trackers_runs_in_lockstep_in_an_own_loop(world, 
     simulated = tw.run(problem(range(3)), Undeclared(batch_size="full"), graph_of(LINE), steps=20)
     torch.testing.assert_close(assert_one_model(processes.values()), simulated.model.weight.detach())
     assert "needs every site" in caplog.text
+
+
+def test_the_benchmark_of_long_transfers_makes_no_wild_move(world, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr(logging.getLogger("thinwire"), "handlers", [])  # the benchmark adds its own
+    import long_transfer
+
+    pair = {"a": [], "b": ["a"]}
+    processes = at_each(world, tmp_path, pair, lambda site: long_transfer.train(site, millions=0.01))
+    world.run()
+    has_failed = results(*processes.values())
+    assert has_failed == [False, False]
