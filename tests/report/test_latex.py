@@ -19,7 +19,15 @@ def wide_table(rows, label, with_spreads):
     return Table("Final results", HEADER, [[f"{label} {row}", *CELLS] for row in range(rows)], spreads=spreads)
 
 
+def sweep_table(*words):
+    header = ["Case", "Method", "Setting", *HEADER[1:]]
+    spreads = ["", "", "", *(f"[{cell}, {cell}]" for cell in CELLS)]
+    return Table("Best settings", header, [[*words, *CELLS]], text_columns=3, spreads=[spreads])
+
+
 TABLES = [
+    sweep_table("topology=exponential", "local-gossip", "consensus_step=0.25"),
+    sweep_table("a" * 50, "b" * 50, "c" * 50),
     wide_table(4, "DoCoM", False),
     wide_table(4, "local-gossip lr=0.003 compressor=sign-top-k:7.6%,dct (1 of 3 diverged)", True),
     wide_table(70, "CHOCO-SGD WITH MOMENTUM", True),
@@ -34,6 +42,12 @@ def test_a_table_that_is_cut_up_loses_no_cell(table):
     pieces = re.findall(r"\\midrule\n(.*?)\\bottomrule", latex, re.DOTALL)
     assert len(pieces) > 1
     assert max(piece.count("\n") for piece in pieces) <= MOST_LINES
+
+
+def test_a_line_ends_after_a_settings_name_and_not_within_a_word():
+    latex = to_latex(sweep_table("topology=exponential", "CHOCO-SGD", "consensus_step=0.25")).decode()
+    assert r"{topology=} & CHOCO-SGD & consensus\_step= &" in latex
+    assert "{exponential} &  & 0.25 &" in latex
 
 
 def test_a_small_table_stays_whole():

@@ -4,7 +4,7 @@ import re
 import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import product, zip_longest
 
 from thinwire.report.table import Table, printable
 
@@ -14,6 +14,10 @@ GAP = 2
 """Between two columns, in characters."""
 WIDEST_WORDS = 28
 """For all columns of words together. Longer cells are broken into lines."""
+WIDEST_WHOLE_WORDS = 36
+"""Those columns may grow to this, so that no line ends within a word."""
+MAY_BREAK = "\v"
+"""Marks where a line may end. It is a space to `textwrap`, and no printable text has it."""
 MOST_LINES = 40
 """That fit a page."""
 
@@ -30,13 +34,18 @@ _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
 _BARE_NUMBER = re.compile(r"(?P<mantissa>-?\d+\.\d+)(?:e(?P<exponent>[-+]\d+))?(?=[],]|$)")
 """A decimal number with no unit after it, alone in its cell or inside a spread's brackets."""
 
+Lines = list[list[str]]
+"""A row's cells of words, line by line."""
+
 
 def to_latex(table: Table) -> bytes:
     """Write a `tabular` in the style of booktabs, with the spread over seeds in small type under each median.
 
     A table that is too wide or too long for a page becomes several, one below the other.
     """
-    pieces = [_tabular(table, columns, rows) for columns in _column_groups(table) for rows in _row_groups(table)]
+    wrapped = _wrap_words(table)
+    groups = product(_column_groups(table, wrapped), _row_groups(table, wrapped))
+    pieces = [_tabular(table, wrapped, columns, rows) for columns, rows in groups]
     lines = [
         f"% {printable(table.title)}. Needs \\usepackage{{booktabs}}.",
         r"{\small\setlength{\tabcolsep}{4pt}%",
@@ -48,7 +57,7 @@ def to_latex(table: Table) -> bytes:
     return "\n".join(lines).encode("utf-8", "replace")
 
 
-def _tabular(table: Table, number_columns: Sequence[int], rows: Sequence[int]) -> str:
+def _tabular(table: Table, wrapped: Sequence[Lines], number_columns: Sequence[int], rows: Sequence[int]) -> str:
     text_columns = range(table.text_columns)
     alignment = "l" * len(text_columns) + "r" * len(number_columns)
     lines = [
@@ -58,7 +67,7 @@ def _tabular(table: Table, number_columns: Sequence[int], rows: Sequence[int]) -
         r"\midrule",
     ]
     for index in rows:
-        words = _lines_of_words(table, index)
+        words = wrapped[index]
         spreads = [table.spreads_of(index)[column] for column in number_columns]
         numbers = [[_latex_numbers(table.rows[index][column]) for column in number_columns]]
         if any(spreads):
@@ -72,16 +81,41 @@ def _tabular(table: Table, number_columns: Sequence[int], rows: Sequence[int]) -
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
 
 
-def _lines_of_words(table: Table, row: int) -> list[list[str]]:
-    """Return a row's cells of words, line by line."""
-    width = WIDEST_WORDS // table.text_columns
-    cells = [textwrap.wrap(printable(cell), width) for cell in table.rows[row][: table.text_columns]]
-    return [list(line) for line in zip_longest(*cells, fillvalue="")]
+def _wrap_words(table: Table) -> list[Lines]:
+    """Break each row's cells of words into lines."""
+    lengths = _line_lengths(table)
+    wrapped = []
+    for row in table.rows:
+        cells = map(_wrap, row[: table.text_columns], lengths)
+        wrapped.append([list(line) for line in zip_longest(*cells, fillvalue="")])
+    return wrapped
 
 
-def _column_groups(table: Table) -> Iterator[list[int]]:
+def _line_lengths(table: Table) -> list[int]:
+    """Return the longest line that each column of words may have: an equal share, or else its longest word."""
+    share = WIDEST_WORDS // table.text_columns
+    lengths = []
+    for column in range(table.text_columns):
+        words = [word for row in table.rows for word in _with_breaks(row[column]).split()]
+        lengths.append(max([share, *map(len, words)]))
+    while sum(lengths) > WIDEST_WHOLE_WORDS:
+        lengths[lengths.index(max(lengths))] -= 1
+    return lengths
+
+
+def _wrap(cell: str, length: int) -> list[str]:
+    lines = textwrap.wrap(_with_breaks(cell), length, replace_whitespace=False)
+    return [line.replace(MAY_BREAK, "") for line in lines]
+
+
+def _with_breaks(cell: str) -> str:
+    """Let a line end between a setting's name and its value."""
+    return printable(cell).replace("=", "=" + MAY_BREAK)
+
+
+def _column_groups(table: Table, wrapped: Sequence[Lines]) -> Iterator[list[int]]:
     """Yield as many columns of numbers at a time as fit beside the words."""
-    lines = [line for row in range(len(table.rows)) for line in _lines_of_words(table, row)]
+    lines = [line for row in wrapped for line in row]
     words = sum(max(_width(line[column]) for line in (table.header, *lines)) for column in range(table.text_columns))
     room = WIDEST - words - GAP * (table.text_columns - 1)
     group: list[int] = []
@@ -105,11 +139,11 @@ def _width(text: str) -> float:
     return len(text) + 0.6 * sum(map(str.isupper, text)) + 2 * len(re.findall(r"e[-+]\d", text))
 
 
-def _row_groups(table: Table) -> Iterator[list[int]]:
+def _row_groups(table: Table, wrapped: Sequence[Lines]) -> Iterator[list[int]]:
     group: list[int] = []
     lines = 0
     for row in range(len(table.rows)):
-        height = max(len(_lines_of_words(table, row)), 1 + any(table.spreads_of(row)))
+        height = max(len(wrapped[row]), 1 + any(table.spreads_of(row)))
         if group and lines + height > MOST_LINES:
             yield group
             group = []
