@@ -64,7 +64,7 @@ def test_the_guides_commands(tmp_path):
         last = read_results(tmp_path / "runs" / name).rows[-1]
         assert last["auc" if name == "python" else "test_auc"] > 0.7
     answers = pd.read_csv(tmp_path / "answers.csv")
-    assert (list(answers), len(answers)) == (["prediction", "probability_no", "probability_yes"], 8)
+    assert (list(answers), len(answers)) == (["patient", "prediction", "probability_no", "probability_yes"], 8)
     assert answers["prediction"].tolist() == ["yes" if p > 0.5 else "no" for p in answers["probability_yes"]]
     assert answers["prediction"][[1, 6]].tolist() == ["yes", "no"]  # a frail emergency of 81, and a fit patient of 28
 

@@ -256,5 +256,5 @@ def naming_uneven_steps() -> Iterator[None]:
         yield
     except RunError as error:
         if error.known_to_all:
-            error.args = (f"{error}. This also happens if sites take different numbers of optimizer steps",)
+            error.args = (f"{error}. This also happens if agents take different numbers of optimizer steps",)
         raise
