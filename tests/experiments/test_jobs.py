@@ -66,6 +66,24 @@ def test_runs_side_by_side_give_the_results_of_runs_in_turn(cli, tmp_path):
     assert said[3].count("diverged at") == said[1].count("diverged at") > 0
 
 
+@pytest.mark.parametrize("runs_left", [[1, 0], [1], [5, 2]])
+def test_resuming_restores_the_order_of_runs_that_a_kill_left_mixed(cli, tmp_path, runs_left):
+    path, out = write_sweep(tmp_path, steps=10, seeds=[3, 1]), tmp_path / "out"
+    assert cli("run", path, "--out", out, "--no-report")[0] == 0
+    unbroken = results_in(out)
+
+    header, *lines = (out / "metrics.csv").read_bytes().splitlines(keepends=True)
+    per_run = len(lines) // 6
+    left = [line for run in runs_left for line in lines[run * per_run : (run + 1) * per_run]]
+    (out / "metrics.csv").write_bytes(b"".join([header, *left]))
+    summary = json.loads((out / "summary.json").read_text())
+    del summary["methods"]["own.py:slow lr=0.01"]["runs"][0]
+    (out / "summary.json").write_text(json.dumps(summary))
+
+    assert cli("run", path, "--out", out, "--resume", "--no-report")[0] == 0
+    assert results_in(out) == unbroken
+
+
 def start_lingering(path, out, command=("run", "--no-report")):
     """Start a sweep, and return it with its two workers once both are in mid-run."""
     (path.parent / "linger").touch()

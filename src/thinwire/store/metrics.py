@@ -18,9 +18,13 @@ Row = dict[str, Any]
 
 
 class MetricsFile:
-    """Writes the file while a job runs. On resuming, each run's old rows stay until its checkpoint replaces them."""
+    """Writes the file while a job runs. On resuming, each run's old rows stay until its checkpoint replaces them.
 
-    def __init__(self, folder: Folder, columns: Sequence[str]) -> None:
+    Args:
+        runs: the label and seed of each of the job's runs, in their order.
+    """
+
+    def __init__(self, folder: Folder, columns: Sequence[str], runs: Sequence[tuple[str, int]]) -> None:
         self._folder = folder
         self._path = folder.path / METRICS
         self._columns = columns
@@ -32,6 +36,7 @@ class MetricsFile:
         """Whether it has each run's lines together. Those of runs that go side by side come mixed."""
         if self._path.exists():
             self._keep_old_rows()
+            self._put_in_order(runs)
 
     def reserve(self, label: str, seed: int) -> None:
         """Give a run the next place in the file, unless it has one."""
@@ -71,6 +76,13 @@ class MetricsFile:
         for row in csv.DictReader(io.StringIO(text, newline="")):
             line = csv_lines([[row.get(as_text(column)) for column in self._columns]])
             self._lines.setdefault((row["method"], row["seed"]), []).append(line)
+
+    def _put_in_order(self, runs: Sequence[tuple[str, int]]) -> None:
+        """Order the old rows as `runs` are. A kill can leave a later run's rows before an earlier one's, or alone."""
+        keys = [_key(label, seed) for label, seed in runs]
+        while keys and keys[-1] not in self._lines:
+            keys.pop()
+        self._lines = {key: [] for key in keys} | self._lines
 
 
 def _key(label: str, seed: int) -> tuple[str, str]:

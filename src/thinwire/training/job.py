@@ -136,7 +136,7 @@ class Job:
         self.events = EventsFile()
         self._stopping = Stopping(self.settings.stop_at, self.callback, self.ranks)
         self._columns: list[str] = []
-        self._outputs = Outputs(None, self.summary, self._columns, len(self._runs))
+        self._outputs = Outputs(None, self.summary, self._columns, self._labels_and_seeds)
         self._lock = ExitStack()
         self.budget: Budget | None = None
         """The privacy budget that its runs share, if they do. `share_budget` sets it."""
@@ -259,6 +259,10 @@ class Job:
     def _runs(self) -> list[str]:
         return [self.run_name(place, seed) for seed in self.settings.seeds for place in range(len(self.methods))]
 
+    @property
+    def _labels_and_seeds(self) -> list[tuple[str, int]]:
+        return [(label, seed) for seed in self.settings.seeds for label in self.labels]
+
     def _keep_earlier_numbers(self, out: Path) -> None:
         with self.ranks.barrier():
             in_summary = [method["label"] for method in find_summary(out).get("given", {}).get("method", [])]
@@ -338,7 +342,8 @@ class Job:
             self.summary["has_ledger"] = self.budget is not None
         if self.out and self.base:
             self.summary["folder"] = os.path.relpath(self.base.resolve(), self.out.resolve() / "models")
-        self._outputs = Outputs(folder if self.ranks.leads else None, self.summary, self._columns, len(self._runs))
+        written_to = folder if self.ranks.leads else None
+        self._outputs = Outputs(written_to, self.summary, self._columns, self._labels_and_seeds)
         if self.site and folder:
             self.events.open(folder)
 

@@ -25,18 +25,19 @@ class Outputs:
     """Takes a job's results as they come. `folder` is None at a process that writes no files.
 
     Args:
-        runs: how many the job has.
+        runs: the label and seed of each of the job's runs, in their order.
     """
 
-    def __init__(self, folder: Folder | None, summary: Summary, columns: Sequence[str], runs: int) -> None:
+    def __init__(
+        self, folder: Folder | None, summary: Summary, columns: Sequence[str], runs: Sequence[tuple[str, int]]
+    ) -> None:
         self._folder = folder
         self._summary = summary
-        self._metrics = MetricsFile(folder, columns) if folder else None
-        self._changes_per_write = math.ceil(runs / PROMPT_RUNS)
+        self._metrics = MetricsFile(folder, columns, runs) if folder else None
+        self._changes_per_write = math.ceil(len(runs) / PROMPT_RUNS)
         self._changes = 0
         self._written_at = -math.inf
-        self._places: dict[tuple[str, int], int] = {}
-        """The order of the runs that have been reserved."""
+        self._places = {run: place for place, run in enumerate(runs)}
 
     def entry_of(self, label: str, seed: int) -> dict[str, Any]:
         """Return what the summary says of a run, perhaps from an earlier attempt. That may be nothing."""
@@ -52,8 +53,7 @@ class Outputs:
         self.keep_up()
 
     def reserve(self, label: str, seed: int) -> None:
-        """Give a run the next place in the files, though a later run may begin before it."""
-        self._places[label, seed] = len(self._places)
+        """Give a run the next place in the metrics, though a later run may begin before it."""
         if self._metrics:
             self._metrics.reserve(label, seed)
 
@@ -102,7 +102,7 @@ class ToldOutputs(Outputs):
     """
 
     def __init__(self, folder: Folder, summary: Summary, tell: Callable[..., None]) -> None:
-        super().__init__(None, summary, columns=(), runs=1)
+        super().__init__(None, summary, columns=(), runs=())
         self._folder = folder
         self._tell = tell
 
