@@ -28,25 +28,24 @@ class MetricsFile:
         self._folder = folder
         self._path = folder.path / METRICS
         self._columns = columns
-        self._lines: dict[tuple[str, str], list[bytes]] = {}
-        """By each run's label and seed, as their cells have them."""
+        self._lines: dict[tuple[str, str], list[bytes]] = {_key(label, seed): [] for label, seed in runs}
+        """By each run's label and seed, as their cells have them. The file is written in this order."""
+        if self._path.exists():
+            self._keep_old_rows()
+        self._places = {run: place for place, run in enumerate(self._lines)}
+        self._last_place = max((self._places[run] for run, lines in self._lines.items() if lines), default=0)
+        """The furthest place of any run that has lines."""
         self._is_current = False
         """Whether the file holds all of `_lines`, so that new ones can be appended."""
         self._is_in_order = True
-        """Whether it has each run's lines together. Those of runs that go side by side come mixed."""
-        if self._path.exists():
-            self._keep_old_rows()
-            self._put_in_order(runs)
-
-    def reserve(self, label: str, seed: int) -> None:
-        """Give a run the next place in the file, unless it has one."""
-        self._lines.setdefault(_key(label, seed), [])
+        """Whether it has them in their order. The lines of runs that go side by side are appended mixed."""
 
     def begin(self, label: str, seed: int, rows: Iterable[Row]) -> None:
         """Begin a run with the rows that it has so far. They take the place of any that the file has for it."""
-        if self._lines.get(_key(label, seed)):
+        old_lines = self._lines[_key(label, seed)]
+        if old_lines:
+            old_lines.clear()
             self._is_current = False
-        self._lines[_key(label, seed)] = []
         self.add(*rows)
 
     def add(self, *rows: Row) -> None:
@@ -56,7 +55,10 @@ class MetricsFile:
         run = _key(rows[0]["method"], rows[0]["seed"])
         lines = csv_lines([as_text(row["method"]), *map(row.get, self._columns[1:])] for row in rows)
         self._lines[run].append(lines)
-        self._is_in_order &= run == next(reversed(self._lines))
+        if self._places[run] < self._last_place:
+            self._is_in_order = False
+        else:
+            self._last_place = self._places[run]
         if self._is_current:
             with writing(self._path), self._path.open("ab") as file:
                 file.write(lines)
@@ -76,13 +78,6 @@ class MetricsFile:
         for row in csv.DictReader(io.StringIO(text, newline="")):
             line = csv_lines([[row.get(as_text(column)) for column in self._columns]])
             self._lines.setdefault((row["method"], row["seed"]), []).append(line)
-
-    def _put_in_order(self, runs: Sequence[tuple[str, int]]) -> None:
-        """Order the old rows as `runs` are. A kill can leave a later run's rows before an earlier one's, or alone."""
-        keys = [_key(label, seed) for label, seed in runs]
-        while keys and keys[-1] not in self._lines:
-            keys.pop()
-        self._lines = {key: [] for key in keys} | self._lines
 
 
 def _key(label: str, seed: int) -> tuple[str, str]:

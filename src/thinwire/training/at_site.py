@@ -99,9 +99,7 @@ class _SiteJobs:
         self._site = site
         self._jobs = jobs
         self._out = out
-        self._items = [
-            Item(job, seed, place) for job in jobs for seed in job.settings.seeds for place in range(len(job.methods))
-        ]
+        self._items = [Item(job, seed, place) for job in jobs for seed, place in job.runs]
         self._has_several_runs = len(self._items) > 1
         self._item: Item | None = None
         """The run that we are in."""

@@ -136,7 +136,7 @@ class Job:
         self.events = EventsFile()
         self._stopping = Stopping(self.settings.stop_at, self.callback, self.ranks)
         self._columns: list[str] = []
-        self._outputs = Outputs(None, self.summary, self._columns, self._labels_and_seeds)
+        self._outputs = self._new_outputs(folder=None)
         self._lock = ExitStack()
         self.budget: Budget | None = None
         """The privacy budget that its runs share, if they do. `share_budget` sets it."""
@@ -144,6 +144,11 @@ class Job:
         """How its runs share the machine with others."""
         if self.settings.privacy:
             self.ranks.withholds_causes = True
+
+    @property
+    def runs(self) -> list[tuple[int, int]]:
+        """The seed and the method's place of each run, in the order in which they are trained and reported."""
+        return [(seed, place) for seed in self.settings.seeds for place in range(len(self.methods))]
 
     @property
     def is_open(self) -> bool:
@@ -227,7 +232,6 @@ class Job:
         """Return an open job on which another process can call `train_one`. What it tells is for `take_output`."""
         assert self.out
         label = self.labels[place]
-        self._outputs.reserve(label, seed)
         worker = copy.copy(self)
         worker.summary = copy.deepcopy(self.summary | {"methods": {label: self.summary["methods"][label]}})
         worker._outputs = ToldOutputs(Folder(self.out), worker.summary, tell)
@@ -256,12 +260,12 @@ class Job:
     # Before the first step
 
     @property
-    def _runs(self) -> list[str]:
-        return [self.run_name(place, seed) for seed in self.settings.seeds for place in range(len(self.methods))]
+    def _run_names(self) -> list[str]:
+        return [self.run_name(place, seed) for seed, place in self.runs]
 
-    @property
-    def _labels_and_seeds(self) -> list[tuple[str, int]]:
-        return [(label, seed) for seed in self.settings.seeds for label in self.labels]
+    def _new_outputs(self, folder: Folder | None) -> Outputs:
+        labels_and_seeds = [(self.labels[place], seed) for seed, place in self.runs]
+        return Outputs(folder, self.summary, self._columns, labels_and_seeds)
 
     def _keep_earlier_numbers(self, out: Path) -> None:
         with self.ranks.barrier():
@@ -287,7 +291,7 @@ class Job:
 
     def _checked_folder(self, out: Path) -> Folder:
         folder = Folder(out)
-        locks.require_fit_for_runs(folder, self._runs, resume=self.resume, overwrite=self.overwrite)
+        locks.require_fit_for_runs(folder, self._run_names, resume=self.resume, overwrite=self.overwrite)
         if self.site:
             folder.require_free([EVENTS])
         return folder
@@ -342,8 +346,7 @@ class Job:
             self.summary["has_ledger"] = self.budget is not None
         if self.out and self.base:
             self.summary["folder"] = os.path.relpath(self.base.resolve(), self.out.resolve() / "models")
-        written_to = folder if self.ranks.leads else None
-        self._outputs = Outputs(written_to, self.summary, self._columns, self._labels_and_seeds)
+        self._outputs = self._new_outputs(folder if self.ranks.leads else None)
         if self.site and folder:
             self.events.open(folder)
 
@@ -367,7 +370,7 @@ class Job:
         with self.ranks.barrier():
             if folder:
                 folder.clear(() if self.resume else RESULTS)
-                folder.claim_checkpoints(self._runs)
+                folder.claim_checkpoints(self._run_names)
             locks.mark_launch(out)
         return folder, earlier
 
@@ -509,9 +512,7 @@ def share_budget(jobs: Sequence[Job], out: Path | None) -> None:
     if not out:
         raise InputError("privacy at a site or across processes needs out=, the folder that keeps the budget's ledger")
     assert privacy
-    runs = [
-        job.budget_key(place, seed) for job in jobs for seed in job.settings.seeds for place in range(len(job.methods))
-    ]
+    runs = [job.budget_key(place, seed) for job in jobs for seed, place in job.runs]
     budget = Budget(privacy, runs, out, is_site=bool(first.site), resumes=first.resume)
     for job in jobs:
         job.budget = budget

@@ -52,11 +52,6 @@ class Outputs:
         self._changes += 1
         self.keep_up()
 
-    def reserve(self, label: str, seed: int) -> None:
-        """Give a run the next place in the metrics, though a later run may begin before it."""
-        if self._metrics:
-            self._metrics.reserve(label, seed)
-
     def begin(self, label: str, seed: int, rows: Iterable[Metrics]) -> None:
         """Begin a run's metrics with the rows that it has so far."""
         if self._metrics:
