@@ -108,6 +108,8 @@ def sweep(folder):
 
 
 if __name__ == "__main__":
+    # Many containers set this. A clone's source would then be compiled at every start, unlike an installed package's.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     parts = {part.__name__: part for part in (small, busy, sweep)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
