@@ -104,6 +104,18 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(experiment, tmp_path, monk
     assert_unbroken(tmp_path / "out", experiment)
 
 
+def test_a_stopped_sweep_names_the_run(cli, tmp_path, monkeypatch):
+    def begin(network, step, begin=tw.Network.begin):
+        begin(network, step)
+        if step == 7:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(tw.Network, "begin", begin)
+    path = write_experiment(tmp_path, steps=10, seeds=[4, 5], case=[{"name": "first"}, {"name": "second"}])
+    errors = cli("run", path, "--out", tmp_path / "out", "--jobs", 1)[2]
+    assert "stopped and saved at step 7 of docom, seed 4, in the case first." in " ".join(errors.split())
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops(experiment, tmp_path, monkeypatch, number):
     def begin(network, step, begin=tw.Network.begin):

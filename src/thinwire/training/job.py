@@ -429,13 +429,15 @@ class Job:
                 self.rows += [dict.fromkeys(self._columns) | row for row in run.rows]
         if run.divergence:
             record("diverged", message=run.divergence)
-            log.warning("%s: %s", run.label, run.divergence)
+            log.warning("%s: %s", run.title, run.divergence)
             return None
         model = run.model()
         file = self._write_model(run, plan, model)
         if was_stopped:
             record("stopped", **file)
-            where = f"at step {run.step} of {run.label!r}"
+            where = f"at step {run.step} of {run.title}"
+            if self.case:
+                where += f", in the case {self.case}"
             words = f"stopped and saved {where}. Continue with --resume" if self.out else f"stopped {where}"
             raise self._stopping.error(words)
         self._stopping.warn_if_never_measured(run.rows)
@@ -459,7 +461,7 @@ class Job:
                 run.restore(saved)
             elif self._outputs.entry_of(run.label, run.instance.seed).get("status") == "finished":
                 raise InputError(
-                    f"{run.label!r} has finished, but no whole checkpoint of it is left, so resuming would start it "
+                    f"{run.title} has finished, but no whole checkpoint of it is left, so resuming would start it "
                     "over. Use --overwrite for that, or another folder"
                 )
 

@@ -38,7 +38,7 @@ class LineDisplay(Display):
         if run.is_over or time.monotonic() - self._shown_at > SECONDS_BETWEEN_LINES:
             self._shown_at = time.monotonic()
             measured = f"at step {run.rows[-1]['step']} " if run.rows and not run.is_evaluated else ""
-            print_line(f"{self._prefix}{_title(run)}: step {run.step}/{run.steps}, {measured}{_status(run)}")
+            print_line(f"{self._prefix}{run.title}: step {run.step}/{run.steps}, {measured}{_status(run)}")
 
 
 class BarDisplay(Display):
@@ -58,7 +58,7 @@ class BarDisplay(Display):
             auto_refresh=False,  # a thread that redraws would take turns with the steps that are being timed
         )
         with self._bar:
-            self._task = self._bar.add_task(_title(run), total=run.steps, completed=run.step, status="")
+            self._task = self._bar.add_task(run.title, total=run.steps, completed=run.step, status="")
             self._shown_at = 0.0
             yield
 
@@ -108,10 +108,6 @@ class Notes(logging.Filter):
         self._said.add(text)
         is_shown = self._own_shown if getattr(record, "is_own", False) else self._shown
         return record.levelno >= logging.ERROR or (is_new and is_shown)
-
-
-def _title(run: Run) -> str:
-    return f"{run.label}, seed {run.instance.seed}" if len(run.settings.seeds) > 1 else run.label
 
 
 def _status(run: Run) -> str:

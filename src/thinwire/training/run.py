@@ -124,6 +124,11 @@ class Run:
             self._keep_as_output()
 
     @property
+    def title(self) -> str:
+        """What messages call this run: its label, and its seed if there are several."""
+        return f"{self.label}, seed {self.instance.seed}" if len(self.settings.seeds) > 1 else self.label
+
+    @property
     def stepper(self) -> Stepper:
         assert self._part.stepper
         return self._part.stepper
