@@ -108,7 +108,7 @@ def sweep(folder):
 
 
 if __name__ == "__main__":
-    # Many containers set this. A clone's source would then be compiled at every start, unlike an installed package's.
+    # Let Python cache thinwire's bytecode, as pip does for PyTorch's. Many containers turn that off.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     parts = {part.__name__: part for part in (small, busy, sweep)}
     for name in sys.argv[1:] or parts:

@@ -77,7 +77,7 @@ def test_with_no_whole_checkpoint_nothing_is_overwritten(experiment, tmp_path):
         ("model.l2=0", "model.l2 was 0.01"),
         ("seed=1", "seeds was"),
         ("network.topology=star", "network.topology was 'ring'"),
-        ("steps=5", "steps is 5, and 'docom' has done 40"),
+        ("steps=5", "steps is 5, and docom has done 40"),
     ],
 )
 def test_changed_settings_are_refused(experiment, tmp_path, change, message, with_summary):
@@ -104,7 +104,25 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(experiment, tmp_path, monk
     assert_unbroken(tmp_path / "out", experiment)
 
 
-def test_a_stopped_sweep_names_the_run(cli, tmp_path, monkeypatch):
+def test_a_checkpoint_that_was_copied_to_another_seeds_name_is_refused(tmp_path):
+    out = tmp_path / "out"
+    train_file(write_experiment(tmp_path, steps=10, seeds=[0]), out=out)
+    shutil.copytree(out / "checkpoints" / "1-docom-seed-0", out / "checkpoints" / "1-docom-seed-1")
+    with pytest.raises(tw.InputError, match=r"docom \(seed 1\) are another run's, that of docom with seed 0"):
+        train_file(write_experiment(tmp_path, steps=10, seeds=[0, 1]), out=out, resume=True)
+
+
+@pytest.mark.parametrize("characters_after", [10, 200_000])
+def test_a_stray_quote_in_the_metrics_does_not_stop_a_resumed_run(experiment, tmp_path, characters_after):
+    out = tmp_path / "out"
+    train_file(experiment, out=out)
+    with (out / "metrics.csv").open("a") as metrics:
+        print('"' + "x" * characters_after, file=metrics)
+    train_file(experiment, out=out, resume=True)
+    assert_unbroken(out, experiment)
+
+
+def test_a_stopped_job_names_the_seed_and_the_case(cli, tmp_path, monkeypatch):
     def begin(network, step, begin=tw.Network.begin):
         begin(network, step)
         if step == 7:
@@ -113,7 +131,7 @@ def test_a_stopped_sweep_names_the_run(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(tw.Network, "begin", begin)
     path = write_experiment(tmp_path, steps=10, seeds=[4, 5], case=[{"name": "first"}, {"name": "second"}])
     errors = cli("run", path, "--out", tmp_path / "out", "--jobs", 1)[2]
-    assert "stopped and saved at step 7 of docom, seed 4, in the case first." in " ".join(errors.split())
+    assert "stopped and saved at step 7 of docom (seed 4) in case 'first'." in " ".join(errors.split())
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -73,9 +73,9 @@ def docom_theory(
     schedule = f"lr = {scheduled_lr:.3g}, beta = {scheduled_beta:.3g}, initial batch {scheduled_batch:.3g}"
     transient = n**3 / (delta**6 * graph.spectral_gap**12)
     return facts | {
-        "Theory's γ∞": f"{limits.gamma:.3g}, its limit on consensus_step",
-        "Theory's η∞": f"{limits.eta:.3g}, which limits lr to {limits.lr:.3g}",
-        f"Theory's schedule for {steps:,} steps": f"{schedule}, before those limits",
+        "Theory's γ∞": f"{limits.gamma:.3g}, the largest consensus_step that theory allows",
+        "Theory's η∞": f"{limits.eta:.3g}, and lr at most {limits.lr:.3g}",
+        f"Theory's schedule for {steps:,} steps": f"{schedule}, ignoring those limits",
         "Order of the transient time": f"{transient:.2g} (G₀ / σ²)³ steps",
         "In practice": "theory's limits are far too small to train with. Use `thinwire tune`",
     }

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,19 +30,19 @@ class MetricsFile:
         self._path = folder.path / METRICS
         self._columns = columns
         self._lines: dict[tuple[str, str], list[bytes]] = {_key(label, seed): [] for label, seed in runs}
-        """By each run's label and seed, as their cells have them. The file is written in this order."""
+        """By each run's label and seed, in the file's order. Old rows of runs that are not the job's come last."""
         if self._path.exists():
             self._keep_old_rows()
-        self._places = {run: place for place, run in enumerate(self._lines)}
-        self._last_place = max((self._places[run] for run, lines in self._lines.items() if lines), default=0)
-        """The furthest place of any run that has lines."""
+        self._positions = {run: position for position, run in enumerate(self._lines)}
+        self._furthest = max((self._positions[run] for run, lines in self._lines.items() if lines), default=0)
+        """The last position of any run that has had lines. Those of an earlier run would be appended out of order."""
         self._is_current = False
         """Whether the file holds all of `_lines`, so that new ones can be appended."""
         self._is_in_order = True
-        """Whether it has them in their order. The lines of runs that go side by side are appended mixed."""
+        """Whether the file's lines are in order. Runs that go side by side append theirs mixed."""
 
     def begin(self, label: str, seed: int, rows: Iterable[Row]) -> None:
-        """Begin a run with the rows that it has so far. They take the place of any that the file has for it."""
+        """Begin one of the job's runs with the rows that it has so far. They replace any that the file has for it."""
         old_lines = self._lines[_key(label, seed)]
         if old_lines:
             old_lines.clear()
@@ -55,10 +56,10 @@ class MetricsFile:
         run = _key(rows[0]["method"], rows[0]["seed"])
         lines = csv_lines([as_text(row["method"]), *map(row.get, self._columns[1:])] for row in rows)
         self._lines[run].append(lines)
-        if self._places[run] < self._last_place:
+        if self._positions[run] < self._furthest:
             self._is_in_order = False
         else:
-            self._last_place = self._places[run]
+            self._furthest = self._positions[run]
         if self._is_current:
             with writing(self._path), self._path.open("ab") as file:
                 file.write(lines)
@@ -75,9 +76,12 @@ class MetricsFile:
     def _keep_old_rows(self) -> None:
         """Take the rows over as text. Damage must not stop a job, as its checkpoints hold the rows too."""
         text = whole_lines(self._path.read_bytes()).decode("utf-8", "replace")
-        for row in csv.DictReader(io.StringIO(text, newline="")):
-            line = csv_lines([[row.get(as_text(column)) for column in self._columns]])
-            self._lines.setdefault((row["method"], row["seed"]), []).append(line)
+        rows = csv.DictReader(io.StringIO(text, newline=""))
+        whole_rows = (row for row in rows if None not in row.values())
+        with suppress(csv.Error):
+            for row in whole_rows:
+                line = csv_lines([[row.get(as_text(column)) for column in self._columns]])
+                self._lines.setdefault((row["method"], row["seed"]), []).append(line)
 
 
 def _key(label: str, seed: int) -> tuple[str, str]:

@@ -99,7 +99,7 @@ class _SiteJobs:
         self._site = site
         self._jobs = jobs
         self._out = out
-        self._items = [Item(job, seed, place) for job in jobs for seed, place in job.runs]
+        self._items = [Item(job, seed, place) for job in jobs for seed, place in job.seeds_and_places]
         self._has_several_runs = len(self._items) > 1
         self._item: Item | None = None
         """The run that we are in."""
@@ -225,7 +225,7 @@ class _SiteJobs:
         if item.outcome_key not in self._agenda.records:
             raise LostError(str(error)) if is_over else error
         if item.job.entry_of(item.label, item.seed).get("status") != "finished":
-            log.warning("%s: %s", item.label, error)
+            log.warning("%s (seed %d): %s", item.label, item.seed, error)
 
     def _enter(self, number: int, job: Job, facts: Sequence[Values]) -> SiteTeam:
         dispatcher = self._agenda.enter(number)

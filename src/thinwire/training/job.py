@@ -146,8 +146,8 @@ class Job:
             self.ranks.withholds_causes = True
 
     @property
-    def runs(self) -> list[tuple[int, int]]:
-        """The seed and the method's place of each run, in the order in which they are trained and reported."""
+    def seeds_and_places(self) -> list[tuple[int, int]]:
+        """Each run's seed and its method's place, in the order in which `train` takes them."""
         return [(seed, place) for seed in self.settings.seeds for place in range(len(self.methods))]
 
     @property
@@ -261,10 +261,10 @@ class Job:
 
     @property
     def _run_names(self) -> list[str]:
-        return [self.run_name(place, seed) for seed, place in self.runs]
+        return [self.run_name(place, seed) for seed, place in self.seeds_and_places]
 
     def _new_outputs(self, folder: Folder | None) -> Outputs:
-        labels_and_seeds = [(self.labels[place], seed) for seed, place in self.runs]
+        labels_and_seeds = [(self.labels[place], seed) for seed, place in self.seeds_and_places]
         return Outputs(folder, self.summary, self._columns, labels_and_seeds)
 
     def _keep_earlier_numbers(self, out: Path) -> None:
@@ -429,15 +429,13 @@ class Job:
                 self.rows += [dict.fromkeys(self._columns) | row for row in run.rows]
         if run.divergence:
             record("diverged", message=run.divergence)
-            log.warning("%s: %s", run.title, run.divergence)
+            log.warning("%s: %s", self._title_of(run), run.divergence)
             return None
         model = run.model()
         file = self._write_model(run, plan, model)
         if was_stopped:
             record("stopped", **file)
-            where = f"at step {run.step} of {run.title}"
-            if self.case:
-                where += f", in the case {self.case}"
+            where = f"at step {run.step} of {self._title_of(run)}"
             words = f"stopped and saved {where}. Continue with --resume" if self.out else f"stopped {where}"
             raise self._stopping.error(words)
         self._stopping.warn_if_never_measured(run.rows)
@@ -445,6 +443,9 @@ class Job:
         pooled = results.pooled if run.instance.reports_all else None  # a site's comes once all have finished
         record("finished", **file, message=run.early_end, assessment=results.assessment, pooled=pooled)
         return model
+
+    def _title_of(self, run: Run) -> str:
+        return f"{run.title} in case {self.case!r}" if self.case else run.title
 
     def _checkpoints(self, run: Run, plan: PlannedRun) -> Checkpoints | None:
         if not self.out:
@@ -514,7 +515,7 @@ def share_budget(jobs: Sequence[Job], out: Path | None) -> None:
     if not out:
         raise InputError("privacy at a site or across processes needs out=, the folder that keeps the budget's ledger")
     assert privacy
-    runs = [job.budget_key(place, seed) for job in jobs for seed, place in job.runs]
+    runs = [job.budget_key(place, seed) for job in jobs for seed, place in job.seeds_and_places]
     budget = Budget(privacy, runs, out, is_site=bool(first.site), resumes=first.resume)
     for job in jobs:
         job.budget = budget

@@ -126,7 +126,7 @@ class Run:
     @property
     def title(self) -> str:
         """What messages call this run: its label, and its seed if there are several."""
-        return f"{self.label}, seed {self.instance.seed}" if len(self.settings.seeds) > 1 else self.label
+        return f"{self.label} (seed {self.instance.seed})" if len(self.settings.seeds) > 1 else self.label
 
     @property
     def stepper(self) -> Stepper:
@@ -308,8 +308,14 @@ class Run:
 
     @torch.no_grad()
     def restore(self, saved: Flat) -> None:
+        for row in saved["rows"]:
+            if (row["method"], row["seed"]) != (self.label, self.instance.seed):
+                raise InputError(
+                    f"cannot resume: the checkpoints of {self.title} are another run's, that of {row['method']} with "
+                    f"seed {row['seed']}. Move their folder away"
+                )
         if saved["step"] > self.steps:
-            raise InputError(f"cannot resume: steps is {self.steps}, and {self.label!r} has done {saved['step']}")
+            raise InputError(f"cannot resume: steps is {self.steps}, and {self.title} has done {saved['step']}")
         if saved.get("output_step") != self.output_step:
             raise InputError(
                 'cannot resume: with output = "random", steps cannot change, as the draw was for the old count'

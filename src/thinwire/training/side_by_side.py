@@ -35,7 +35,7 @@ class WaitingRun(NamedTuple):
 
 def train_jobs(jobs: Mapping[str, Job], most_at_once: int | None, on_job: Callable[[Job], None]) -> None:
     """Train in turn, until the runs that are left are worth workers. `on_job` is called as each job begins."""
-    waiting = deque(WaitingRun(job, seed, place) for job in jobs.values() for seed, place in job.runs)
+    waiting = deque(WaitingRun(job, seed, place) for job in jobs.values() for seed, place in job.seeds_and_places)
     sharing = Sharing(len(waiting), most_at_once)
     workers = 1
     began = time.monotonic()
