@@ -33,11 +33,14 @@ class Workers:
     """Starts so many processes at once. Use it in a `with` block, at whose end they are killed.
 
     Args:
-        preload: the module that their tasks need, which they begin to import at once.
+        preload: the module that their tasks need, which they import before any task comes.
         idle_seconds: a worker ends after so long without a task, and another starts when one is needed.
+        loading_at_once: how many of them may be importing `preload` at a time. By default all may.
     """
 
-    def __init__(self, count: int, preload: str, idle_seconds: float | None = None) -> None:
+    def __init__(
+        self, count: int, preload: str, idle_seconds: float | None = None, loading_at_once: int | None = None
+    ) -> None:
         self.running: set[Future[None]] = set()
         """The tasks that were begun, and whose end `wait_for_news` has not yet reported."""
         context = get_context()
@@ -46,7 +49,8 @@ class Workers:
         sees_us_end, self._while_we_live = context.Pipe(duplex=False)
         sees_us_ask, self._until_we_ask = context.Pipe(duplex=False)
         with _safe_path():  # the first lock starts a helper of joblib's
-            setup = (outbox, context.Lock(), sees_us_end, sees_us_ask, preload, plugins.loaded_files())
+            turn_to_load = context.Semaphore(loading_at_once or count)
+            setup = (outbox, context.Lock(), sees_us_end, sees_us_ask, turn_to_load, preload, plugins.loaded_files())
             self._executor = ProcessPoolExecutor(
                 count, timeout=idle_seconds, initializer=_set_up, initargs=setup, env=SAFE_PATH
             )
@@ -142,7 +146,13 @@ def when_asked_to_stop(stop: Callable[[], None]) -> None:
 
 
 def _set_up(
-    outbox: Connection, lock: Any, parent_ends: Connection, parent_asks: Connection, preload: str, files: list[Any]
+    outbox: Connection,
+    lock: Any,
+    parent_ends: Connection,
+    parent_asks: Connection,
+    turn_to_load: Any,
+    preload: str,
+    files: list[Any],
 ) -> None:
     global _outbox, _outbox_lock
     _outbox = outbox
@@ -153,7 +163,8 @@ def _set_up(
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, args=[parent_ends], daemon=True).start()
     threading.Thread(target=_stop_when_asked, args=[parent_asks], daemon=True).start()
-    startup.load(preload)
+    with turn_to_load:
+        startup.load(preload)
     plugins.load_files(files)  # so that tasks can hold the user's own classes
 
 

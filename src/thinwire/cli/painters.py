@@ -20,4 +20,6 @@ def start_painters(context: typer.Context, most_at_once: int | None) -> "Workers
     count = min(MOST_PAINTERS, most_at_once or core_count())
     if count == 1:
         return None
-    return context.with_resource(Workers(count, "thinwire.report.drawing.grid", IDLE_SECONDS))
+    spare_cores = max(1, core_count() - 1)  # this process keeps one, as the user waits for its imports
+    painters = Workers(count, "thinwire.report.drawing.grid", IDLE_SECONDS, loading_at_once=spare_cores)
+    return context.with_resource(painters)
