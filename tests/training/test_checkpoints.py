@@ -104,10 +104,12 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(experiment, tmp_path, monk
     assert_unbroken(tmp_path / "out", experiment)
 
 
-def test_a_checkpoint_that_was_copied_to_another_seeds_name_is_refused(tmp_path):
+@pytest.mark.parametrize("first_seeds", [[0], [0, 1]])
+def test_a_checkpoint_that_was_copied_to_another_seeds_name_is_refused(tmp_path, first_seeds):
     out = tmp_path / "out"
-    train_file(write_experiment(tmp_path, steps=10, seeds=[0]), out=out)
-    shutil.copytree(out / "checkpoints" / "1-docom-seed-0", out / "checkpoints" / "1-docom-seed-1")
+    train_file(write_experiment(tmp_path, steps=10, seeds=first_seeds), out=out)
+    checkpoints = out / "checkpoints"
+    shutil.copytree(checkpoints / "1-docom-seed-0", checkpoints / "1-docom-seed-1", dirs_exist_ok=True)
     with pytest.raises(tw.InputError, match=r"docom \(seed 1\) are another run's, that of docom with seed 0"):
         train_file(write_experiment(tmp_path, steps=10, seeds=[0, 1]), out=out, resume=True)
 
@@ -132,6 +134,19 @@ def test_a_stopped_job_names_the_seed_and_the_case(cli, tmp_path, monkeypatch):
     path = write_experiment(tmp_path, steps=10, seeds=[4, 5], case=[{"name": "first"}, {"name": "second"}])
     errors = cli("run", path, "--out", tmp_path / "out", "--jobs", 1)[2]
     assert "stopped and saved at step 7 of docom (seed 4) in case 'first'." in " ".join(errors.split())
+
+
+def test_a_run_that_cannot_resume_is_named_with_its_seed_and_its_case(cli, tmp_path):
+    path = write_experiment(tmp_path, steps=10, seeds=[4, 5], case=[{"name": "first"}, {"name": "second"}])
+    command = ("run", path, "--out", tmp_path / "out", "--jobs", 1)
+    cli(*command)
+
+    errors = cli(*command, "--resume", "--set", "steps=5")[2]
+    assert "steps is 5, and docom (seed 4) in case 'first' has done 10" in " ".join(errors.split())
+
+    shutil.rmtree(tmp_path / "out" / "second" / "checkpoints" / "1-docom-seed-5")
+    errors = cli(*command, "--resume")[2]
+    assert "docom (seed 5) in case 'second' has finished, but no whole checkpoint" in " ".join(errors.split())
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -16,7 +16,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from thinwire.exchange.gauged import UnsoundError
 from thinwire.link_events import FINISHED, LinkEvent
@@ -32,7 +32,7 @@ from thinwire.store.checkpoints import read_newest_piece
 from thinwire.store.layout import CHECKPOINTS
 from thinwire.training.conclusion import conclude, read_outcome
 from thinwire.training.instance import Instance
-from thinwire.training.job import Ended, Job, PlannedRun, share_budget
+from thinwire.training.job import Ended, Job, PlannedRun, RunId, share_budget
 from thinwire.training.resuming import FREE_KEYS
 from thinwire.training.run import Run
 
@@ -48,17 +48,8 @@ class RunOverError(Exception):
     """The other sites have left the run that this one waits in."""
 
 
-class Item(NamedTuple):
+class Item(RunId):
     """One run, and the keys of its records. A key follows from the settings, so it holds if a sweep gains a value."""
-
-    job: Job
-    seed: int
-    place: int
-    """The method's, in its job."""
-
-    @property
-    def label(self) -> str:
-        return self.job.labels[self.place]
 
     @property
     def data_key(self) -> str:
@@ -99,7 +90,7 @@ class _SiteJobs:
         self._site = site
         self._jobs = jobs
         self._out = out
-        self._items = [Item(job, seed, place) for job in jobs for seed, place in job.seeds_and_places]
+        self._items = [Item(*run_id) for job in jobs for run_id in job.run_ids]
         self._has_several_runs = len(self._items) > 1
         self._item: Item | None = None
         """The run that we are in."""
@@ -147,7 +138,7 @@ class _SiteJobs:
                     instance = item.job.checked_instance(item.seed, team)
                     agreed[item.data_key] = team.facts.take_read()
                 try:
-                    item.job.plan(item.place, instance)
+                    item.job.plan(item, instance)
                     agreed[item.method_key] = team.facts.take_read()
                 except NotPlannedError:
                     team.facts.take_read()
@@ -168,7 +159,7 @@ class _SiteJobs:
         job = item.job
         if not (job.out and job.resume):
             return []
-        saved = read_newest_piece(job.out / CHECKPOINTS / job.run_name(item.place, item.seed))
+        saved = read_newest_piece(job.out / CHECKPOINTS / item.file_name)
         return (saved.values["facts"] if saved else None) or []
 
     # One run
@@ -202,7 +193,7 @@ class _SiteJobs:
         team = self._enter(number, job, self._facts_of(item))
         instance = job.checked_instance(item.seed, team)
         try:
-            plan = job.plan(item.place, instance)
+            plan = job.plan(item, instance)
         except RunOverError:  # a method in lockstep waits even to be prepared
             self._open(job, instance, [])
             raise
@@ -225,7 +216,7 @@ class _SiteJobs:
         if item.outcome_key not in self._agenda.records:
             raise LostError(str(error)) if is_over else error
         if item.job.entry_of(item.label, item.seed).get("status") != "finished":
-            log.warning("%s (seed %d): %s", item.label, item.seed, error)
+            log.warning("%s: %s", item.title, error)
 
     def _enter(self, number: int, job: Job, facts: Sequence[Values]) -> SiteTeam:
         dispatcher = self._agenda.enter(number)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -38,8 +39,8 @@ from thinwire.training.instance import Instance
 from thinwire.training.loop import Loop
 from thinwire.training.outputs import Outputs, ToldOutputs
 from thinwire.training.progress import Display, Notes
-from thinwire.training.resuming import EarlierAttempts, defaults_of, load_checkpoint
-from thinwire.training.run import Run
+from thinwire.training.resuming import EarlierAttempts, defaults_of, load_checkpoint, require_resumable
+from thinwire.training.run import Run, run_title
 from thinwire.training.settings import RunSettings
 from thinwire.training.sharing import Sharing
 from thinwire.training.stopping import Callback, Stopping
@@ -61,6 +62,35 @@ MakeInstance = Callable[[int, Team, int], Instance]
 """Makes one seed's data, model and graph. It is given the seed, the team, and the rules for preparing tables."""
 
 
+class RunId(NamedTuple):
+    """Says which run of which job is meant, and gives the names that it goes by."""
+
+    job: "Job"
+    seed: int
+    place: int
+    """The method's place in the job."""
+
+    @property
+    def label(self) -> str:
+        return self.job.labels[self.place]
+
+    @property
+    def title(self) -> str:
+        """What messages call the run. Its seed and its case are named if there are several."""
+        title = run_title(self.label, self.seed, self.job.settings)
+        return f"{title} in case {self.job.case!r}" if self.job.case else title
+
+    @property
+    def file_name(self) -> str:
+        """The name of its model, and of its folder of checkpoints."""
+        return run_name(self.job.file_numbers[self.place], self.label, self.seed)
+
+    @property
+    def budget_key(self) -> str:
+        """Its name in the privacy ledger, which all cases of an experiment share."""
+        return json.dumps([self.job.case, self.label, self.seed], ensure_ascii=False)
+
+
 class Ended(NamedTuple):
     """A run that is over."""
 
@@ -72,10 +102,9 @@ class Ended(NamedTuple):
 
 
 class PlannedRun(NamedTuple):
-    place: int
-    """The method's place in the job."""
-    name: str
-    """Of its model and its checkpoints."""
+    """A run that is ready to start."""
+
+    id: RunId
     method: Method
     """Prepared."""
     automatic: dict[str, Any]
@@ -122,7 +151,7 @@ class Job:
         self.labels = [method.label or method.name for method in self.methods]
         if repeated := [label for label in self.labels if self.labels.count(label) > 1]:
             raise InputError(f"two methods have the label {repeated[0]!r}. Give each its own `label`")
-        self._numbers = list(range(len(self.methods)))
+        self.file_numbers = list(range(len(self.methods)))
         """By which each method's files are named. They are the places, unless a resumed sweep has gained a value."""
         if self.site:
             self.described = self.described | {"site": self.site.name}
@@ -146,9 +175,9 @@ class Job:
             self.ranks.withholds_causes = True
 
     @property
-    def seeds_and_places(self) -> list[tuple[int, int]]:
-        """Each run's seed and its method's place, in the order in which `train` takes them."""
-        return [(seed, place) for seed in self.settings.seeds for place in range(len(self.methods))]
+    def run_ids(self) -> list[RunId]:
+        """All runs, in the order in which they are trained: every method with the first seed, then with the next."""
+        return [RunId(self, seed, place) for seed in self.settings.seeds for place in range(len(self.methods))]
 
     @property
     def is_open(self) -> bool:
@@ -166,9 +195,6 @@ class Job:
 
     def entry_of(self, label: str, seed: int) -> dict[str, Any]:
         return self._outputs.entry_of(label, seed) if self.is_open else {}
-
-    def run_name(self, place: int, seed: int) -> str:
-        return run_name(self._numbers[place], self.labels[place], seed)
 
     def check_start(self) -> None:
         """Refuse ranks that differ, and a folder that is taken."""
@@ -201,9 +227,9 @@ class Job:
         if not self.budget:
             share_budget([self], self.out)
         with self.notes.listening():
-            for seed in self.settings.seeds:
+            for seed, run_ids in groupby(self.run_ids, key=lambda run_id: run_id.seed):
                 instance = self.checked_instance(seed, Cluster(self.ranks))
-                plans = [self.plan(place, instance) for place in range(len(self.methods))]
+                plans = [self.plan(run_id, instance) for run_id in run_ids]
                 if not self.is_open:
                     with self.sharing.threads(instance, plans[0].method):  # which the summary records
                         self.open(instance, plans)
@@ -228,10 +254,12 @@ class Job:
         """Do all that `train` does before its first run. Handing over at once makes it open the folder, and return."""
         next(self.train(hands_over=lambda *_: True), None)
 
-    def copy_for_worker(self, seed: int, place: int, tell: Callable[..., None]) -> "Job":
-        """Return an open job on which another process can call `train_one`. What it tells is for `take_output`."""
+    def copy_for_worker(self, label: str, tell: Callable[..., None]) -> "Job":
+        """Return an open job with which another process can train runs of one method, by calling `train_one`.
+
+        What the copy tells is for `take_output`.
+        """
         assert self.out
-        label = self.labels[place]
         worker = copy.copy(self)
         worker.summary = copy.deepcopy(self.summary | {"methods": {label: self.summary["methods"][label]}})
         worker._outputs = ToldOutputs(Folder(self.out), worker.summary, tell)
@@ -241,13 +269,13 @@ class Job:
         worker.display = Display()
         return worker
 
-    def train_one(self, seed: int, place: int, instance: Instance | None) -> Instance:
+    def train_one(self, run_id: RunId, instance: Instance | None) -> Instance:
         """Train one run, on the `instance` of its seed if that has been made. Returns the instance."""
         with self.notes.listening():
-            instance = instance or self.checked_instance(seed, Cluster())
-            if place:  # the notes on the data belong to the seed's first run
+            instance = instance or self.checked_instance(run_id.seed, Cluster())
+            if run_id.place > 0:  # the notes on the data belong to the seed's first run
                 self.notes.take_recent()
-            self._train_in_share(instance, self.plan(place, instance))
+            self._train_in_share(instance, self.plan(run_id, instance))
         return instance
 
     def take_output(self, kind: str, *arguments: Any) -> None:
@@ -261,20 +289,20 @@ class Job:
 
     @property
     def _run_names(self) -> list[str]:
-        return [self.run_name(place, seed) for seed, place in self.seeds_and_places]
+        return [run_id.file_name for run_id in self.run_ids]
 
     def _new_outputs(self, folder: Folder | None) -> Outputs:
-        labels_and_seeds = [(self.labels[place], seed) for seed, place in self.seeds_and_places]
+        labels_and_seeds = [(run_id.label, run_id.seed) for run_id in self.run_ids]
         return Outputs(folder, self.summary, self._columns, labels_and_seeds)
 
     def _keep_earlier_numbers(self, out: Path) -> None:
         with self.ranks.barrier():
             in_summary = [method["label"] for method in find_summary(out).get("given", {}).get("method", [])]
-        self._numbers = self._earlier.numbers_of(self.labels, max(self.ranks.gather(in_summary), key=len))
+        self.file_numbers = self._earlier.numbers_of(self.labels, max(self.ranks.gather(in_summary), key=len))
         self._given["method"] = self._by_number(self._given["method"])
 
     def _by_number(self, by_place: Sequence[T]) -> list[T]:
-        return [by_place[self._numbers.index(number)] for number in range(len(by_place))]
+        return [by_place[self.file_numbers.index(number)] for number in range(len(by_place))]
 
     def _require_fit_for_site(self) -> None:
         if self.settings.output != "last":
@@ -309,22 +337,17 @@ class Job:
         instance.check_data()
         return instance
 
-    def plan(self, place: int, instance: Instance) -> PlannedRun:
+    def plan(self, run_id: RunId, instance: Instance) -> PlannedRun:
         """Prepare a method for an instance, with the automatic settings that it had if it is resumed."""
-        given = self.methods[place]
-        name = self.run_name(place, instance.seed)
-        method = instance.prepare(self._earlier.continued(name, given, instance))
-        funding = self._fund(place, method, instance) if instance.privacy else None
-        return PlannedRun(place, name, method, automatic_values(given, method), self.notes.take_recent(), funding)
+        given = self.methods[run_id.place]
+        method = instance.prepare(self._earlier.continued(run_id.file_name, given, instance))
+        funding = self._fund(run_id, method, instance) if instance.privacy else None
+        return PlannedRun(run_id, method, automatic_values(given, method), self.notes.take_recent(), funding)
 
-    def budget_key(self, place: int, seed: int) -> str:
-        """Name a run in the ledger, which all cases of an experiment share."""
-        return json.dumps([self.case, self.labels[place], seed], ensure_ascii=False)
-
-    def _fund(self, place: int, method: Method, instance: Instance) -> Funding:
+    def _fund(self, run_id: RunId, method: Method, instance: Instance) -> Funding:
         with self.ranks.barrier():
             if self.budget:
-                return self.budget.fund(self.budget_key(place, instance.seed), method, instance)
+                return self.budget.fund(run_id.budget_key, method, instance)
             return fund_simulated_run(method, instance)
 
     def require_resuming_alike(self, team: Team, plan: PlannedRun) -> None:
@@ -335,7 +358,7 @@ class Job:
 
     def open(self, instance: Instance, plans: Sequence[PlannedRun]) -> None:
         """Take the folder and begin the summary. No result is written or removed until every setting has passed."""
-        prepared = {plan.place: plan.method for plan in plans}
+        prepared = {plan.id.place: plan.method for plan in plans}
         methods = [prepared.get(place, method) for place, method in enumerate(self.methods)]
         self._given["problem"] = fingerprint(instance)
         self._require_ranks_alike(self._given)
@@ -379,7 +402,7 @@ class Job:
     def start(self, instance: Instance, plan: PlannedRun) -> Run:
         self.notes.recent = plan.notes
         if instance.seed == self.settings.seeds[0]:
-            self.summary["methods"][self.labels[plan.place]]["settings"].update(describe_method(plan.method))
+            self.summary["methods"][plan.id.label]["settings"].update(describe_method(plan.method))
         return Run(plan.method, instance, lambda: self._stopping.is_wanted, self._has_checkpoint(plan), plan.funding)
 
     def train_run(self, run: Run, plan: PlannedRun) -> Ended:
@@ -404,12 +427,12 @@ class Job:
         self._outputs.record(label, entry | ({"pooled": outcome.pooled} if outcome.pooled else {}))
 
     def _has_checkpoint(self, plan: PlannedRun) -> bool:
-        return bool(self.out and self.resume and pieces_in(self.out / CHECKPOINTS / plan.name))
+        return bool(self.out and self.resume and pieces_in(self.out / CHECKPOINTS / plan.id.file_name))
 
     def _train(self, run: Run, plan: PlannedRun) -> nn.Module | None:
         checkpoints = self._checkpoints(run, plan)
         if all(run.team.in_step.gather(self.resume)) and checkpoints:
-            self._restore(run, checkpoints)
+            self._restore(run, plan.id, checkpoints)
         record = partial(self._record, run, plan)
         loop = Loop(run, self._columns, checkpoints, self._outputs, self._stopping, self.display)
         with self._stopping.on_signals(can_save=bool(self.out)), self.display.showing(run):
@@ -429,13 +452,13 @@ class Job:
                 self.rows += [dict.fromkeys(self._columns) | row for row in run.rows]
         if run.divergence:
             record("diverged", message=run.divergence)
-            log.warning("%s: %s", self._title_of(run), run.divergence)
+            log.warning("%s: %s", plan.id.title, run.divergence)
             return None
         model = run.model()
         file = self._write_model(run, plan, model)
         if was_stopped:
             record("stopped", **file)
-            where = f"at step {run.step} of {self._title_of(run)}"
+            where = f"at step {run.step} of {plan.id.title}"
             words = f"stopped and saved {where}. Continue with --resume" if self.out else f"stopped {where}"
             raise self._stopping.error(words)
         self._stopping.warn_if_never_measured(run.rows)
@@ -444,25 +467,24 @@ class Job:
         record("finished", **file, message=run.early_end, assessment=results.assessment, pooled=pooled)
         return model
 
-    def _title_of(self, run: Run) -> str:
-        return f"{run.title} in case {self.case!r}" if self.case else run.title
-
     def _checkpoints(self, run: Run, plan: PlannedRun) -> Checkpoints | None:
         if not self.out:
             return None
-        number = self._numbers[plan.place]
+        number = self.file_numbers[plan.id.place]
         own_settings = self._given | {"method": {number: self._given["method"][number]}}
         origin = Origin(own_settings, plan.automatic)
-        return Checkpoints(self.out / CHECKPOINTS / plan.name, run.instance.reported_agents, origin, self.ranks)
+        folder = self.out / CHECKPOINTS / plan.id.file_name
+        return Checkpoints(folder, run.instance.reported_agents, origin, self.ranks)
 
-    def _restore(self, run: Run, checkpoints: Checkpoints) -> None:
+    def _restore(self, run: Run, run_id: RunId, checkpoints: Checkpoints) -> None:
         saved = load_checkpoint(run, checkpoints)
         with self.ranks.barrier():
             if saved:
+                require_resumable(run, saved, run_id.title)
                 run.restore(saved)
-            elif self._outputs.entry_of(run.label, run.instance.seed).get("status") == "finished":
+            elif self._outputs.entry_of(run_id.label, run_id.seed).get("status") == "finished":
                 raise InputError(
-                    f"{run.title} has finished, but no whole checkpoint of it is left, so resuming would start it "
+                    f"{run_id.title} has finished, but no whole checkpoint of it is left, so resuming would start it "
                     "over. Use --overwrite for that, or another folder"
                 )
 
@@ -479,8 +501,9 @@ class Job:
         """Write a run's model, and return what its entry says of the file."""
         if model is None or not self.out:
             return {}
-        checksum = self._outputs.write_model(plan.name, run.instance.seed, model, run.instance.task.schema)
-        return {"model": model_name(plan.name), "model_sha256": self.ranks.gather(checksum)[0]}
+        name = plan.id.file_name
+        checksum = self._outputs.write_model(name, plan.id.seed, model, run.instance.task.schema)
+        return {"model": model_name(name), "model_sha256": self.ranks.gather(checksum)[0]}
 
     def _record(self, run: Run, plan: PlannedRun, status: str, **more: Any) -> None:
         earlier_notes = self._outputs.entry_of(run.label, run.instance.seed).get("notes", [])  # if it is resumed
@@ -515,7 +538,7 @@ def share_budget(jobs: Sequence[Job], out: Path | None) -> None:
     if not out:
         raise InputError("privacy at a site or across processes needs out=, the folder that keeps the budget's ledger")
     assert privacy
-    runs = [job.budget_key(place, seed) for job in jobs for seed, place in job.seeds_and_places]
+    runs = [run_id.budget_key for job in jobs for run_id in job.run_ids]
     budget = Budget(privacy, runs, out, is_site=bool(first.site), resumes=first.resume)
     for job in jobs:
         job.budget = budget

@@ -127,6 +127,25 @@ def load_checkpoint(run: Run, checkpoints: Checkpoints) -> Flat | None:
         saved = checkpoints.load(min(steps))
 
 
+def require_resumable(run: Run, saved: Flat, title: str) -> None:
+    """Refuse a snapshot from which a run cannot go on. `title` is what the error calls the run.
+
+    A checkpoint's settings list all seeds of its job. So only its rows of metrics show which seed it belongs to.
+    """
+    for row in saved["rows"]:
+        if (row["method"], row["seed"]) != (run.label, run.instance.seed):
+            raise InputError(
+                f"cannot resume: the checkpoints of {title} are another run's, that of {row['method']} with "
+                f"seed {row['seed']}. Move their folder away"
+            )
+    if saved["step"] > run.steps:
+        raise InputError(f"cannot resume: steps is {run.steps}, and {title} has done {saved['step']}")
+    if saved.get("output_step") != run.output_step:
+        raise InputError(
+            'cannot resume: with output = "random", steps cannot change, as the draw was for the old count'
+        )
+
+
 def _with_servers_state(run: Run, saved: Flat | None) -> Flat | None:
     """Take the step and the method's state from the server, which holds all of it.
 

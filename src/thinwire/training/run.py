@@ -27,6 +27,7 @@ from thinwire.training.driver import Driver
 from thinwire.training.instance import Instance
 from thinwire.training.results import FinalResults, of_mean_model, of_own_models
 from thinwire.training.sampled_part import SampledPart
+from thinwire.training.settings import RunSettings
 from thinwire.training.state import Flat, fields
 from thinwire.training.stepper import CHECK_EVERY, Stepper, remedy
 from thinwire.training.stopwatch import Stopwatch
@@ -125,8 +126,7 @@ class Run:
 
     @property
     def title(self) -> str:
-        """What messages call this run: its label, and its seed if there are several."""
-        return f"{self.label} (seed {self.instance.seed})" if len(self.settings.seeds) > 1 else self.label
+        return run_title(self.label, self.instance.seed, self.settings)
 
     @property
     def stepper(self) -> Stepper:
@@ -308,18 +308,7 @@ class Run:
 
     @torch.no_grad()
     def restore(self, saved: Flat) -> None:
-        for row in saved["rows"]:
-            if (row["method"], row["seed"]) != (self.label, self.instance.seed):
-                raise InputError(
-                    f"cannot resume: the checkpoints of {self.title} are another run's, that of {row['method']} with "
-                    f"seed {row['seed']}. Move their folder away"
-                )
-        if saved["step"] > self.steps:
-            raise InputError(f"cannot resume: steps is {self.steps}, and {self.title} has done {saved['step']}")
-        if saved.get("output_step") != self.output_step:
-            raise InputError(
-                'cannot resume: with output = "random", steps cannot change, as the draw was for the old count'
-            )
+        """Go on from a `snapshot` of this run."""
         # One process carries the totals on, and the others count from zero.
         counts = {key: total if self.team.reporters.leads else 0 for key, total in saved["counts"].items()}
         self.driver.go_back_to(saved["step"], saved["history"])
@@ -474,3 +463,8 @@ class Run:
         if self._averages_gradient and self.step:
             row["average_gradient"] = self._gradient_sum / self.step
         return row
+
+
+def run_title(label: str, seed: int, settings: RunSettings) -> str:
+    """Return what a run is called within its job: its label, and its seed if there are several."""
+    return f"{label} (seed {seed})" if len(settings.seeds) > 1 else label

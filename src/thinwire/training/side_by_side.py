@@ -11,11 +11,11 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import BrokenExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from thinwire.errors import RunError, StoppedError
 from thinwire.training.instance import Instance
-from thinwire.training.job import Job, PlannedRun
+from thinwire.training.job import Job, PlannedRun, RunId
 from thinwire.training.progress import LineDisplay
 from thinwire.training.sharing import Sharing
 from thinwire.training.stopping import Stopping
@@ -27,15 +27,9 @@ log = logging.getLogger("thinwire")
 WORKER_LOST = "a worker was killed, perhaps for lack of memory. Continue with --resume, and a lower --jobs"
 
 
-class WaitingRun(NamedTuple):
-    job: Job
-    seed: int
-    place: int
-
-
 def train_jobs(jobs: Mapping[str, Job], most_at_once: int | None, on_job: Callable[[Job], None]) -> None:
     """Train in turn, until the runs that are left are worth workers. `on_job` is called as each job begins."""
-    waiting = deque(WaitingRun(job, seed, place) for job in jobs.values() for seed, place in job.seeds_and_places)
+    waiting = deque(run_id for job in jobs.values() for run_id in job.run_ids)
     sharing = Sharing(len(waiting), most_at_once)
     workers = 1
     began = time.monotonic()
@@ -64,7 +58,7 @@ def train_jobs(jobs: Mapping[str, Job], most_at_once: int | None, on_job: Callab
 class Coordinator:
     """Deals the waiting runs out to workers, in their order, and passes what those tell it on to the jobs."""
 
-    def __init__(self, jobs: Mapping[str, Job], waiting: deque[WaitingRun], on_job: Callable[[Job], None]) -> None:
+    def __init__(self, jobs: Mapping[str, Job], waiting: deque[RunId], on_job: Callable[[Job], None]) -> None:
         self._jobs = jobs
         self._waiting = waiting
         self._on_job = on_job
@@ -93,13 +87,14 @@ class Coordinator:
         return bool(self._waiting) and not (self._errors or self._stopping.is_wanted)
 
     def _begin(self, workers: Workers) -> None:
-        job, seed, place = self._waiting.popleft()
+        run_id = self._waiting.popleft()
+        job = run_id.job
         try:
             if not job.is_open:
                 self._on_job(job)
                 job.open_for_workers()
-            copy = job.copy_for_worker(seed, place, partial(tell, job.case))
-            workers.begin(partial(_train_in_worker, copy, seed, place))
+            copy = job.copy_for_worker(run_id.label, partial(tell, job.case))
+            workers.begin(partial(_train_in_worker, run_id._replace(job=copy)))
         except Exception as error:
             self._errors.append(error)
 
@@ -128,10 +123,11 @@ _instances: dict[tuple[str, int], Instance] = {}
 """The last run's instance, by its case and seed. The next run is likely to have the same."""
 
 
-def _train_in_worker(job: Job, seed: int, place: int) -> None:
+def _train_in_worker(run_id: RunId) -> None:
+    job = run_id.job
     when_asked_to_stop(job.ask_to_stop)
     tell_log(job.case)
     job.display = LineDisplay(f"{job.case}, " if job.case else "")
-    known = _instances.pop((job.case, seed), None)
+    known = _instances.pop((job.case, run_id.seed), None)
     _instances.clear()
-    _instances[job.case, seed] = job.train_one(seed, place, known)
+    _instances[job.case, run_id.seed] = job.train_one(run_id, known)
