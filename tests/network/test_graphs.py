@@ -28,6 +28,26 @@ def test_no_link_is_doubled(name, agents, links):
     assert len(tw.Graph(name, agents).links) == links
 
 
+@pytest.mark.parametrize("agents", [1, 2, 3, 4, 6, 8, 9, 12, 16, 35])
+def test_a_named_graph_equals_that_of_networkx(agents):
+    rows = {1: 1, 2: 1, 3: 1, 4: 2, 6: 2, 8: 2, 9: 3, 12: 3, 16: 4, 35: 5}[agents]
+    powers_of_two = [distance for distance in (1, 2, 4, 8, 16, 32) if distance < agents]
+    graphs = {
+        "ring": nx.cycle_graph(agents),
+        "path": nx.path_graph(agents),
+        "star": nx.star_graph(agents - 1),
+        "torus": nx.grid_2d_graph(rows, agents // rows, periodic=True),
+        "complete": nx.complete_graph(agents),
+        "exponential": nx.circulant_graph(agents, powers_of_two),
+        "random:0.9": nx.fast_gnp_random_graph(agents, 0.9, seed=0),
+    }
+    for name, graph in graphs.items():
+        ours = tw.Graph(name, agents)
+        expected = tw.Graph(graph)
+        assert np.array_equal(ours.links, expected.links), name
+        assert ours.checksum == expected.checksum, name
+
+
 def test_a_long_rings_gap_needs_no_dense_matrix(monkeypatch):
     monkeypatch.delattr(np.linalg, "eigh")
     assert tw.ring(10_000).spectral_gap == pytest.approx(2 / 3 * (1 - np.cos(2 * np.pi / 10_000)), rel=1e-6)

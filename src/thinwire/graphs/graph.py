@@ -4,17 +4,18 @@ import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import networkx as nx
 import numpy as np
 from scipy.sparse import csr_array, triu
 from scipy.sparse.csgraph import connected_components, shortest_path
 
 from thinwire.errors import InputError, unknown
-from thinwire.graphs.graph_files import read_graph
 from thinwire.graphs.topologies import is_named, named_graph
 from thinwire.graphs.weights import WEIGHTS, extreme_eigenpairs, mixing_matrix
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 class Graph:
@@ -66,10 +67,14 @@ class Graph:
         if weights.lower() not in WEIGHTS:
             raise unknown("weights", weights, WEIGHTS)
         self.name = "custom"
-        has_own_weights = not isinstance(topology, str | Path | nx.Graph)
+        has_own_weights = False
         if isinstance(topology, str | Path):
-            self.name, topology = _from_name_or_file(topology, agents, seed, names)
-        matrix = _checked_matrix(topology) if has_own_weights else _adjacency(topology)
+            self.name, matrix = _from_name_or_file(topology, agents, seed, names)
+        elif _is_networkx_graph(topology):
+            matrix = _adjacency(topology)
+        else:
+            matrix = _checked_matrix(topology)
+            has_own_weights = True
         self.agents = matrix.shape[0]
         if agents not in (None, self.agents):
             raise InputError(f"the graph has {self.agents} agents, not {agents}")
@@ -134,25 +139,32 @@ def ring(agents: int) -> Graph:
 
 def _from_name_or_file(
     topology: str | Path, agents: int | None, seed: int, names: Sequence[str] | None
-) -> tuple[str, nx.Graph | csr_array]:
-    """Return the name to show for this topology, and its graph."""
+) -> tuple[str, csr_array]:
+    """Return the name to show for this topology, and its adjacency matrix."""
     if not isinstance(agents, int | np.integer) or agents < 1:
         raise InputError(f"the topology {str(topology)!r} needs a number of agents, at least 1, not {agents}")
     path = Path(topology)
     # A word that is neither a name nor like a file counts as a misspelt name, so that the error lists the right ones.
     if isinstance(topology, str) and (is_named(topology) or not _looks_like_file(path)):
         return topology.lower(), named_graph(topology, int(agents), seed)
-    return path.name, read_graph(path, int(agents), names)
+
+    from thinwire.graphs.graph_files import read_graph  # which loads NetworkX, and that is slow
+
+    return path.name, _adjacency(read_graph(path, int(agents), names))
 
 
 def _looks_like_file(path: Path) -> bool:
     return bool(path.suffix) or path.is_file()
 
 
-def _adjacency(graph: nx.Graph | csr_array) -> csr_array:
+def _is_networkx_graph(topology: Any) -> bool:
+    import networkx as nx
+
+    return isinstance(topology, nx.Graph)
+
+
+def _adjacency(graph: "nx.Graph") -> csr_array:
     """Return the graph's adjacency matrix, with its nodes in sorted order if they can be compared."""
-    if isinstance(graph, csr_array):
-        return graph
     if graph.is_directed() or not len(graph):
         raise InputError("the graph must be undirected, as links carry messages both ways, and must not be empty")
     try:
