@@ -17,6 +17,10 @@ class RunError(ThinwireError, RuntimeError):
     """A run with good settings could not go on: a peer was lost, say, or the disk is full."""
 
 
+class LostError(RunError):
+    """This site cannot go on without those that it has lost."""
+
+
 class StoppedError(RunError):
     """A job was asked to stop, and has saved what it could."""
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import thinwire as tw
 from thinwire.experiments.experiment import load_experiments
-from thinwire.experiments.jobs import make_site_jobs
+from thinwire.experiments.site_jobs import make_site_jobs
 from thinwire.sites.keys import make_keys
 from thinwire.sites.roster import Roster
 from thinwire.training.at_site import train_at_site

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from support import make_instance, start_run, timeless
+from support import make_instance, start_run, timeless, write_experiment
 from torch import nn
 
 import thinwire as tw
@@ -177,3 +177,17 @@ def test_every_public_name_loads_and_help_needs_no_pytorch():
     assert all(getattr(tw, name).__name__ == name for name in tw.__all__)
     code = "import sys, thinwire.cli; sys.exit('torch' in sys.modules or 'numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_simulated_run_on_a_ring_loads_nothing_that_only_sites_and_graph_files_need(tmp_path):
+    code = """
+import atexit, sys
+from thinwire.cli import main
+
+unneeded = {"networkx", "grpc", "cryptography.x509", "thinwire.sites.site"}
+atexit.register(lambda: print("loaded:", sorted(unneeded & sys.modules.keys())))
+main()
+"""
+    arguments = ["run", write_experiment(tmp_path, steps=10), "--out", tmp_path / "out"]
+    output = subprocess.check_output([sys.executable, "-c", code, *arguments], text=True)
+    assert output.splitlines()[-1] == "loaded: []"

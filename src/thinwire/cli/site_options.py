@@ -38,15 +38,17 @@ class SiteOptions:
 
     def read_roster(self) -> "Roster | None":
         """Read the sites file, if there is one."""
+        if not self.sites_file:
+            return None
         from thinwire.sites.roster import Roster
 
-        return Roster(self.sites_file) if self.sites_file else None
+        return Roster(self.sites_file)
 
     def make_jobs(
         self, experiments: Mapping[str, "Experiment"], out: Path | None = None, **options: Any
     ) -> tuple["Site", dict[str, "Job"]]:
         """Return this site, and its job for each case. `options` are those of `Job`."""
-        from thinwire.experiments.jobs import make_site_jobs
+        from thinwire.experiments.site_jobs import make_site_jobs
 
         assert self.site
         reach = {"key": self.key, "listen": self.listen, "proxy": self.proxy}

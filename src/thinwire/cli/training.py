@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from thinwire.cli.site_options import SiteOptions
 from thinwire.documents import naming
@@ -17,11 +18,9 @@ from thinwire.experiments.jobs import make_job
 from thinwire.log_lines import print_line
 from thinwire.report.file_names import report_files
 from thinwire.report.reading import list_cases, subfolders_with
-from thinwire.sites.site import Site
 from thinwire.store.folder import Folder
 from thinwire.store.layout import METRICS, REPORT, RESULTS, SUMMARY
 from thinwire.store.summary import find_summary
-from thinwire.training.at_site import train_at_site
 from thinwire.training.job import Job, share_budget
 from thinwire.training.locks import locked
 from thinwire.training.progress import make_display
@@ -30,6 +29,9 @@ from thinwire.training.stopping import stopping_on_sigterm
 from thinwire.transport.collectives import Collectives
 from thinwire.transport.gloo import connect
 from thinwire.transport.remote import wait_for_lead
+
+if TYPE_CHECKING:
+    from thinwire.sites.site import Site
 
 log = logging.getLogger("thinwire")
 
@@ -57,7 +59,7 @@ def train_cases(
     first_experiment = next(iter(experiments.values()))
     ranks = Collectives() if site_options.site else Collectives(connect(first_experiment.settings.timeout))
 
-    options = {"resume": resume, "overwrite": overwrite, "display": make_display(ranks.leads)}
+    options: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "display": make_display(ranks.leads)}
     site = None
     if site_options.site:
         site, jobs = site_options.make_jobs(experiments, out, **options)
@@ -95,8 +97,10 @@ def _announce(job: Job) -> None:
         print_line(f"Case {job.case}")
 
 
-def _train_at_site(site: Site, jobs: Mapping[str, Job], out: Path) -> None:
+def _train_at_site(site: "Site", jobs: Mapping[str, Job], out: Path) -> None:
     """Train, and print each model's SHA-256, by which the sites can check that they hold the same."""
+    from thinwire.training.at_site import train_at_site  # slow to load, and a simulation does not need it
+
     with stopping_on_sigterm():
         for job, label, seed, _ in train_at_site(site, list(jobs.values()), out):
             entry = job.entry_of(label, seed)

@@ -11,6 +11,7 @@ A file goes through these steps, and only the last reads any data:
 | `sections` | the checked forms of `[model]`, `[network]` and `[report]` |
 | `experiment` | the checked whole, with its methods as objects. **Start here** |
 | `jobs` | loads the data, builds the `Problem` and the graph, and makes the `Job` |
+| `site_jobs` | makes the `Site`, and its `Job` for each case |
 | `inspection` | `thinwire inspect`: what can be said without training |
 | `tuning`, `searches`, `search` | `thinwire tune`: its files, all methods' searches, and one method's trials |
 | `catalogue` | `thinwire list`: the names of the built-in methods, models and so on |

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -24,9 +24,11 @@ from thinwire.report import Target
 from thinwire.report.best_settings import ALL, parse_best
 from thinwire.report.reading import model_file
 from thinwire.settings import explain
-from thinwire.sites.roster import Roster
 from thinwire.store.models import SavedModel
 from thinwire.training.settings import RunSettings
+
+if TYPE_CHECKING:
+    from thinwire.sites.roster import Roster
 
 FORMAT = 1
 OWN_KEYS = ("format", "title", "data", "model", "network", "report", "method", "case")
@@ -49,7 +51,7 @@ class Experiment:
     network: NetworkSettings | None
     report: ReportSettings
     methods: list[Method]
-    roster: Roster | None = None
+    roster: "Roster | None" = None
     """The sites file, which then gives the agents and the graph."""
     sweep: dict[str, Any] | None = None
     """Its `place`, `name` and `folder` among the cases, if a sweep made them."""
@@ -94,7 +96,7 @@ def load_experiments(
     assignments: Sequence[str] = (),
     wanted: Sequence[str] = (),
     lr: float | None = None,
-    roster: Roster | None = None,
+    roster: "Roster | None" = None,
 ) -> dict[str, Experiment]:
     """Return a file's cases by the names of their folders. A file without cases has one, named "".
 
@@ -116,7 +118,7 @@ def load_experiments(
         return experiments
 
 
-def make_experiment(document: TomlTable, path: Path, case: str = "", roster: Roster | None = None) -> Experiment:
+def make_experiment(document: TomlTable, path: Path, case: str = "", roster: "Roster | None" = None) -> Experiment:
     """Check one case's tables, in which only methods may still have sweeps."""
     _require_known_keys(document)
     settings = RunSettings(**without(document, *OWN_KEYS))
@@ -188,7 +190,7 @@ def _require_measured(key: str, column: str, model: ModelSettings, settings: Run
         raise InputError(f'{key} needs worst_agent = ["{measure}"]')
 
 
-def _network(document: TomlTable, roster: Roster | None) -> NetworkSettings | None:
+def _network(document: TomlTable, roster: "Roster | None") -> NetworkSettings | None:
     """Check `[network]`. A sites file takes the place of its topology."""
     if not roster and "network" not in document:
         return None

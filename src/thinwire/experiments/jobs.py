@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,11 @@ from torch import nn
 from thinwire.data import RULES, Data, DisagreementError, Schema, load_data
 from thinwire.errors import InputError
 from thinwire.experiments.experiment import Experiment
-from thinwire.experiments.sections import NetworkSettings
 from thinwire.graphs.graph import Graph
 from thinwire.objectives.models import BuiltModel, build_model
 from thinwire.objectives.problem import Problem
 from thinwire.parameters import trained_parameters
 from thinwire.plugins import is_plugin
-from thinwire.report.best_settings import ALL, parse_best
-from thinwire.sites.site import PATIENCE, Site, conditions_at_site
 from thinwire.teams.cluster import Cluster
 from thinwire.teams.team import Team
 from thinwire.training.class_weights import class_place
@@ -36,59 +33,19 @@ MANY_AGENTS = 1000
 """With more agents and a `FILE.py:FUNCTION` source, one agent's data is loaded first, to check that the job fits."""
 
 
-def make_job(experiment: Experiment, ranks: Collectives, out: Path | None, **options: Any) -> Job:
-    """Return the job that trains an experiment on these processes. `options` are those of `Job`."""
-    return _job(experiment, experiment.described, ranks, out, **options)
-
-
-def make_site_jobs(
-    experiments: Mapping[str, Experiment], name: str, out: Path | None, reach: Mapping[str, Any], **options: Any
-) -> tuple[Site, dict[str, Job]]:
-    """Return the site of this name, and its job for each case. `reach` has its `key`, `listen` and `proxy`."""
-    first = next(iter(experiments.values()))
-    assert first.roster
-    assert first.network
-    lag = first.network.lag or 0
-    patience = first.network.patience or PATIENCE
-    refuse_wild = first.network.refuse_wild is not False
-    site = Site(first.roster.path, name, patience=patience, lag=lag, refuse_wild=refuse_wild, **reach)
-    jobs = {}
-    for case, experiment in experiments.items():
-        network = experiment.network
-        assert network
-        _require_fit_for_sites(experiment, first.network)
-        # What a site may change by itself, or the sites file may, is no part of the run.
-        described = experiment.described | {
-            "data": experiment.data.model_copy(update={"agents": None}),
-            "network": network.model_copy(update={"patience": None, "refuse_wild": None, "lag": lag}),
-        }
-        jobs[case] = _job(experiment, described, Collectives(), out and out / case, site=site, case=case, **options)
-    return site, jobs
-
-
-def _require_fit_for_sites(experiment: Experiment, first_network: NetworkSettings) -> None:
-    assert experiment.network
-    conditions_at_site(experiment.network, lag=0)  # which refuses simulated ones
-    for key in ("lag", "patience", "refuse_wild"):
-        if getattr(experiment.network, key) != getattr(first_network, key):
-            raise InputError(f"a site keeps its links from case to case, so all cases need the same network.{key}")
-    best = experiment.report.best
-    if not best or best == ALL:
-        return
-    if not experiment.settings.pool:
-        raise InputError("with pool = false each site would choose its own report.best. Remove one of the two")
-    column, _ = parse_best(best)
-    if column.removeprefix("test_") not in ("loss", "accuracy", *experiment.model.metrics):
-        raise InputError(
-            f"sites choose report.best by a pooled result, and {column} is none. Take loss, accuracy or one of "
-            "model.metrics, perhaps with test_ before it"
-        )
-
-
-def _job(
-    experiment: Experiment, described: dict[str, Any], ranks: Collectives, out: Path | None, **options: Any
+def make_job(
+    experiment: Experiment,
+    ranks: Collectives,
+    out: Path | None,
+    described: dict[str, Any] | None = None,
+    **options: Any,
 ) -> Job:
+    """Return the job that trains an experiment on these processes. `options` are those of `Job`.
+
+    A site gives its own `described`, in place of the experiment's.
+    """
     instances = partial(make_instance, experiment)
+    described = described or experiment.described
     base = experiment.path.parent
     return Job(instances, experiment.methods, experiment.settings, described, ranks, out, base=base, **options)
 

@@ -14,7 +14,7 @@ from thinwire.objectives.problem import metrics_by_column
 from thinwire.plugins import is_plugin
 from thinwire.report import Link, Target
 from thinwire.settings import Settings
-from thinwire.sites.site import Patience
+from thinwire.sites.options import Patience
 
 Weight = Annotated[float, Field(ge=0)]
 

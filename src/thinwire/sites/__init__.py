@@ -25,7 +25,7 @@ schedules.
 
 | File | Job |
 |---|---|
-| `site` | the public `Site` |
+| `site`, `options` | the public `Site`, and the limits on its options |
 | `team`, `group_team` | all this for one run, as a front end sees it, at a site of one rank or of several |
 | `membership` | the state machine for links, catching up, breaking and the mean. **Start here** |
 | `neighbour`, `actions`, `runner` | what it knows of each neighbour, what it can ask for, and what does that |

@@ -8,11 +8,10 @@ import networkx as nx
 import torch
 from torch import Tensor
 
-from thinwire.errors import RunError
+from thinwire.errors import LostError, RunError
 from thinwire.graphs.graph import Graph
 from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.frames import BadFrameError, Kind
-from thinwire.sites.membership import LostError
 from thinwire.sites.messages import POST, split, tensors_like
 from thinwire.sites.runner import MembershipRunner
 from thinwire.transport.base import Arrival, Label, Transport

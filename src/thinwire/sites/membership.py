@@ -47,7 +47,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from thinwire.errors import RunError
+from thinwire.errors import LostError, RunError
 from thinwire.exchange.gauged import UnsoundError
 from thinwire.exchange.soundness import (
     HOW_TO_ALLOW,
@@ -118,10 +118,6 @@ class PointSource(Enum):
     """It is the starting point, or a saved one."""
     TAKEN = auto()
     TRAINED = auto()
-
-
-class LostError(RunError):
-    """This site cannot go on without those that it has lost."""
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,13 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
-
-from pydantic import Field, StrictBool
+from typing import Any, Self
 
 from thinwire.errors import InputError, StoppedError, unknown
 from thinwire.exchange.gauged import UnsoundError
 from thinwire.exchange.soundness import Gauge
-from thinwire.graphs.conditions import Conditions, Steps
+from thinwire.graphs.conditions import Conditions
 from thinwire.link_events import FINISHED, LinkEvent
-from thinwire.settings import Settings
 from thinwire.sites.agenda import Agenda
 from thinwire.sites.dispatcher import Dispatcher
 from thinwire.sites.facts import Values
@@ -24,6 +21,7 @@ from thinwire.sites.group_team import SiteGroupTeam
 from thinwire.sites.keys import read_key
 from thinwire.sites.membership import Rules
 from thinwire.sites.messages import Hello
+from thinwire.sites.options import PATIENCE, LinkOptions
 from thinwire.sites.proxy import Proxy
 from thinwire.sites.roster import Roster, require_address
 from thinwire.sites.team import SharedStart, Sites, SiteTeam
@@ -31,15 +29,6 @@ from thinwire.teams.group_team import GroupTeam
 from thinwire.teams.groups import Ranks
 
 log = logging.getLogger("thinwire")
-
-PATIENCE = 30.0
-Patience = Annotated[float, Field(ge=0.5, le=1e6)]
-
-
-class _Options(Settings):
-    patience: Patience
-    lag: Steps
-    refuse_wild: StrictBool
 
 
 class Site:
@@ -72,7 +61,7 @@ class Site:
         lag: int = 0,
         refuse_wild: bool = True,
     ) -> None:
-        self._options = _Options(patience=patience, lag=lag, refuse_wild=refuse_wild)
+        self._options = LinkOptions(patience=patience, lag=lag, refuse_wild=refuse_wild)
         self._roster = Roster(Path(path).absolute())
         if name not in self._roster.names:
             raise unknown("site", str(name), self._roster.names)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from thinwire.errors import LostError
 from thinwire.sites.dispatcher import Dispatcher, Peer
 from thinwire.sites.frames import BadFrameError, Kind
-from thinwire.sites.membership import LostError
 from thinwire.sites.messages import AskWeights, Note, note_and_tensors, require_like, with_tensors
 from thinwire.transport.tensors import Tensors
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from thinwire.differences import first_difference, short
-from thinwire.errors import InputError
+from thinwire.errors import InputError, LostError
 from thinwire.exchange.gauged import GaugedTransport
 from thinwire.exchange.network import Network, NetworkPlan
 from thinwire.exchange.soundness import Extremes, Gauge
@@ -24,7 +24,7 @@ from thinwire.sites.facts import Facts, Values
 from thinwire.sites.frames import Kind, frame_limits
 from thinwire.sites.lockstep import Lockstep
 from thinwire.sites.mailbox import RoundMailbox
-from thinwire.sites.membership import LostError, Phase, Rules
+from thinwire.sites.membership import Phase, Rules
 from thinwire.sites.messages import Turn, printable
 from thinwire.sites.model import of_part, wire_name
 from thinwire.sites.pools import Pools

@@ -18,13 +18,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from thinwire.errors import LostError
 from thinwire.exchange.gauged import UnsoundError
 from thinwire.link_events import FINISHED, LinkEvent
 from thinwire.log_lines import time_now
 from thinwire.sites.connections import Contact, FileChanged
 from thinwire.sites.dispatcher import Peer
 from thinwire.sites.facts import Values
-from thinwire.sites.membership import LostError
 from thinwire.sites.site import Site, close_team, farewell, lag_of, make_team, open_agenda
 from thinwire.sites.team import NotPlannedError, SharedStart, SiteTeam
 from thinwire.store.agenda import read_records, write_records

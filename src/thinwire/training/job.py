@@ -10,19 +10,17 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from pydantic_core import to_jsonable_python
 from torch import nn
 
-from thinwire.errors import InputError, RunError
+from thinwire.errors import InputError, LostError, RunError
 from thinwire.exchange.gauged import UnsoundError
 from thinwire.methods.automatic import automatic_values
 from thinwire.methods.base import Method
 from thinwire.metrics.columns import columns_of
 from thinwire.metrics.evaluation import Metrics
-from thinwire.sites.membership import LostError
-from thinwire.sites.site import Site
 from thinwire.store.checkpoints import Origin, pieces_in
 from thinwire.store.events import EventsFile
 from thinwire.store.folder import Folder
@@ -34,7 +32,6 @@ from thinwire.teams.team import Team
 from thinwire.training import locks
 from thinwire.training.budget import Budget, Funding, fund_simulated_run
 from thinwire.training.checkpoints import Checkpoints, saved_origins
-from thinwire.training.conclusion import Outcome
 from thinwire.training.instance import Instance
 from thinwire.training.loop import Loop
 from thinwire.training.outputs import Outputs, ToldOutputs
@@ -46,6 +43,10 @@ from thinwire.training.sharing import Sharing
 from thinwire.training.stopping import Callback, Stopping
 from thinwire.training.summary import describe_job, describe_method, describe_privacy, describe_run, fingerprint
 from thinwire.transport.collectives import Collectives
+
+if TYPE_CHECKING:
+    from thinwire.sites.site import Site
+    from thinwire.training.conclusion import Outcome
 
 log = logging.getLogger("thinwire")
 
@@ -138,7 +139,7 @@ class Job:
     _: KW_ONLY
     resume: bool = False
     overwrite: bool = False
-    site: Site | None = None
+    site: "Site | None" = None
     display: Display = field(default_factory=Display)
     base: Path | None = None
     callback: Callback | None = None
@@ -416,7 +417,7 @@ class Job:
         self.notes.take_recent()  # or they would count as the next run's too
         return ended
 
-    def record_outcome(self, label: str, seed: int, outcome: Outcome) -> None:
+    def record_outcome(self, label: str, seed: int, outcome: "Outcome") -> None:
         """Add to a run's entry how it has ended at the sites together, whatever became of it here."""
         entry: dict[str, Any] = {"seed": seed, "steps": 0} | self._outputs.entry_of(label, seed)
         if entry.get("status") not in ("finished", "diverged"):
