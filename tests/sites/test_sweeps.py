@@ -141,7 +141,7 @@ def test_all_sites_write_the_same_bytes_and_say_who_they_met(world, tmp_path):
 
 @pytest.mark.parametrize("again", ["resume", "overwrite"])
 @pytest.mark.parametrize("back_in", [2, 3])
-def test_a_site_that_is_killed_in_the_second_run_rejoins_and_all_name_one_best(world, tmp_path, again, back_in):
+def test_a_site_that_is_killed_in_the_second_run_rejoins_and_all_name_one_best(world, tmp_path, caplog, again, back_in):
     sites = Consortium(world, tmp_path, steps=100)
     processes = {name: sites.start(name) for name in RING}
     sites.when("b", 2, 20, processes["b"].kill)
@@ -157,6 +157,7 @@ def test_a_site_that_is_killed_in_the_second_run_rejoins_and_all_name_one_best(w
     assert [sites.best(name) for name in RING] == [[BEST]] * 4
     assert tables([read_results(tmp_path / "b")])[0] == tables([read_results(tmp_path / "a")])[0]
     if back_in == 3:
+        assert f"{BEST}: the other sites have ended this run without this one" in caplog.messages
         assert "the pooled results lack b" in " ".join(cautions([read_results(tmp_path / "a", "loss")]))
         with pytest.raises(tw.InputError, match=f"missed the end of '{BEST}'"):
             tw.load(tmp_path / "b")

@@ -42,7 +42,8 @@ def make_job(
 ) -> Job:
     """Return the job that trains an experiment on these processes. `options` are those of `Job`.
 
-    A site gives its own `described`, in place of the experiment's.
+    `described` replaces `experiment.described`, the settings to which a resumed run is held. A site leaves out those
+    that it may change by itself.
     """
     instances = partial(make_instance, experiment)
     described = described or experiment.described

@@ -14,7 +14,7 @@ from scipy.sparse import csr_array, kronsum
 from thinwire.errors import InputError, unknown
 from thinwire.memory import require_memory
 
-BYTES_PER_LINK = 400  # for a random graph, NetworkX keeps each in two dictionaries
+BYTES_PER_LINK = 400  # enough for any graph. A random one takes most, as NetworkX keeps each link in two dictionaries
 MOST_LINKS = 5_000_000  # every step sends two messages on each
 
 _PROBABILITY = re.compile(r"\s*(0?\.\d+|1\.?0*)")
@@ -45,7 +45,7 @@ def star(agents: int) -> csr_array:
 
 
 def torus(agents: int) -> csr_array:
-    """Return the squarest grid that wraps around."""
+    """Return the squarest grid that wraps around. Its agents are numbered row by row."""
     rows = max(divisor for divisor in range(1, math.isqrt(agents) + 1) if agents % divisor == 0)
     if rows == 1 and agents > 3:
         raise InputError(f"{agents} agents form no torus, as {agents} is prime. Use a ring, or another count")
@@ -116,8 +116,9 @@ def _circle(agents: int, distances: Sequence[int]) -> csr_array:
 
 
 def _linking(agents: int, starts: np.ndarray, ends: np.ndarray) -> csr_array:
-    """Return the adjacency matrix that links each start to its end. A link that is given twice counts once."""
-    one_way = csr_array((starts != ends, (starts, ends)), shape=(agents, agents))
+    """Return the adjacency matrix that links each start to its end, but no agent to itself."""
+    is_link = starts != ends  # as booleans add up to True, a link that is given twice counts once
+    one_way = csr_array((is_link, (starts, ends)), shape=(agents, agents))
     return csr_array(one_way + one_way.T, dtype=float)
 
 

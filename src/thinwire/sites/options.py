@@ -1,4 +1,4 @@
-"""Says how a site treats its links. Both `Site` and an experiment file's `[network]` take these options."""
+"""Holds the limits on a site's options, apart from `Site` so that an experiment file can be checked without it."""
 
 from typing import Annotated
 
@@ -13,7 +13,7 @@ Patience = Annotated[float, Field(ge=0.5, le=1e6)]
 
 
 class LinkOptions(Settings):
-    """Checks the options. `Site` says what each does."""
+    """Checks the options of these names that `Site` is given."""
 
     patience: Patience
     lag: Steps

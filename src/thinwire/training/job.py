@@ -77,7 +77,7 @@ class RunId(NamedTuple):
 
     @property
     def title(self) -> str:
-        """What messages call the run. Its seed and its case are named if there are several."""
+        """What messages call the run: its label, its seed if there are several, and its case if that has a name."""
         title = run_title(self.label, self.seed, self.job.settings)
         return f"{title} in case {self.job.case!r}" if self.job.case else title
 
@@ -271,7 +271,7 @@ class Job:
         return worker
 
     def train_one(self, run_id: RunId, instance: Instance | None) -> Instance:
-        """Train one run, on the `instance` of its seed if that has been made. Returns the instance."""
+        """Train one of this job's runs, on the `instance` of its seed if that has been made. Returns the instance."""
         with self.notes.listening():
             instance = instance or self.checked_instance(run_id.seed, Cluster())
             if run_id.place > 0:  # the notes on the data belong to the seed's first run
@@ -339,7 +339,7 @@ class Job:
         return instance
 
     def plan(self, run_id: RunId, instance: Instance) -> PlannedRun:
-        """Prepare a method for an instance, with the automatic settings that it had if it is resumed."""
+        """Prepare the method of one of this job's runs, with the automatic settings that it had if it is resumed."""
         given = self.methods[run_id.place]
         method = instance.prepare(self._earlier.continued(run_id.file_name, given, instance))
         funding = self._fund(run_id, method, instance) if instance.privacy else None

@@ -128,10 +128,8 @@ def load_checkpoint(run: Run, checkpoints: Checkpoints) -> Flat | None:
 
 
 def require_resumable(run: Run, saved: Flat, title: str) -> None:
-    """Refuse a snapshot from which a run cannot go on. `title` is what the error calls the run.
-
-    A checkpoint's settings list all seeds of its job. So only its rows of metrics show which seed it belongs to.
-    """
+    """Refuse a snapshot from which a run cannot go on. `title` is what the error calls the run."""
+    # A checkpoint's settings list all seeds of its job. So only its rows of metrics show which seed it belongs to.
     for row in saved["rows"]:
         if (row["method"], row["seed"]) != (run.label, run.instance.seed):
             raise InputError(
@@ -142,7 +140,7 @@ def require_resumable(run: Run, saved: Flat, title: str) -> None:
         raise InputError(f"cannot resume: steps is {run.steps}, and {title} has done {saved['step']}")
     if saved.get("output_step") != run.output_step:
         raise InputError(
-            'cannot resume: with output = "random", steps cannot change, as the draw was for the old count'
+            f'cannot resume: with output = "random", steps cannot change, as the draw of {title} was for the old count'
         )
 
 

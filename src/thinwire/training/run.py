@@ -126,6 +126,7 @@ class Run:
 
     @property
     def title(self) -> str:
+        """What its progress is shown under. Messages take `RunId.title`, which names the case too."""
         return run_title(self.label, self.instance.seed, self.settings)
 
     @property
@@ -308,7 +309,7 @@ class Run:
 
     @torch.no_grad()
     def restore(self, saved: Flat) -> None:
-        """Go on from a `snapshot` of this run."""
+        """Go on from a `snapshot` of this run. One from a file must first pass `require_resumable`."""
         # One process carries the totals on, and the others count from zero.
         counts = {key: total if self.team.reporters.leads else 0 for key, total in saved["counts"].items()}
         self.driver.go_back_to(saved["step"], saved["history"])

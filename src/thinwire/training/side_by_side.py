@@ -94,7 +94,8 @@ class Coordinator:
                 self._on_job(job)
                 job.open_for_workers()
             copy = job.copy_for_worker(run_id.label, partial(tell, job.case))
-            workers.begin(partial(_train_in_worker, run_id._replace(job=copy)))
+            run_of_copy = RunId(copy, run_id.seed, run_id.place)
+            workers.begin(partial(_train_in_worker, run_of_copy))
         except Exception as error:
             self._errors.append(error)
 
