@@ -106,8 +106,8 @@ def of_experiments(experiments, watch):
         experiment.settings.__dict__["seeds"] = experiment.settings.seeds[:1]
         with closing(make_job(experiment, Collectives(), None)) as job:
             job.check_start()
-            for _, label, _, model in job.train():
-                yield f"{experiment.path.stem} {case} {label}", model is not None, watch.newest.closeness
+            for run_id, model in job.train():
+                yield f"{experiment.path.stem} {case} {run_id.label}", model is not None, watch.newest.closeness
 
 
 def examples(watch):

@@ -80,7 +80,7 @@ def train_cases_at_site(file, sites, name, out, *assignments, **options):
 def train_site(*arguments, **options):
     """Returns the saved model of the only run."""
     (ended,) = train_cases_at_site(*arguments, **options)
-    return saved_model(ended.job.out)
+    return saved_model(ended.id.job.out)
 
 
 def saved_model(folder):

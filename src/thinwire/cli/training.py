@@ -102,8 +102,9 @@ def _train_at_site(site: "Site", jobs: Mapping[str, Job], out: Path) -> None:
     from thinwire.training.at_site import train_at_site  # slow to load, and a simulation does not need it
 
     with stopping_on_sigterm():
-        for job, label, seed, _ in train_at_site(site, list(jobs.values()), out):
-            entry = job.entry_of(label, seed)
+        for run_id, _ in train_at_site(site, list(jobs.values()), out):
+            job = run_id.job
+            entry = job.entry_of(run_id)
             if job.out and entry.get("status") == "finished":
                 print_line(f"SHA-256 {entry['model_sha256']}  {job.out / entry['model']}")
 

@@ -116,7 +116,7 @@ def run(
             from thinwire.report import write_report
 
             wait_for_lead(ranks, lambda: write_report([folder], folder))
-    models = {(label, seed): model for _, label, seed, model in ended if model is not None}
+    models = {(run_id.label, run_id.seed): model for run_id, model in ended if model is not None}
     status = "diverged" if job.has_diverged else "finished"
     return Result(job.rows, job.summary, models, status, keeper.states)
 

@@ -29,7 +29,6 @@ from thinwire.sites.site import Site, close_team, farewell, lag_of, make_team, o
 from thinwire.sites.team import NotPlannedError, SharedStart, SiteTeam
 from thinwire.store.agenda import read_records, write_records
 from thinwire.store.checkpoints import read_newest_piece
-from thinwire.store.layout import CHECKPOINTS
 from thinwire.training.conclusion import conclude, read_outcome
 from thinwire.training.instance import Instance
 from thinwire.training.job import Ended, Job, PlannedRun, RunId, share_budget
@@ -156,10 +155,10 @@ class _SiteJobs:
         if self._has_several_runs:
             keys = (ROSTER_KEY, item.data_key, item.method_key)
             return [entry for key in keys for entry in self._agenda.look_up(key)]
-        job = item.job
-        if not (job.out and job.resume):
+        folder = item.checkpoint_folder
+        if not (folder and item.job.resume):
             return []
-        saved = read_newest_piece(job.out / CHECKPOINTS / item.file_name)
+        saved = read_newest_piece(folder)
         return (saved.values["facts"] if saved else None) or []
 
     # One run
@@ -181,7 +180,7 @@ class _SiteJobs:
             if not self._has_several_runs:
                 raise
             self._conclude_without_model(item, error)
-            ended = Ended(item.job, item.label, item.seed, None)
+            ended = Ended(item, None)
         else:
             self._conclude(item, run)
         self._record_outcome(item)
@@ -215,7 +214,7 @@ class _SiteJobs:
         conclude(self._agenda, item.outcome_key, self._site.name, None, has_diverged=isinstance(error, UnsoundError))
         if item.outcome_key not in self._agenda.records:
             raise LostError(str(error)) if is_over else error
-        if item.job.entry_of(item.label, item.seed).get("status") != "finished":
+        if item.job.entry_of(item).get("status") != "finished":
             log.warning("%s: %s", item.title, error)
 
     def _enter(self, number: int, job: Job, facts: Sequence[Values]) -> SiteTeam:
@@ -257,7 +256,7 @@ class _SiteJobs:
 
     def _record_outcome(self, item: Item) -> None:
         if item.job.is_open and (outcome := read_outcome(self._agenda.look_up(item.outcome_key))):
-            item.job.record_outcome(item.label, item.seed, outcome)
+            item.job.record_outcome(item, outcome)
 
     def _save_records(self) -> None:
         if self._out and any(job.is_open for job in self._jobs):

@@ -87,6 +87,11 @@ class RunId(NamedTuple):
         return run_name(self.job.file_numbers[self.place], self.label, self.seed)
 
     @property
+    def checkpoint_folder(self) -> Path | None:
+        """Where its checkpoints are, if the job writes results."""
+        return self.job.out / CHECKPOINTS / self.file_name if self.job.out else None
+
+    @property
     def budget_key(self) -> str:
         """Its name in the privacy ledger, which all cases of an experiment share."""
         return json.dumps([self.job.case, self.label, self.seed], ensure_ascii=False)
@@ -95,9 +100,7 @@ class RunId(NamedTuple):
 class Ended(NamedTuple):
     """A run that is over."""
 
-    job: "Job"
-    label: str
-    seed: int
+    id: RunId
     model: nn.Module | None
     """None if the run diverged, if its agents trained alone, or if this site missed its end."""
 
@@ -194,8 +197,8 @@ class Job:
     def has_diverged(self) -> bool:
         return any(entry["status"] == "diverged" for entry in self.entries)
 
-    def entry_of(self, label: str, seed: int) -> dict[str, Any]:
-        return self._outputs.entry_of(label, seed) if self.is_open else {}
+    def entry_of(self, run_id: RunId) -> dict[str, Any]:
+        return self._outputs.entry_of(run_id.label, run_id.seed) if self.is_open else {}
 
     def check_start(self) -> None:
         """Refuse ranks that differ, and a folder that is taken."""
@@ -409,7 +412,7 @@ class Job:
     def train_run(self, run: Run, plan: PlannedRun) -> Ended:
         model = self._train(run, plan)
         self.on_end(run)
-        return Ended(self, run.label, run.instance.seed, model)
+        return Ended(plan.id, model)
 
     def _train_in_share(self, instance: Instance, plan: PlannedRun) -> Ended:
         with self.sharing.threads(instance, plan.method):
@@ -417,18 +420,19 @@ class Job:
         self.notes.take_recent()  # or they would count as the next run's too
         return ended
 
-    def record_outcome(self, label: str, seed: int, outcome: "Outcome") -> None:
+    def record_outcome(self, run_id: RunId, outcome: "Outcome") -> None:
         """Add to a run's entry how it has ended at the sites together, whatever became of it here."""
-        entry: dict[str, Any] = {"seed": seed, "steps": 0} | self._outputs.entry_of(label, seed)
+        entry: dict[str, Any] = {"seed": run_id.seed, "steps": 0} | self.entry_of(run_id)
         if entry.get("status") not in ("finished", "diverged"):
             entry = _without(entry, ("model", "model_sha256"))
             entry |= MISSED if outcome.is_finished else DIVERGED_ELSEWHERE
         elif outcome.pooled and sorted(entry.get("mean_of", outcome.mean_of)) != outcome.mean_of:
             entry["message"] = ANOTHER_MODEL.format(ours=", ".join(entry["mean_of"]), theirs=", ".join(outcome.mean_of))
-        self._outputs.record(label, entry | ({"pooled": outcome.pooled} if outcome.pooled else {}))
+        self._outputs.record(run_id.label, entry | ({"pooled": outcome.pooled} if outcome.pooled else {}))
 
     def _has_checkpoint(self, plan: PlannedRun) -> bool:
-        return bool(self.out and self.resume and pieces_in(self.out / CHECKPOINTS / plan.id.file_name))
+        folder = plan.id.checkpoint_folder
+        return bool(folder and self.resume and pieces_in(folder))
 
     def _train(self, run: Run, plan: PlannedRun) -> nn.Module | None:
         checkpoints = self._checkpoints(run, plan)
@@ -469,12 +473,12 @@ class Job:
         return model
 
     def _checkpoints(self, run: Run, plan: PlannedRun) -> Checkpoints | None:
-        if not self.out:
+        folder = plan.id.checkpoint_folder
+        if not folder:
             return None
         number = self.file_numbers[plan.id.place]
         own_settings = self._given | {"method": {number: self._given["method"][number]}}
         origin = Origin(own_settings, plan.automatic)
-        folder = self.out / CHECKPOINTS / plan.id.file_name
         return Checkpoints(folder, run.instance.reported_agents, origin, self.ranks)
 
     def _restore(self, run: Run, run_id: RunId, checkpoints: Checkpoints) -> None:
@@ -483,7 +487,7 @@ class Job:
             if saved:
                 require_resumable(run, saved, run_id.title)
                 run.restore(saved)
-            elif self._outputs.entry_of(run_id.label, run_id.seed).get("status") == "finished":
+            elif self.entry_of(run_id).get("status") == "finished":
                 raise InputError(
                     f"{run_id.title} has finished, but no whole checkpoint of it is left, so resuming would start it "
                     "over. Use --overwrite for that, or another folder"
@@ -507,7 +511,7 @@ class Job:
         return {"model": model_name(name), "model_sha256": self.ranks.gather(checksum)[0]}
 
     def _record(self, run: Run, plan: PlannedRun, status: str, **more: Any) -> None:
-        earlier_notes = self._outputs.entry_of(run.label, run.instance.seed).get("notes", [])  # if it is resumed
+        earlier_notes = self.entry_of(plan.id).get("notes", [])  # if it is resumed
         notes = list(dict.fromkeys([*earlier_notes, *self.notes.recent]))
         entry = describe_run(run, plan.automatic) | {"status": status, "notes": notes}
         if run.private_objective:
